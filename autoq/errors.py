@@ -1,0 +1,19 @@
+"""The error for input that autoq cannot use."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file, model or batch is unusable. The message names it and says what to do."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A clause to end a message with, naming the known word most like `word`."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
+    return f'; nearest: "{close[0]}"' if close else ""
+
+
+def one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

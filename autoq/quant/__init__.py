@@ -1,0 +1,1 @@
+"""Observers, layers and kernels; building, saving and loading a quantized model."""

@@ -1,0 +1,100 @@
+"""What a batch is, and how a model is called on one."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from autoq.errors import InputError
+
+Forward = Callable[[nn.Module, Any], Any]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of any nesting, with `function` applied to its tensors."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_tensors(function, item) for item in value))
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(function, item) for item in value)
+    return copy.deepcopy(value, {id(tensor): function(tensor) for tensor in tensors_in(value)})
+
+
+def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
+    """The tensors of any nesting of containers and plain objects, in order."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, nn.Module | type):
+        if isinstance(value, Mapping):
+            value = value.values()
+        elif not isinstance(value, tuple | list):
+            value = getattr(value, "__dict__", {}).values()
+        for item in value:
+            yield from tensors_in(item, depth - 1)
+
+
+def cloned(value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+
+
+def target_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return batch.get("labels")
+    return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+
+
+def inputs_of(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword arguments for the model."""
+    if isinstance(batch, tuple | list) and not hasattr(batch, "_fields"):
+        if len(batch) not in (1, 2):
+            raise InputError(
+                f"a batch has {len(batch)} items, but must be (inputs,) or (inputs, target); "
+                "write several inputs as ((a, b), target), or pass forward="
+            )
+        batch = batch[0]
+        if isinstance(batch, tuple | list) and not hasattr(batch, "_fields"):
+            return tuple(batch), {}
+    if isinstance(batch, Mapping):
+        return (), {key: value for key, value in batch.items() if key != "labels"}
+    return (batch,), {}
+
+
+def rows_of(batch: Any) -> int:
+    """The target's length, or else the first input's."""
+    first = next(tensors_in([target_of(batch), batch]), None)
+    return len(first) if first is not None and first.dim() else 1
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Calls models on batches, through the user's `forward` if there is one."""
+
+    forward: Forward | None = None
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        return self.bind(model, batch)()
+
+    def bind(self, model: nn.Module, batch: Any) -> Callable[[], Any]:
+        batch = cloned(batch)  # a model may write into its input
+        if (forward := self.forward) is not None:
+            return lambda: forward(model, batch)
+        args, kwargs = inputs_of(batch)
+        return lambda: model(*args, **kwargs)
+
+    def check(self, model: nn.Module, batch: Any) -> None:
+        if self.forward is not None:
+            return
+        args, kwargs = inputs_of(batch)
+        try:
+            inspect.signature(model.forward).bind(*args, **kwargs)
+        except TypeError as error:
+            raise InputError(
+                f"{type(model).__name__}.forward cannot take this batch ({error}). A batch (a, b) is read as "
+                "(inputs, target): write two inputs as ((a, b), target), with None for no target, or pass forward="
+            ) from None

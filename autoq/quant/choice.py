@@ -1,0 +1,130 @@
+"""What to do with one layer (a Choice), and with all of them (a Plan)."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from autoq.errors import InputError
+from autoq.quant.observers import OBSERVERS
+
+MODES = ("skip", "static", "dynamic", "weight_only", "bf16")
+INT8_MODES = ("static", "dynamic")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one layer runs. A field left as None becomes what is safe on this machine when the model is built."""
+
+    mode: str | None = None
+    observer: str | None = None
+    reduce_range: bool | str | None = None
+    symmetric: bool | None = None
+    per_channel: bool | None = None
+    per_token: bool | None = None
+    smooth: float | None = None
+
+    def __post_init__(self) -> None:
+        flag = (False, True)
+        allowed: dict[str, tuple[Any, ...]] = {
+            "mode": MODES,
+            "observer": tuple(OBSERVERS),
+            "reduce_range": (*flag, "weights"),
+            "symmetric": flag,
+            "per_channel": flag,
+            "per_token": flag,
+        }
+        for name, values in allowed.items():
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, str | bool) or value not in values):
+                raise InputError(f"{name}: {value!r} is not one of {', '.join(map(str, values))}")
+        if self.smooth is not None:
+            if isinstance(self.smooth, bool) or not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
+                raise InputError(f"smooth: {self.smooth!r} is neither none nor a strength from 0 to 1")
+            object.__setattr__(self, "smooth", float(self.smooth))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name in FIELDS if (value := getattr(self, name)) is not None}
+
+    def __str__(self) -> str:
+        words = [self.mode or "default", self.observer]
+        words += [
+            self.per_token and "per-token",
+            self.symmetric and "symmetric",
+            self.per_channel is False and "per-tensor-weights",
+            {True: "7-bit-inputs", "weights": "7-bit-weights"}.get(self.reduce_range or ""),
+            self.smooth is not None and f"smooth-{self.smooth:g}",
+        ]  # type: ignore[list-item]
+        return " ".join(word for word in words if word)
+
+
+FIELDS = tuple(f.name for f in fields(Choice))
+SKIP = Choice("skip")
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Mapping[str, Choice]):
+    """A Choice for each layer, by its `named_modules()` path.
+
+    `options` are the runtime's whole-model switches. `reasons` says why layers are in float and `kernels` which
+    kernel runs each layer; neither counts when plans are compared.
+    """
+
+    choices: Mapping[str, Choice]
+    options: Mapping[str, bool] = field(default_factory=dict)
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    kernels: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for f in fields(self):
+            object.__setattr__(self, f.name, dict(getattr(self, f.name)))
+        for name, choice in self.choices.items():
+            if not isinstance(choice, Choice):
+                raise InputError(f'plan["{name}"]: expected an autoq.Choice, found {type(choice).__name__}')
+
+    def __getitem__(self, name: str) -> Choice:
+        return self.choices[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.choices)
+
+    def __len__(self) -> int:
+        return len(self.choices)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Plan):
+            return (self.choices, self.options) == (other.choices, other.options)
+        return self.choices == other
+
+    def __hash__(self) -> int:
+        return hash(digest(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        choices = {name: choice.to_dict() for name, choice in self.items()}
+        return {"choices": choices, "options": self.options, "reasons": self.reasons, "kernels": self.kernels}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Plan":
+        choices = {name: Choice(**values) for name, values in data["choices"].items()}
+        return cls(choices, data.get("options", {}), data.get("reasons", {}), data.get("kernels", {}))
+
+
+def digest(plan: Plan) -> str:
+    """The same for equal plans, in any process."""
+    text = json.dumps([{name: str(choice) for name, choice in plan.items()}, plan.options], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def is_float(plan: Plan) -> bool:
+    return all(choice.mode == "skip" for choice in plan.values())
+
+
+def input_top(choice: Choice) -> int:
+    """The largest activation code."""
+    return 127 if choice.reduce_range is True else 255
+
+
+def weight_top(choice: Choice) -> int:
+    """The largest weight code, in size."""
+    return 63 if choice.reduce_range == "weights" else 127

@@ -1,0 +1,171 @@
+"""Runs captured programs: batch norm folded, activations fused, and tensors kept in int8 between layers."""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from autoq.quant.capture import Slot, Step, has_hooks
+from autoq.quant.codes import Codes, Encoder
+from autoq.quant.kernels.base import ACTIVATIONS, Tail
+from autoq.quant.layers.base import is_capturing
+from autoq.quant.layers.products import Int8Product, PackedFloatProduct
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def _takes_codes(layer: Any) -> bool:
+    return isinstance(layer, Int8Product) and layer.geometry.pads_plainly and layer.choice.mode == "static"
+
+
+def _to_float(value: Any, dims: int) -> Any:
+    if not isinstance(value, Codes):
+        return value
+    return value.decode().movedim(-1, 1) if dims else value.decode()
+
+
+class Program:
+    """Set as a module's `forward`. It runs the module's own code whenever the capture might no longer hold."""
+
+    def __init__(self, module: nn.Module, steps: list[Step], int8_residuals: bool) -> None:
+        self.module = module
+        self.steps = steps
+        names = {step.target for step in steps if step.op in ("layer", "call_module")} | {s.norm for s in steps if s.norm}
+        self.parts = {name: module.get_submodule(name) for name in names}
+        self.int8_residuals = int8_residuals
+        self.inner = [part for part in module.modules() if part is not module]
+        self.children = [(part._modules, dict(part._modules)) for part in module.modules() if part._modules]
+        self.settings = [
+            (part, name, value)
+            for part in module.modules()
+            for name, value in vars(part).items()
+            if isinstance(value, _PLAIN) and (name == "training" or (part._modules and not name.startswith("_")))
+        ]
+        readers: dict[str, list[Step]] = defaultdict(list)
+        for step in steps:
+            for name in step.reads:
+                readers[name].append(step)
+        self.last_reader = {name: found[-1].name for name, found in readers.items()}
+        self.next_layer = {s.name: self._next_layer(s, readers) for s in steps if s.op == "layer"}
+
+    def _next_layer(self, step: Step, readers: dict[str, list[Step]]) -> Int8Product | None:
+        """The layer in whose codes `step` can write its result, if everything that reads it can read those."""
+        layer = self.parts[step.target]
+        if not isinstance(layer, Int8Product):
+            return None
+        dims, value, takers = layer.geometry.dims, Slot(step.name), []
+        for reader in readers[step.name]:
+            taker: Any = self.parts[reader.target] if reader.op == "layer" else None
+            if not isinstance(taker, Int8Product) or taker.geometry.dims != dims:
+                return None
+            if reader.args[0] == value:
+                takers.append(taker)
+        if not takers or not all(_takes_codes(t) and t.encoder.same_as(takers[0].encoder) for t in takers):
+            return None
+        added = any(value in reader.args[1:] for reader in readers[step.name])
+        if added and not (self.int8_residuals and dims and takers[0].factor is None):
+            return None
+        return takers[0] if takers[0].geometry.inputs == layer.geometry.outputs else None
+
+    def _holds(self) -> bool:
+        return (
+            not any(map(has_hooks, self.inner))
+            and all(now == then for now, then in self.children)
+            and all(vars(part).get(name) == value for part, name, value in self.settings)
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_capturing() or kwargs or len(args) != 1 or not isinstance(args[0], Tensor) or not self._holds():
+            return type(self.module).forward(self.module, *args, **kwargs)
+        values: dict[str, Any] = {}
+
+        def fetch(item: Any) -> Any:
+            return values[item.name] if isinstance(item, Slot) else item
+
+        for step in self.steps:
+            if step.op == "placeholder":
+                values[step.name] = args[0]
+                continue
+            if step.op == "layer":
+                read = [item.name for item in step.args]
+                result = self._layer(step, *(values[name] for name in read))
+            else:
+                read = step.reads
+                inputs, named = fx.node.map_aggregate((step.args, step.kwargs), fetch)  # type: ignore[misc]
+                if step.op == "output":
+                    return _plain(inputs[0])
+                result = self._call(step, inputs, named)
+            for name in read:
+                if self.last_reader[name] == step.name:
+                    values.pop(name, None)
+            values[step.name] = result
+
+    def _call(self, step: Step, inputs: Any, named: Any) -> Any:
+        if step.op == "call_module":
+            return self.parts[step.target](*inputs, **named)
+        if step.op == "call_method":
+            return getattr(inputs[0], step.target)(*inputs[1:], **named)
+        if step.op == "get_attr":
+            return operator.attrgetter(step.target)(self.module)
+        return step.target(*inputs, **named)
+
+    def _layer(self, step: Step, x: Any, *added: Any) -> Any:
+        layer, norm = self.parts[step.target], self.parts.get(step.norm)
+        if isinstance(layer, Int8Product):
+            taker = self.next_layer[step.name]
+            y = _fused(layer, x, norm, added, step.activation, taker.encoder if taker else None)
+            if y is not None:
+                return y
+            added = tuple(_to_float(other, layer.geometry.dims) for other in added)
+        if isinstance(layer, PackedFloatProduct) and norm and layer.geometry.pads_plainly and _is_batch(x, layer):
+            y = layer.multiply(x, norm)
+            y = y if layer.channels_last else y.contiguous()
+        else:
+            y = norm(layer(x)) if norm else layer(x)
+        for other in added:
+            y = y + other
+        return ACTIVATIONS[step.activation](y) if step.activation else y
+
+
+def _plain(value: Any) -> Any:
+    """fx hands back its own immutable lists and dicts."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_batch(x: Tensor, layer: Any) -> bool:
+    dims = layer.geometry.dims
+    return x.dtype == torch.float32 and x.numel() > 0 and (not dims or x.dim() == dims + 2)
+
+
+def _fused(
+    layer: Int8Product, x: Any, norm: nn.Module | None, added: tuple[Any, ...], activation: str | None,
+    encoder: Encoder | None,
+) -> Any:  # fmt: skip
+    """The whole step in the layer's kernel, or None if this call does not fit it."""
+    g = layer.geometry
+    if not isinstance(x, Codes):
+        if not _is_batch(x, layer) or (g.dims and layer.choice.per_token):
+            return None
+        x = layer.encode(x if g.pads_plainly else g.pad(x))
+    shape = x.values.shape[:-1]
+    if g.dims:
+        shape = (shape[0], *g.output_size(tuple(n + 2 * p for n, p in zip(shape[1:], g.padding, strict=True))))
+    residual = added[0] if added else None
+    if isinstance(residual, Tensor) and residual.dtype == torch.float32 and residual.dim() == len(shape) + 1:
+        residual = residual.detach().movedim(1, -1) if g.dims else residual.detach()
+        fits = residual.shape == (*shape, g.outputs)
+    else:
+        fits = not added or (isinstance(residual, Codes) and residual.values.shape == (*shape, g.outputs))
+    y: Any = layer.run(x, norm, Tail(residual, activation, encoder) if fits else Tail())
+    if isinstance(y, Codes):
+        return y
+    if g.dims:
+        y = y.movedim(-1, 1) if layer.channels_last else y.movedim(-1, 1).contiguous()
+    if not fits:  # a sum that broadcasts
+        y = y + _to_float(added[0], g.dims)
+        y = ACTIVATIONS[activation](y) if activation else y
+    return y

@@ -1,0 +1,83 @@
+"""The shape of a product of weights and inputs. A linear layer is a convolution with no spatial dimensions."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Geometry:
+    inputs: int
+    outputs: int
+    size: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    padding_mode: str = "zeros"
+    groups: int = 1
+
+    @classmethod
+    def of(cls, layer: nn.Module) -> "Geometry":
+        if isinstance(layer, nn.Linear):
+            return cls(layer.weight.shape[1], layer.weight.shape[0])
+        assert isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        size, dilation = tuple(layer.kernel_size), tuple(layer.dilation)
+        if isinstance(layer.padding, str):
+            totals = [d * (k - 1) * (layer.padding == "same") for k, d in zip(size, dilation, strict=True)]
+        else:
+            totals = [2 * p for p in layer.padding]
+        before, after = tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals)
+        channels = layer.in_channels, layer.out_channels
+        return cls(*channels, size, tuple(layer.stride), dilation, before, after, layer.padding_mode, layer.groups)
+
+    @property
+    def dims(self) -> int:
+        return len(self.size)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.outputs, self.inputs // self.groups, *self.size)
+
+    @property
+    def pads_plainly(self) -> bool:
+        """Kernels pad with zeros, evenly. Any other padding is applied to the float input first."""
+        return self.before == self.after and (self.padding_mode == "zeros" or not any(self.before))
+
+    @property
+    def padding(self) -> tuple[int, ...]:
+        """What is left for a kernel to pad."""
+        return self.before if self.pads_plainly else (0,) * self.dims
+
+    def pad(self, x: Tensor) -> Tensor:
+        widths = [width for pair in zip(self.before[::-1], self.after[::-1], strict=True) for width in pair]
+        return F.pad(x, widths, "constant" if self.padding_mode == "zeros" else self.padding_mode)
+
+    def output_size(self, padded: tuple[int, ...]) -> tuple[int, ...]:
+        spans = zip(padded, self.size, self.stride, self.dilation, strict=True)
+        return tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in spans)
+
+    def taps(self, x: Tensor) -> Iterator[Tensor]:
+        """For each position in the window, what it reads at every output position: views of [..., inputs]."""
+        if not self.dims:
+            yield x.reshape(-1, self.inputs)
+            return
+        padded = self.pad(x if x.dim() == self.dims + 2 else x[None]).movedim(1, -1)
+        counts = self.output_size(padded.shape[1:-1])
+        for tap in itertools.product(*map(range, self.size)):
+            spans = zip(tap, self.dilation, self.stride, counts, strict=True)
+            yield padded[(slice(None), *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in spans))]
+
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The float operation, on an input that already has any padding that is not plain."""
+        if not self.dims:
+            return F.linear(x, weight, bias)
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[self.dims - 1]
+        return convolve(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def by_group(self, weight: Tensor) -> Tensor:
+        """A weight as [groups, outputs per group, inputs per group, taps]."""
+        return weight.reshape(self.groups, self.outputs // self.groups, self.inputs // self.groups, -1)

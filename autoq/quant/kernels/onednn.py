@@ -1,0 +1,132 @@
+"""oneDNN's int8 multiply and convolution: the fast path with VNNI or AMX."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoq.errors import one_line
+from autoq.quant import native
+from autoq.quant.codes import Codes
+from autoq.quant.geometry import Geometry
+from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
+
+_POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
+
+
+@dataclass
+class _Packed:
+    geometry: Geometry
+    parts: list[Tensor]  # their sum is the weight
+    totals: Tensor
+    no_zeros: Tensor
+    # oneDNN picks a convolution's layout from the input, and reorders on every call if it was told another.
+    laid_out: list[Tensor] = field(default_factory=list)
+
+    def weights(self, x: Tensor, scale: Tensor, x_scale: float, zero: int) -> list[Tensor]:
+        if not self.laid_out:
+            g, ops = self.geometry, torch.ops.onednn
+            self.laid_out = [
+                ops.qconv_prepack(w, scale, x_scale, zero, g.stride, g.padding, g.dilation, g.groups, x.shape)
+                if g.dims
+                else ops.qlinear_prepack(w, None)
+                for w in self.parts
+            ]
+        return self.laid_out
+
+
+def _pack(parts: list[Tensor], geometry: Geometry) -> _Packed:
+    totals = sum(part.flatten(1).sum(1, dtype=torch.float32) for part in parts)
+    return _Packed(geometry, parts, torch.as_tensor(totals), torch.zeros(geometry.outputs, dtype=torch.int64))
+
+
+def _product(
+    packed: _Packed, values: Tensor, x_scale: float, zero: int, scale: Tensor, bias: Tensor | None, tail: Tail
+) -> Any:
+    g, ops = packed.geometry, torch.ops.onednn
+    x = values.movedim(-1, 1) if g.dims else values
+    first, *others = packed.weights(x, scale, x_scale, zero)
+    residual, activation, encoder = tail
+    adds = residual is not None
+    fuses = not others and (not g.dims or activation in (None, "relu")) and not (adds and g.dims != 2)
+    # oneDNN clamps to 0..255 and takes one scale, and adds in place into a tensor of the output's type.
+    encodes = fuses and encoder is not None and encoder.top == 255 and encoder.factor is None
+    output: tuple[Any, ...] = (1.0, 0, torch.float32)
+    if encodes and (not adds or isinstance(residual, Codes)):
+        assert encoder and encoder.scale is not None and encoder.zero is not None
+        output = (encoder.scale.item(), encoder.zero.item(), torch.uint8)
+    post, algorithm = _POST_OPS[activation if fuses else None]
+    window = (g.stride, g.padding, g.dilation, g.groups) if g.dims else ()
+    multiply = ops.qconv_pointwise.default if g.dims else ops.qlinear_pointwise.default
+    if fuses and residual is not None:
+        if not isinstance(residual, Codes):
+            start, read = residual.to(torch.float32, copy=True, memory_format=torch.contiguous_format), (1.0, 0)
+        elif output[2] == torch.uint8:
+            start, read = residual.values.clone(), (residual.scale.item(), int(residual.zero))
+        else:
+            start, read = residual.decode(), (1.0, 0)
+        y = ops.qconv2d_pointwise.binary(
+            x, x_scale, zero, first, scale, packed.no_zeros, start.movedim(-1, 1), bias, *window, *output, *read,
+            "sum", 1.0, post, [], algorithm,
+        )  # fmt: skip
+    else:
+        y = multiply(x, x_scale, zero, first, scale, packed.no_zeros, bias, *window, *output, post, [], algorithm)
+    for weight in others:
+        y += multiply(x, x_scale, zero, weight, scale, packed.no_zeros, None, *window, *output, post, [], algorithm)
+    if g.dims:
+        y = y.movedim(1, -1).contiguous()
+    if y.dtype == torch.uint8:
+        assert encoder and encoder.scale is not None and encoder.zero is not None
+        return Codes(y, encoder.scale, encoder.zero)
+    return (Tail(encoder=encoder) if fuses else tail).apply(y)
+
+
+@cache
+def _probe() -> tuple[bool, str | None]:
+    """Multiplies the largest codes there are, and sees whether the sums are right."""
+    try:
+        wrong = False
+        for g in Geometry(64, 32), Geometry(64, 32, (1, 1), (1, 1), (1, 1), (0, 0), (0, 0)):
+            packed = _pack([torch.full(g.weight_shape, 127, dtype=torch.int8)], g)
+            x = torch.full((8, *[4] * g.dims, 64), 255, dtype=torch.uint8)
+            y = _product(packed, x, 1.0, 0, torch.ones(32, dtype=torch.float32), None, NO_TAIL)
+            wrong |= bool((y != 255 * 127 * 64).any())
+        return wrong, None
+    except (AttributeError, RuntimeError) as error:
+        return False, f"this build of torch cannot run it ({one_line(error)})"
+
+
+def saturates() -> bool:
+    """Without VNNI, x86 adds each two uint8 × int8 products in 16 bits, and clips what does not fit."""
+    return _probe()[0]
+
+
+class OneDnn(Kernel):
+    name = "onednn"
+
+    def why_missing(self) -> str | None:
+        return _probe()[1]
+
+    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> _Packed:
+        if saturates() and 2 * top * int(weight.abs().max()) > 32767:
+            # Two 7-bit halves take twice the time, and give the exact sum.
+            half = weight.div(2, rounding_mode="trunc")
+            return _pack([half, weight - half], geometry)
+        return _pack([weight], geometry)
+
+    def run(self, packed: _Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
+        if x.scale.numel() == 1:
+            return _product(packed, x.values, x.scale.item(), int(x.zero), scale, bias, tail)
+        # oneDNN takes one scale for the whole input, so per-token scales are applied to its result.
+        y = _product(packed, x.values, 1.0, 0, scale, None, NO_TAIL)
+        rows, totals = y.view(-1, len(scale)), packed.totals * scale
+        if library := native.library():
+            library.rescale(
+                y.data_ptr(), len(rows), len(scale), x.scale.data_ptr(), x.zero.data_ptr(), totals.data_ptr(),
+                bias.data_ptr(), torch.get_num_threads(),
+            )  # fmt: skip
+        else:
+            torch.addcmul(bias, rows.addr_(x.zero.float(), totals, alpha=-1), x.scale[:, None], out=rows)
+        return tail.apply(y)

@@ -1,0 +1,30 @@
+"""Exact on any CPU, and slower than float."""
+
+from torch import Tensor
+
+from autoq.quant.codes import Codes
+from autoq.quant.geometry import Geometry
+from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail, to_float
+
+
+class Portable(Kernel):
+    """Carries the integers in float64, which holds every possible sum exactly and which every BLAS multiplies."""
+
+    name = "portable"
+
+    def is_fast(self) -> bool:
+        return False
+
+    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> tuple[Tensor, Geometry]:
+        return weight, geometry
+
+    def run(
+        self, packed: tuple[Tensor, Geometry], x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL
+    ) -> Tensor | Codes:
+        weight, geometry = packed
+        centred = (x.values.reshape(-1, geometry.inputs).double() - x.zero[:, None]).reshape(x.values.shape)
+        if geometry.dims:
+            sums = geometry.apply(centred.movedim(-1, 1), weight.double()).movedim(1, -1)
+        else:
+            sums = geometry.apply(centred, weight.double())
+        return tail.apply(to_float(sums, x, scale, bias))

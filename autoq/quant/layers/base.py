@@ -1,0 +1,147 @@
+"""What every kind of quantized layer has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from autoq.quant.choice import Choice
+from autoq.quant.statistics import Statistics
+
+_MODULE_STATE = frozenset(vars(nn.Module()))
+_HOOK_TABLES = [name for name in _MODULE_STATE if name.startswith("_forward")]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A place in a model that takes a Choice."""
+
+    name: str
+    module: nn.Module  # as the user wrote it
+    source: Any  # the torch layer that computes the same; usually `module` itself
+    family: "Family | None"  # None if it must stay in float, for `reason`
+    reason: str | None = None
+
+    @property
+    def type(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(max(self.source.parameters(), key=Tensor.dim).shape)
+
+
+def is_capturing() -> bool:
+    """True while torch records a graph, which sees torch operations and nothing else."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def inherit(new: nn.Module, old: nn.Module, replaced: Collection[str]) -> None:
+    """Gives `new` the hooks and attributes of `old`, which the surrounding model may rely on."""
+    for table in _HOOK_TABLES:
+        getattr(new, table).update(getattr(old, table))
+    custom = [cls for cls in type(old).__mro__[-2::-1] if not cls.__module__.startswith("torch.")]
+    attributes = {name: value for cls in custom for name, value in vars(cls).items() if not hasattr(value, "__get__")}
+    for name, value in (attributes | vars(old) | old._parameters | old._modules).items():
+        taken = name in replaced or name in _MODULE_STATE or name.startswith("__") or hasattr(type(new), name)
+        if not taken and not hasattr(new, name):
+            setattr(new, name, value)
+    for name, buffer in old._buffers.items():
+        if name not in replaced:
+            new.register_buffer(name, buffer, persistent=name not in old._non_persistent_buffers_set)
+    new.training = old.training
+
+
+class LazyWeight(Tensor):
+    """Has a float weight's shape and dtype, and decodes the values only if they are used.
+
+    Some models, such as T5, read `layer.weight.dtype` on every call.
+    """
+
+    decode: Any
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, decode: Any) -> "LazyWeight":
+        weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        weight.decode = decode
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(LazyWeight, lambda weight: weight.decode(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.decode())
+
+
+class QuantLayer(nn.Module):
+    """Stands in for a float layer: floats in, floats out. All it knows is in its state dict."""
+
+    def __init__(self, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.choice = choice
+        self.kernel = kernel
+        self.float_dtype = dtype
+        self.derived: dict[Any, Any] = {}  # packed weights and the like, rebuilt on demand
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"derived": {}}
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        # Models built in one search share tensors, and loading writes in place.
+        self._buffers.update({name: t.clone() for name, t in self._buffers.items() if t is not None})
+        super()._load_from_state_dict(*args, **kwargs)
+        self.derived = {}
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        # `.half()` and the like change what the layer presents itself as. Kernels need the scales as they are.
+        probe = fn(torch.empty(0, dtype=self.float_dtype))
+        if probe.device.type != "cpu":
+            raise RuntimeError(f"autoq's layers run on the CPU, and cannot move to {probe.device}")
+        self.float_dtype = probe.dtype
+        for child in self.children():
+            child._apply(fn)
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{self.choice}, kernel={self.kernel}"
+
+
+class Family(ABC):
+    """How one kind of layer is quantized."""
+
+    types: tuple[type[nn.Module], ...]
+    modes: tuple[str, ...]
+
+    def refusal(self, source: Any) -> str | None:
+        """Why this one must stay in float."""
+        return None
+
+    def statistics(self, layer: Layer, observers: Collection[str]) -> Statistics | None:
+        return None
+
+    def kernels(self, layer: Layer, choice: Choice) -> list[str]:
+        """Those worth timing."""
+        return ["torch"]
+
+    @abstractmethod
+    def resolve(self, layer: Layer, choice: Choice) -> Choice:
+        """The nearest choice that this layer has, with every field that applies set and no other."""
+
+    @abstractmethod
+    def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> nn.Module:
+        """The quantized layer with its tensors not yet filled."""
+
+    @abstractmethod
+    def fill(self, built: Any, layer: Layer, statistics: Statistics | None, cache: dict[Any, Any]) -> None:
+        """Computes the tensors. `cache` lasts between builds of this layer."""
+
+    def estimate(self, layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> float:
+        """A cheap figure that ranks this layer's choices by their own output error."""
+        return float(choice.reduce_range not in (None, False)) + (choice.per_channel is False) + bool(choice.symmetric)

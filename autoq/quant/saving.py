@@ -1,0 +1,148 @@
+"""Saves a quantized model, and loads it back exactly or not at all."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from autoq.errors import InputError, one_line
+from autoq.quant import folder, machine
+from autoq.quant.builder import Record, architecture_of, assemble, record_of
+from autoq.quant.choice import SKIP, Plan
+from autoq.quant.discovery import copy_of, find_layers, prepare, swap
+from autoq.quant.layers.base import QuantLayer
+from autoq.quant.onnx_model import OnnxModel
+from autoq.quant.sources import architecture_from
+from autoq.quant.survey import Rewrites, capture_all
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers under all their names, with the buffers that a state dict leaves out."""
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes a folder that `load` reads. A crash on the way leaves the model that was there whole."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    record = record_of(model)
+    manifest: dict[str, Any] = {"plan": record.plan.to_dict(), "machine": machine.describe(), "source": record.source}
+    if isinstance(model, OnnxModel):
+        manifest |= {"runtime": model.runtime, "signature": asdict(model.signature)}
+        folder.write(Path(path), manifest, "model.onnx", lambda file: file.write_bytes(model.graph))
+        return
+    stored: dict[str, Tensor] = {}
+    first_names: dict[Any, str] = {}
+    aliases = {}
+    for name, tensor in _tensors(model).items():
+        first = first_names.setdefault((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), name)
+        if first == name:
+            whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+            stored[name] = tensor.detach() if whole else tensor.detach().clone(memory_format=torch.contiguous_format)
+        else:
+            aliases[name] = first
+    quantized = {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
+    manifest |= {
+        "runtime": "torch",
+        "rewrites": asdict(record.rewrites),
+        "dtypes": {name: str(module.float_dtype).removeprefix("torch.") for name, module in quantized.items()},
+        "aliases": aliases,
+        "architecture": record.architecture,
+    }
+    folder.write(Path(path), manifest, "model.safetensors", lambda file: save_file(stored, file))
+
+
+def _check_architecture(saved: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+    """A setting that only one side has may be a library's doing, so only those on both sides are compared."""
+    for names, side in (saved.keys() - found.keys(), "lacks"), (found.keys() - saved.keys(), "has an extra"):
+        if names:
+            raise InputError(f'wrong architecture: the model {side} module "{min(names)}"')
+    for name, settings in saved.items():
+        for key, value in settings.items():
+            if found[name].get(key, value) != value:
+                raise InputError(f'wrong architecture: "{name}" has {key} {found[name][key]}, but was saved with {value}')
+
+
+def _check_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
+    expected = _tensors(model)
+    if missing := expected.keys() - tensors.keys():
+        raise InputError(f'{path}: tensor "{min(missing)}" is missing; the file is incomplete, or the architecture wrong')
+    if extra := tensors.keys() - expected.keys():
+        raise InputError(f'{path}: extra tensor "{min(extra)}" has no place in this architecture')
+    for name, tensor in expected.items():
+        found = tensors[name]
+        strict = isinstance(model.get_submodule(name.rpartition(".")[0]), QuantLayer)
+        if found.shape != tensor.shape or (strict and found.dtype != tensor.dtype):
+            raise InputError(
+                f'wrong architecture: tensor "{name}" is {tensor.dtype} {list(tensor.shape)} in the model, '
+                f"but {found.dtype} {list(found.shape)} in {path}"
+            )
+
+
+def _assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    parameters: dict[int, nn.Parameter] = {}  # one for each tensor, so that ties survive
+    for name, tensor in tensors.items():
+        owner, _, key = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if (old := module._parameters.get(key)) is not None:
+            tensor = parameters.setdefault(id(tensor), nn.Parameter(tensor, old.requires_grad))
+        setattr(module, key, tensor)
+
+
+def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -> nn.Module:
+    try:
+        # Copied, since the tensors would otherwise map the file, and change with it.
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    except SafetensorError as error:
+        raise InputError(f"{path} is truncated or damaged ({one_line(error)})") from None
+    tensors |= {name: tensors[first] for name, first in manifest["aliases"].items() if first in tensors}
+    plan, rewrites = Plan.from_dict(manifest["plan"]), Rewrites(**manifest["rewrites"])
+    prepared = prepare(copy_of(architecture, share=True))
+    _check_architecture(manifest["architecture"], architecture_of(prepared))
+    layers, built = find_layers(prepared), {}
+    for name, choice in plan.items():
+        if choice != SKIP or name in plan.kernels:
+            if name not in layers or (family := layers[name].family) is None:
+                raise InputError(f'wrong architecture: "{name}" is not a layer that autoq knows; see autoq.register_layer')
+            built[name] = family.blank(layers[name], choice, plan.kernels.get(name))
+    programs, refused = capture_all(prepared, layers, rewrites.captured)
+    if lost := [name for name in rewrites.captured if name not in programs]:
+        warnings.warn(f'"{lost[0]}" runs unfused, so its last digits may differ: {refused.get(lost[0])}', stacklevel=3)
+        rewrites = replace(rewrites, captured=list(programs))
+    filled = swap(prepared, {layers[name].module: layer for name, layer in built.items()})
+    _check_tensors(filled, tensors, path)
+    folder.verify(path, manifest["data"])
+    _assign(filled, tensors)
+    for name, dtype in manifest["dtypes"].items():
+        vars(filled.get_submodule(name))["float_dtype"] = getattr(torch, dtype)
+    kernels = {name: str(layer.kernel) for name, layer in built.items()}
+    if moved := [name for name in kernels if kernels[name] != plan.kernels.get(name)]:
+        warnings.warn(
+            f"{len(moved)} layers run on {kernels[moved[0]]} here, not {plan.kernels.get(moved[0])} as on "
+            f"{manifest['machine']['cpu']}. The integer sums are the same; check the speed with autoq verify",
+            stacklevel=3,
+        )
+    record = Record(replace(plan, kernels=kernels), rewrites, manifest["architecture"], manifest["source"])
+    return assemble(filled, built, programs, record)
+
+
+def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust_code: bool = False) -> nn.Module:
+    """Reads a folder that `save` wrote. `model` gives the architecture; its weights do not matter.
+
+    A model that a config named needs no `model`. If the config named a factory, that is run only with `trust_code`.
+    """
+    manifest, data = folder.read(Path(path))
+    try:
+        if manifest["runtime"] != "torch":
+            folder.verify(data, manifest["data"])
+            return OnnxModel.from_manifest(manifest, data.read_bytes())
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.inference_mode(False):
+            return _load_torch(manifest, data, architecture_from(manifest["source"], trust_code) if model is None else model)
+    except KeyError as error:
+        raise InputError(f"{Path(path, folder.MANIFEST)} is damaged: it has no {error}") from error

@@ -1,0 +1,83 @@
+"""Makes the float architecture that a config named, so that a saved model needs no second argument."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from autoq.errors import InputError, nearest
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f'{module} is not installed; install autoq with its "{extra}" extra') from error
+
+
+def _run_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    name = f"autoq_user_{hashlib.sha256(str(path.resolve()).encode() + path.read_bytes()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(path.parent))  # so that it can import the files beside it, as a script would
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.path.remove(str(path.parent))
+    return sys.modules[name]
+
+
+def function_named(name: str) -> Callable[..., Any]:
+    """`file.py:function` or `package.module:function`."""
+    place, _, attribute = name.rpartition(":")
+    if not place:
+        raise InputError(f'"{name}" names no function; write "file.py:function" or "package.module:function"')
+    try:
+        module = _run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except ImportError as error:
+        raise InputError(f'"{name}" cannot be imported: {error}') from error
+    if not callable(getattr(module, attribute, None)):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f'{place} has no function "{attribute}"{nearest(attribute, public)}')
+    return getattr(module, attribute)
+
+
+def architecture_from(source: Mapping[str, Any] | None, trust_code: bool) -> nn.Module:
+    if source is None:
+        raise InputError("this model was not named by a config; pass its float architecture: autoq.load(path, model)")
+    if "factory" in source:
+        if not trust_code:
+            raise InputError(
+                f'loading this model runs "{source["factory"]}"; if you trust that code, pass trust_code=True, '
+                "or pass the float architecture: autoq.load(path, model)"
+            )
+        return function_named(source["factory"])(**source["args"])
+    # Only classes that ship with transformers are built: a config's `auto_map` would name code elsewhere.
+    transformers = require("transformers", "transformers")
+    cls = getattr(transformers, source["transformers"], None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        raise InputError(f'the installed transformers has no model class "{source["transformers"]}"')
+    hidden = ("auto_map", "attn_implementation", "experts_implementation")
+    settings = _without(source["config"], hidden)
+    with importlib.import_module("transformers.initialization").no_init_weights():
+        return cls(cls.config_class.from_dict(settings))  # type: ignore[attr-defined]
+
+
+def _without(settings: Any, hidden: tuple[str, ...]) -> Any:
+    """Drops, at any depth, the keys through which a config can have transformers fetch code."""
+    if not isinstance(settings, dict):
+        return settings
+    return {k: _without(v, hidden) for k, v in settings.items() if not any(word in str(k) for word in hidden)}
