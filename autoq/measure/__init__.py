@@ -1,0 +1,1 @@
+"""Latency, metrics, distortion and paired bounds."""

@@ -39,6 +39,19 @@ def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
+def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
+    """The tensors of nested containers, by key or place: "logits", "output_0", or "output" for a lone tensor."""
+    if isinstance(value, Tensor):
+        return {name or "output": value}
+    if isinstance(value, Mapping):
+        items = [(f"{name}_{key}" if name else str(key), item) for key, item in value.items()]
+    else:
+        items = [
+            (f"{name or 'output'}_{i}", item) for i, item in enumerate(value if isinstance(value, tuple | list) else ())
+        ]
+    return {key: tensor for path, item in items for key, tensor in named_tensors(item, path).items()}
+
+
 def cloned(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
@@ -63,6 +76,11 @@ def inputs_of(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(batch, Mapping):
         return (), {key: value for key, value in batch.items() if key != "labels"}
     return (batch,), {}
+
+
+def is_empty(batch: Any) -> bool:
+    first = next(tensors_in(batch), None)
+    return first is not None and not first.numel()
 
 
 def rows_of(batch: Any) -> int:

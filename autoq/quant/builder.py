@@ -1,5 +1,7 @@
 """Builds quantized models from plans."""
 
+import os
+import shutil
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -86,6 +88,11 @@ def assemble(
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_save_pretrained
     vars(model)["_autoq"] = record
+    if record.plan.options.get("compile"):
+        if shutil.which(os.environ.get("CXX", "g++")):
+            model.compile()
+        else:
+            warnings.warn("the model runs uncompiled: torch.compile needs a C++ compiler", stacklevel=2)
     return model
 
 
@@ -116,11 +123,17 @@ class Builder:
         if statistics and statistics.count and not statistics.geometry.dims:
             x = statistics.sample[:4, :, 0].to(layer.source.weight.dtype)
             if relative_error(layer.source(x), layer.module.forward(x)) > 1e-2:
-                raise InputError(f'layer "{layer.name}": what register_layer converts {layer.type} to computes something else')
+                raise InputError(
+                    f'layer "{layer.name}": what register_layer converts {layer.type} to computes something else'
+                )
 
     def expand(self, plan: Plan | Mapping[str, Choice] | Choice) -> Plan:
         """A resolved choice for every layer. A second name for a layer, or an attention module's, is understood."""
-        given = plan if isinstance(plan, Plan) else Plan(dict.fromkeys(self.layers, plan) if isinstance(plan, Choice) else plan)
+        given = (
+            plan
+            if isinstance(plan, Plan)
+            else Plan(dict.fromkeys(self.layers, plan) if isinstance(plan, Choice) else plan)
+        )
         named = {layer.module: name for name, layer in self.layers.items()}
         modules = dict(self.prepared.named_modules(remove_duplicate=False))
         wanted: dict[str, Choice] = {}
@@ -138,7 +151,9 @@ class Builder:
 
     def layer(self, name: str, choice: Choice, kernel: str | None = None) -> nn.Module:
         layer = self.layers[name]
-        if layer.family is None or (choice == SKIP and (kernel or "torch") not in layer.family.kernels(layer, SKIP)[1:]):
+        if layer.family is None or (
+            choice == SKIP and (kernel or "torch") not in layer.family.kernels(layer, SKIP)[1:]
+        ):
             return layer.module
         built = layer.family.blank(layer, choice, kernel)
         layer.family.fill(built, layer, self.survey.statistics.get(name), self.caches[name])
@@ -155,7 +170,9 @@ class Builder:
         layers = {name: self.layer(name, choice, plan.kernels.get(name)) for name, choice in choices.items()}
         built = {name: layer for name, layer in layers.items() if layer is not self.layers[name].module}
         plan = Plan(choices, plan.options, reasons, {name: str(layer.kernel) for name, layer in built.items()})
-        return assemble(self.prepared, built, self.survey.programs, Record(plan, self.survey.rewrites, self.architecture))
+        return assemble(
+            self.prepared, built, self.survey.programs, Record(plan, self.survey.rewrites, self.architecture)
+        )
 
     @torch.no_grad()
     def deliver(self, plan: Plan) -> nn.Module:

@@ -95,7 +95,11 @@ def _trace(module: nn.Module, layers: Collection[nn.Module]) -> fx.Graph:
     if _snapshot(module) != before:
         raise NotCaptured("it keeps state, or makes tensors of its own")
     for node in list(graph.nodes):
-        if node.op == "call_module" and type(module.get_submodule(node.target)) in (nn.Dropout, nn.Identity) and node.args:
+        if (
+            node.op == "call_module"
+            and type(module.get_submodule(node.target)) in (nn.Dropout, nn.Identity)
+            and node.args
+        ):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     return graph
@@ -104,7 +108,9 @@ def _trace(module: nn.Module, layers: Collection[nn.Module]) -> fx.Graph:
 def _activation_at(node: fx.Node, module: nn.Module) -> str | None:
     if node.op == "call_module":
         return _activation_of(module.get_submodule(str(node.target)))
-    if node.target in (F.relu, torch.relu, torch.relu_) or (node.op == "call_method" and node.target in ("relu", "relu_")):
+    if node.target in (F.relu, torch.relu, torch.relu_) or (
+        node.op == "call_method" and node.target in ("relu", "relu_")
+    ):
         return "relu"
     if node.target is F.gelu:
         return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else "gelu"

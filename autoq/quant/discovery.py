@@ -80,7 +80,9 @@ def _lookup(module: nn.Module) -> tuple[Family | Convert | None, str | None]:
         if handler:
             return handler, f"{type(module).__name__} has its own {changed[0]}()" if changed else None
         if not cls.__module__.startswith("torch.nn.modules."):
-            changed += [name for name, v in vars(cls).items() if hasattr(v, "__get__") and name not in _HARMLESS_METHODS]
+            changed += [
+                name for name, v in vars(cls).items() if hasattr(v, "__get__") and name not in _HARMLESS_METHODS
+            ]
     return None, None
 
 

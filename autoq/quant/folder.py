@@ -71,7 +71,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not an autoq manifest")
     version = manifest.get("format_version")
     if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}, newer than this autoq's {FORMAT_VERSION}; upgrade autoq")
+        raise InputError(
+            f"{path} has format version {version}, newer than this autoq's {FORMAT_VERSION}; upgrade autoq"
+        )
     entry = manifest.get("data")
     if not isinstance(entry, dict) or entry.get("file") not in ("model.safetensors", "model.onnx"):
         raise InputError(f"{path} is damaged: it names no data file")

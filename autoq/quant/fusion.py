@@ -32,7 +32,9 @@ class Program:
     def __init__(self, module: nn.Module, steps: list[Step], int8_residuals: bool) -> None:
         self.module = module
         self.steps = steps
-        names = {step.target for step in steps if step.op in ("layer", "call_module")} | {s.norm for s in steps if s.norm}
+        names = {step.target for step in steps if step.op in ("layer", "call_module")} | {
+            s.norm for s in steps if s.norm
+        }
         self.parts = {name: module.get_submodule(name) for name in names}
         self.int8_residuals = int8_residuals
         self.inner = [part for part in module.modules() if part is not module]

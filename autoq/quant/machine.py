@@ -6,7 +6,18 @@ from typing import Any
 
 import torch
 
-_FEATURES = ("avx2", "avx512_f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16", "dot", "i8mm", "bf16")
+_FEATURES = (
+    "avx2",
+    "avx512_f",
+    "avx_vnni",
+    "avx512_vnni",
+    "avx512_bf16",
+    "amx_int8",
+    "amx_bf16",
+    "dot",
+    "i8mm",
+    "bf16",
+)
 
 
 def has(feature: str) -> bool:
@@ -26,4 +37,9 @@ def cpu() -> str:
 
 
 def describe() -> dict[str, Any]:
-    return {"cpu": cpu(), "system": platform.system(), "python": platform.python_version(), "torch": str(torch.__version__)}
+    return {
+        "cpu": cpu(),
+        "system": platform.system(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }

@@ -50,7 +50,7 @@ def _load() -> tuple[ctypes.CDLL | None, str | None]:
     loaded.pack.argtypes = [ctypes.c_char_p, pointer, flag]
     loaded.multiply.argtypes = [ctypes.c_char_p, ctypes.c_char_p]
     loaded.quantize.argtypes = [pointer, pointer, count, count, pointer, pointer, pointer, flag, flag, flag, flag]
-    loaded.rescale.argtypes = [pointer, count, count, pointer, pointer, flag, pointer, pointer, flag]
+    loaded.rescale.argtypes = [pointer, count, count, pointer, pointer, pointer, pointer, flag]
     return loaded, None
 
 

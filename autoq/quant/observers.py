@@ -63,7 +63,9 @@ class MinMaxObserver(nn.Module):
 class MovingAverageObserver(MinMaxObserver):
     """Covers an exponential moving average of each batch's extremes."""
 
-    def __init__(self, *, averaging_constant: float = 0.01, symmetric: bool = False, reduce_range: bool = False) -> None:
+    def __init__(
+        self, *, averaging_constant: float = 0.01, symmetric: bool = False, reduce_range: bool = False
+    ) -> None:
         super().__init__(symmetric=symmetric, reduce_range=reduce_range)
         self.averaging_constant = averaging_constant
 

@@ -66,13 +66,17 @@ def _check_architecture(saved: Mapping[str, Any], found: Mapping[str, Any]) -> N
     for name, settings in saved.items():
         for key, value in settings.items():
             if found[name].get(key, value) != value:
-                raise InputError(f'wrong architecture: "{name}" has {key} {found[name][key]}, but was saved with {value}')
+                raise InputError(
+                    f'wrong architecture: "{name}" has {key} {found[name][key]}, but was saved with {value}'
+                )
 
 
 def _check_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
     expected = _tensors(model)
     if missing := expected.keys() - tensors.keys():
-        raise InputError(f'{path}: tensor "{min(missing)}" is missing; the file is incomplete, or the architecture wrong')
+        raise InputError(
+            f'{path}: tensor "{min(missing)}" is missing; the file is incomplete, or the architecture wrong'
+        )
     if extra := tensors.keys() - expected.keys():
         raise InputError(f'{path}: extra tensor "{min(extra)}" has no place in this architecture')
     for name, tensor in expected.items():
@@ -109,7 +113,9 @@ def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -
     for name, choice in plan.items():
         if choice != SKIP or name in plan.kernels:
             if name not in layers or (family := layers[name].family) is None:
-                raise InputError(f'wrong architecture: "{name}" is not a layer that autoq knows; see autoq.register_layer')
+                raise InputError(
+                    f'wrong architecture: "{name}" is not a layer that autoq knows; see autoq.register_layer'
+                )
             built[name] = family.blank(layers[name], choice, plan.kernels.get(name))
     programs, refused = capture_all(prepared, layers, rewrites.captured)
     if lost := [name for name in rewrites.captured if name not in programs]:
@@ -143,6 +149,8 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust_
             folder.verify(data, manifest["data"])
             return OnnxModel.from_manifest(manifest, data.read_bytes())
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.inference_mode(False):
-            return _load_torch(manifest, data, architecture_from(manifest["source"], trust_code) if model is None else model)
+            return _load_torch(
+                manifest, data, architecture_from(manifest["source"], trust_code) if model is None else model
+            )
     except KeyError as error:
         raise InputError(f"{Path(path, folder.MANIFEST)} is damaged: it has no {error}") from error

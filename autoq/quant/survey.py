@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autoq.errors import InputError
-from autoq.quant.batches import Caller, cloned, tensors_in
+from autoq.quant.batches import Caller, cloned, is_empty, tensors_in
 from autoq.quant.capture import NotCaptured, Step, capture
 from autoq.quant.discovery import copy_of
 from autoq.quant.fusion import Program
@@ -106,7 +106,7 @@ class Survey:
         spatial_output = False
         with watching({name: layer.module for name, layer in self.layers.items()}, record):
             for number, batch in enumerate(batches):  # noqa: B007 (`record` reads it)
-                if not any(tensor.numel() for tensor in tensors_in(batch)) and any(True for _ in tensors_in(batch)):
+                if is_empty(batch):
                     continue
                 if self.example is None:
                     self.caller.check(self.model, batch)

@@ -1,0 +1,1 @@
+"""What a run tells people: the result, plots, the terminal and MLflow."""

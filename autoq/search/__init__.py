@@ -1,0 +1,1 @@
+"""The space, the per-layer profile, the trial loop and the verdict."""

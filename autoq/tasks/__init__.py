@@ -1,0 +1,1 @@
+"""The models and data files that a config names."""

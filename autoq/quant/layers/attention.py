@@ -30,7 +30,11 @@ class MultiheadAttention(nn.Module):
         )
         self.out_proj = linear_of(source.out_proj.weight, source.out_proj.bias)
         self.bias_k, self.bias_v = source.bias_k, source.bias_v
-        self.num_heads, self.batch_first, self.add_zero_attn = source.num_heads, source.batch_first, source.add_zero_attn
+        self.num_heads, self.batch_first, self.add_zero_attn = (
+            source.num_heads,
+            source.batch_first,
+            source.add_zero_attn,
+        )
 
     @property
     def in_proj_weight(self) -> Tensor:

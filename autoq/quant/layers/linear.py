@@ -93,7 +93,11 @@ class Products(Family):
         geometry = Geometry.of(layer.source)
         if choice.mode in INT8_MODES:
             return kernels.candidates(geometry)
-        packs = geometry.dims in (0, 2) and layer.source.weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        packs = (
+            geometry.dims in (0, 2)
+            and layer.source.weight.dtype == torch.float32
+            and torch.backends.mkldnn.is_available()
+        )
         return ["torch", "onednn_float"] if choice == SKIP and packs else ["torch"]
 
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
@@ -120,11 +124,17 @@ class Products(Family):
         elif choice.mode in INT8_MODES:
             built = Int8Product(geometry, choice, kernels.pick(geometry, kernel), weight.dtype)
         else:
-            built = (Bf16Product if choice.mode == "bf16" else WeightOnlyProduct)(geometry, choice, "torch", weight.dtype)
+            built = (Bf16Product if choice.mode == "bf16" else WeightOnlyProduct)(
+                geometry, choice, "torch", weight.dtype
+            )
         built.has_bias = layer.source.bias is not None
         own = getattr(layer.module, "weight", None)
-        built.transposed = isinstance(own, Tensor) and own.dim() == 2 and (own.shape, own.stride()) != (weight.shape, weight.stride())
-        inherit(built, layer.module, ["weight", "bias"] if layer.module is layer.source else [*layer.module._parameters])
+        built.transposed = (
+            isinstance(own, Tensor) and own.dim() == 2 and (own.shape, own.stride()) != (weight.shape, weight.stride())
+        )
+        inherit(
+            built, layer.module, ["weight", "bias"] if layer.module is layer.source else [*layer.module._parameters]
+        )
         return built
 
     def fill(self, built: Product, layer: Layer, statistics: Statistics | None, cache: dict[Any, Any]) -> None:

@@ -18,7 +18,9 @@ from autoq.quant.layers.base import LazyWeight, QuantLayer, is_capturing
 def fold(norm: Any, bias: Tensor) -> tuple[Tensor, Tensor]:
     """A batch norm as a gain on each output of the layer before it, and that layer's new bias."""
     gain = (norm.running_var.float() + norm.eps).rsqrt() * (norm.weight.float() if norm.affine else 1)
-    return gain.detach(), ((bias - norm.running_mean.float()) * gain + (norm.bias.float() if norm.affine else 0)).detach()
+    return gain.detach(), (
+        (bias - norm.running_mean.float()) * gain + (norm.bias.float() if norm.affine else 0)
+    ).detach()
 
 
 class Product(QuantLayer):
@@ -48,7 +50,9 @@ class Product(QuantLayer):
     def weight(self) -> Tensor:
         if is_capturing():
             return self._presented()
-        return LazyWeight(self.geometry.weight_shape[:: -1 if self.transposed else 1], self.float_dtype, self._presented)
+        return LazyWeight(
+            self.geometry.weight_shape[:: -1 if self.transposed else 1], self.float_dtype, self._presented
+        )
 
     @property
     def bias(self) -> Tensor | None:
@@ -125,7 +129,9 @@ class PackedFloatProduct(Product):
         if not g.dims:
             return ops._linear_pointwise(x, *self.derived[norm], "none", [], "")
         x = x.contiguous(memory_format=torch.channels_last)
-        return ops._convolution_pointwise(x, *self.derived[norm], g.padding, g.stride, g.dilation, g.groups, "none", [], "")
+        return ops._convolution_pointwise(
+            x, *self.derived[norm], g.padding, g.stride, g.dilation, g.groups, "none", [], ""
+        )
 
 
 class Mailbox:
@@ -212,7 +218,9 @@ class Int8Product(WeightOnlyProduct):
             return letter[2]
         g = self.geometry
         if not x.is_cpu or x.shape[1 if g.dims else -1] != g.inputs:
-            raise RuntimeError(f"expected {g.inputs} input channels on the CPU, got shape {list(x.shape)} on {x.device}")
+            raise RuntimeError(
+                f"expected {g.inputs} input channels on the CPU, got shape {list(x.shape)} on {x.device}"
+            )
         codes = self.encoder(x.detach().movedim(1, -1) if g.dims else x.detach())
         for box in self.outboxes:
             box.letter = x, _version(x), codes

@@ -1,0 +1,3 @@
+from autoq.cli import app
+
+app(prog_name="autoq")

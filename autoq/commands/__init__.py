@@ -1,0 +1,1 @@
+"""The work behind each command. `autoq.cli` imports one only when it is run."""

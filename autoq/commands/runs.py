@@ -1,0 +1,63 @@
+"""A run's output folder: writing it, and opening it again."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autoq.config import Config
+from autoq.config_file import read_config
+from autoq.errors import InputError
+from autoq.quant.choice import Plan
+from autoq.report.files import PLANS_VERSION, write_json, write_report
+from autoq.report.result import Result
+from autoq.report.terminal import console, print_result
+from autoq.secrets import MASK
+from autoq.tasks.job import check_output, tuner_for
+from autoq.tuner import Tuner
+
+_CONFIG = "resolved-config.yaml"  # not config.yaml, which may be the user's own
+
+
+def prepare(config: Config, began: float | None = None) -> Tuner:
+    check_output(Path(config.output, "model"))
+    tuner = tuner_for(config, progress=True)
+    tuner._began = began
+    return tuner
+
+
+def write(result: Result, config: Config, folder: Path) -> dict[str, Any]:
+    result.save(folder / "model")
+    write_report(result, folder)
+    (folder / _CONFIG).write_text(yaml.safe_dump(config.shareable(), sort_keys=False), encoding="utf-8")
+    facts = result.to_dict() | {"output": str(folder)}
+    write_json(facts, folder / "result.json")
+    return facts
+
+
+def show(result: Result, facts: dict[str, Any]) -> None:
+    print_result(result)
+    console().print(f"\nThe model and its report are in {facts['output']}")
+    if logged := facts.get("mlflow"):
+        console().print(f"Review the run in MLflow:\n  {logged['ui']}")
+
+
+def reopen(
+    run: Path, overrides: list[str], trial: int | None, needs_study: bool
+) -> tuple[Config, tuple[int, str, Plan]]:
+    """The run's config, and a trial's number, runtime and plan. By default that is the delivered trial."""
+    if not all((run / name).is_file() for name in (_CONFIG, "plans.json", "result.json")):
+        raise InputError(f"{run} is not the output folder of a finished run")
+    config, stored = read_config(run / _CONFIG, overrides), json.loads((run / "plans.json").read_bytes())
+    if stored["format_version"] > PLANS_VERSION:
+        raise InputError(f"{run} was written by a newer autoq; upgrade autoq")
+    if (run / "study.journal").exists():
+        config.output = str(run.resolve())  # the folder may have moved
+    for key, uri in ("search.storage", config.search.storage), ("tracking.uri", config.tracking.uri):
+        if needs_study and MASK in (uri or ""):
+            raise InputError(f"{key}: passwords are not stored with a run; give it again with --set {key}=...")
+    number = json.loads((run / "result.json").read_bytes())["trial"] if trial is None else trial
+    if str(number) not in stored["plans"]:
+        raise InputError(f"--trial: the run has no trial {number}; see {run / 'trials.csv'}")
+    return config, (number, stored["runtimes"][str(number)], Plan.from_dict(stored["plans"][str(number)]))

@@ -1,0 +1,183 @@
+"""The keys of a config. Nothing here imports torch, so mistakes show at once."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from autoq.secrets import masked
+
+SPLITS = ("calibration", "validation", "holdout")
+
+Split = Literal["calibration", "validation", "holdout"]
+Mode = Literal["skip", "static", "dynamic", "weight_only", "bf16"]
+Range = bool | Literal["weights"]
+Smooth = Annotated[float, Field(ge=0, le=1, strict=True)] | Literal["none", "None"] | None
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+
+class Model(Section):
+    huggingface: str | None = None
+    """A model id, or a local folder."""
+    factory: str | None = None
+    """`file.py:function` or `package.module:function`, which returns the model."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the factory."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.huggingface is None) == (self.factory is None):
+            raise ValueError("give either huggingface or factory")
+        if self.args and not self.factory:
+            raise ValueError("args are for a factory")
+        return self
+
+
+class Rows(Section):
+    file: str
+    rows: tuple[NonNegativeInt, NonNegativeInt]
+    """The first row and the one after the last, counted from 0. For a language model, rows are windows."""
+
+
+class Data(Section):
+    task: Literal["text-classification", "image-classification", "causal-lm", "feature-extraction"] | None = None
+    factory: str | None = None
+    """A function that returns a mapping from split name to batches."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the factory."""
+    root: str = "."
+    """The folder that holds the splits' files."""
+    calibration: str | Rows | None = None
+    validation: str | Rows | None = None
+    holdout: str | Rows | None = None
+    """If left out, half of the validation data."""
+    text: str | Annotated[list[str], Field(min_length=1, max_length=2)] = "text"
+    """The column of texts, or two columns for pairs."""
+    image: str = "image"
+    """The column of image paths."""
+    label: str | None = "label"
+    """The column of labels; null to tune against the float model's own outputs."""
+    limit: dict[Split, PositiveInt] = {}
+    """At most this many rows of a split."""
+    batch_size: PositiveInt | None = None
+    max_length: PositiveInt | None = None
+    """Texts are cut at this many tokens. For a language model, the length of a window."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.task is None) == (self.factory is None):
+            raise ValueError("give either task or factory")
+        if self.task and (missing := [name for name in SPLITS[:2] if getattr(self, name) is None]):
+            raise ValueError(f"a task needs a file for {' and '.join(missing)}")
+        return self
+
+
+class Metric(Section):
+    per_example: str | None = None
+    """A function of (output, target) that returns a number for each row."""
+    evaluate: str | None = None
+    """A function of the model that returns the metric."""
+    higher_is_better: bool = True
+
+
+class Budget(Section):
+    absolute: float | None = None
+    """The largest drop, in the metric's own units."""
+    relative: float | None = None
+    """The largest drop, as a share of the float model's metric."""
+    confidence: float = 0.95
+    strict: bool = False
+    """Deliver only a certified plan."""
+
+
+class Latency(Section):
+    batch_size: Annotated[int, Field(ge=1, le=65536)] | None = None
+    sequence_length: PositiveInt | None = None
+    threads: PositiveInt | None = None
+
+
+class Rule(Section):
+    layers: str | list[str] = "*"
+    """A glob on the layer's name."""
+    type: str | list[str] | None = None
+    """A class name, such as Linear."""
+    mode: Mode | list[Mode] | None = None
+    observer: str | list[str] | None = None
+    """minmax, moving_average, histogram or percentile."""
+    reduce_range: Range | list[Range] | None = None
+    symmetric: bool | list[bool] | None = None
+    per_channel: bool | list[bool] | None = None
+    per_token: bool | list[bool] | None = None
+    smooth: Smooth | list[Smooth] = None
+
+
+class Search(Section):
+    strategy: str = "auto"
+    """auto, knapsack, greedy, tpe, nsga2, random, grid, or one that a package registers."""
+    trials: PositiveInt | None = None
+    timeout: Annotated[float, Field(gt=0)] | None = 600
+    """Seconds for the whole run, verdict included."""
+    patience: PositiveInt | None = 8
+    """End after this many trials that do not move the front."""
+    validation_rows: PositiveInt = 256
+    seed: NonNegativeInt = 0
+    storage: str | None = None
+    """A journal file or a database URL. By default, study.journal in the output folder."""
+
+
+class Tracking(Section):
+    uri: str | None = "sqlite:///mlflow.db"
+    """Any MLflow tracking URI; null for no tracking."""
+    experiment: Annotated[str, Field(min_length=1, max_length=250)] = "autoq"
+
+
+class Config(Section):
+    """The settings of `autoq tune`."""
+
+    model: Model
+    data: Data
+    metric: str | Metric | None = None
+    """accuracy, f1, perplexity, mse, correlation, agreement, cosine, or a function of your own."""
+    budget: Budget = Budget()
+    latency: Latency = Latency()
+    space: list[Rule] = []
+    search: Search = Search()
+    objective: Literal["latency", "size"] = "latency"
+    runtime: Literal["torch", "onnxruntime", "openvino", "auto"] = "torch"
+    compile: bool = False
+    tracking: Tracking = Tracking()
+    output: str = "out"
+
+    @model_validator(mode="after")
+    def _task_has_a_preprocessor(self) -> Self:
+        if self.data.task and not self.model.huggingface:
+            raise ValueError(
+                "data.task takes its tokenizer or image processor from model.huggingface; use data.factory"
+            )
+        return self
+
+    @property
+    def storage(self) -> str:
+        return self.search.storage or str(Path(self.output, "study.journal"))
+
+    def shareable(self) -> dict[str, Any]:
+        """As plain values, without passwords."""
+
+        def scrub(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: scrub(item) for key, item in value.items()}
+            return (
+                [scrub(item) for item in value]
+                if isinstance(value, list)
+                else masked(value)
+                if isinstance(value, str)
+                else value
+            )
+
+        rules = [rule.model_dump(mode="json", exclude_unset=True) for rule in self.space]
+        return scrub(self.model_dump(mode="json") | {"space": rules})

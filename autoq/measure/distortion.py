@@ -1,0 +1,82 @@
+"""How far a model's outputs are from the float model's. Both measures add up over independent errors."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoq.measure.metrics import scored_outputs
+
+_KEPT_VALUES = 2**16
+_KEPT_TOKENS = 32
+
+
+def _signs(like: Tensor, random: torch.Generator) -> Tensor:
+    return torch.empty(like.shape).bernoulli_(0.5, generator=random).mul_(2).sub_(1)
+
+
+class Distortion(ABC):
+    @abstractmethod
+    def sketch(self, output: Any) -> Any:
+        """As much of a float output as `compare` needs, in bounded memory."""
+
+    @abstractmethod
+    def compare(self, output: Any, sketch: Any) -> tuple[float, float]:
+        """The numerator and denominator of the distortion, to be summed over batches."""
+
+    @abstractmethod
+    def probe(self, output: Any, random: torch.Generator) -> tuple[Tensor, float]:
+        """A random projection of the output, and the denominator.
+
+        A small change of the output moves the projection by an amount whose expected square is the numerator.
+        """
+
+
+class SquaredError(Distortion):
+    """The squared error over the float output's squared size."""
+
+    def sketch(self, output: Any) -> list[Tensor]:
+        flat = [t.detach().flatten() for t in scored_outputs(output)]
+        return [t[:: len(t) // _KEPT_VALUES | 1].to(torch.float32, copy=True) for t in flat]
+
+    def compare(self, output: Any, sketch: list[Tensor]) -> tuple[float, float]:
+        found = self.sketch(output)
+        if [t.shape for t in found] != [t.shape for t in sketch]:
+            return 1.0, 1.0  # such as a detector that found other objects
+        error = power = 0.0
+        for mine, theirs in zip(found, sketch, strict=True):
+            finite = theirs.isfinite()  # masked logits are -inf in both
+            error += float((mine - theirs)[finite].double().square().sum())
+            power += float(theirs[finite].double().square().sum())
+        return error, power
+
+    def probe(self, output: Any, random: torch.Generator) -> tuple[Tensor, float]:
+        values = torch.cat([t.float().nan_to_num(0, 0, 0).flatten() for t in scored_outputs(output)])
+        return (values * _signs(values, random)).sum(), float(values.detach().square().sum())
+
+
+class Divergence(Distortion):
+    """The KL divergence for each token, over the float model's likeliest tokens and one bucket for the rest."""
+
+    @staticmethod
+    def _buckets(logits: Tensor, index: Tensor) -> Tensor:
+        chances = torch.stack([row.float().softmax(-1).gather(-1, i) for row, i in zip(logits, index, strict=True)])
+        return torch.cat([chances, 1 - chances.sum(-1, keepdim=True)], -1).double().clamp(min=1e-7)
+
+    def sketch(self, output: Any) -> tuple[Tensor, Tensor]:
+        logits = scored_outputs(output)[0]
+        index = logits.topk(min(_KEPT_TOKENS, logits.shape[-1])).indices
+        return index, self._buckets(logits, index)
+
+    def compare(self, output: Any, sketch: tuple[Tensor, Tensor]) -> tuple[float, float]:
+        index, expected = sketch
+        found = self._buckets(scored_outputs(output)[0], index)
+        return float((expected * (expected / found).log() - expected + found).sum()), index.shape[:-1].numel()
+
+    def probe(self, output: Any, random: torch.Generator) -> tuple[Tensor, float]:
+        logits = scored_outputs(output)[0].float()
+        chances = logits.detach().softmax(-1)
+        direction = _signs(chances, random).mul_(chances.sqrt())
+        direction -= chances.mul_(direction.sum(-1, keepdim=True))
+        return (logits.nan_to_num(0, 0, 0) * direction).sum() / 2**0.5, logits.shape[:-1].numel()

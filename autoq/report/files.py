@@ -1,0 +1,47 @@
+"""Writes a result's report: the same files go to the output folder and to MLflow."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from autoq.report.plots import sensitivity_figure
+from autoq.report.result import Result
+from autoq.report.text import write_csv
+
+PLANS_VERSION = 1
+_STYLE = (
+    "<style>body{font:13px sans-serif;background:#fff}table{border-collapse:collapse}"
+    "td,th{border:0;border-bottom:1px solid #ddd;padding:4px 10px;text-align:left;white-space:nowrap}</style>"
+)
+
+
+def write_json(value: Any, path: Path) -> None:
+    path.write_text(json.dumps(value, indent=1), encoding="utf-8")
+
+
+def write_report(result: Result, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(result.to_dict(), folder / "result.json")
+    write_json(result.plan.to_dict(), folder / "plan.json")
+    plans = {number: plan.to_dict() for number, plan in result._plans.items()}
+    runtimes = dict(zip(result.trials["trial"].tolist(), result.trials["runtime"], strict=True))
+    write_json({"format_version": PLANS_VERSION, "plans": plans, "runtimes": runtimes}, folder / "plans.json")
+    for name in "trials", "front", "profile", "layers":
+        write_csv(getattr(result, name), folder / f"{name}.csv")
+    # Each page carries plotly.js, so that it renders with no network.
+    options = {"include_plotlyjs": True, "config": {"displaylogo": False}}
+    result.plot().write_html(folder / "front.html", **options)
+    sensitivity_figure(result.profile[result.profile["runtime"] == _profiled(result)]).write_html(
+        folder / "sensitivity.html", **options
+    )
+    shown = result.layers[["layer", "type", "shape", "choice", "kernel", "time_share", "reason"]]
+    table = shown.rename(columns={"time_share": "share of float time", "reason": "in float because"}).to_html(
+        index=False, float_format="{:.1%}".format, border=0
+    )
+    (folder / "plan.html").write_text(f'<!doctype html><meta charset="utf-8">{_STYLE}{table}', encoding="utf-8")
+
+
+def _profiled(result: Result) -> str:
+    """The delivered model's runtime, unless that is the float model's and was not searched."""
+    searched = list(result.profile["runtime"].unique())
+    return result.runtime if result.runtime in searched else searched[0]

@@ -1,0 +1,90 @@
+"""The front and the sensitivity heat map. Plotly reads tags in any text, so users' text is escaped."""
+
+import html
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from autoq.measure.budget import Budget
+
+_BLUE, _GREY, _RED, _GREEN = "#2166ac", "#9aa3ad", "#c0392b", "#1b9e77"
+
+
+def _escape(text: str) -> str:
+    return html.escape(text, quote=False).replace("%{", "%&#123;")
+
+
+def _hover(row: Any, budget: Budget) -> str:
+    return (
+        f"<b>Trial {row.trial}</b>: {_escape(row.origin)}, on {row.runtime}<br>{row.latency_ms:.3g} ms, "
+        f"{row.speedup:.2f}× eager float, {row.size_mb:.3g} MB<br>metric {row.metric:.4g}, drop {budget.show(row.drop)}"
+        f"<br>distortion {row.distortion:.3g}, {row.quantized_layers} layers quantized"
+    )
+
+
+def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget) -> go.Figure:
+    by_size, name = facts["objective"] == "size", _escape(facts["metric_name"])
+    x = "size_mb" if by_size else "latency_ms"
+    scored = trials[trials["status"] == "complete"].sort_values(x)
+    base = scored[scored["origin"] == "float"]
+    reference = float(base["metric"].iloc[0])
+    unit = 1.0 if budget.absolute is not None else abs(reference)
+    figure = go.Figure()
+
+    def add(rows: pd.DataFrame, label: str, colour: str, bars: bool = True, **style: Any) -> None:
+        thin = {"thickness": 1, "width": 0, "color": colour, "visible": bars}
+        figure.add_scatter(
+            x=rows[x].tolist(), y=rows["metric"].tolist(), name=label, hoverinfo="text",
+            hovertext=[_hover(row, budget) for row in rows.itertuples()],
+            error_x={"array": (rows[x] * rows["latency_noise"] * (not by_size)).tolist(), **thin},
+            error_y={"array": (rows["drop_error"] * unit).tolist(), **thin},
+            **{"mode": "markers", "marker": {"color": colour, "size": 8}} | style,
+        )  # fmt: skip
+
+    add(scored[~scored["on_front"]], "other trials", _GREY)
+    add(scored[scored["on_front"]], "front", _BLUE, mode="lines+markers", line={"shape": "hv", "color": _BLUE})
+    add(base, "eager float", "black", False, marker={"symbol": "diamond", "size": 12, "color": "black"})
+    ring = {"symbol": "circle-open", "size": 20, "color": _GREEN, "line": {"width": 3}}
+    add(scored[scored["delivered"]], f"delivered (trial {facts['trial']})", _GREEN, False, marker=ring)
+    limit = reference - budget.limit * unit * (1 if facts["higher_is_better"] else -1)
+    figure.add_hline(reference, line={"color": "black", "dash": "dot", "width": 1})
+    figure.add_hline(limit, line={"color": _RED, "dash": "dash"}, annotation_text="budget", annotation_font_color=_RED)
+    if not by_size:
+        best = {"annotation_text": "best float", "annotation_position": "top left"}
+        figure.add_vline(facts["best_float_latency_ms"], line={"color": _GREY, "dash": "dot"}, **best)
+    unscored = len(trials) - len(scored)
+    detail = "Bars are one standard error." + (f" Not drawn: {unscored} stopped or failed." if unscored else "")
+    figure.update_layout(
+        template="plotly_white",
+        title={
+            "text": f"{facts['verdict'].capitalize()}: {facts['speedup']:.2f}× eager float",
+            "subtitle": {"text": detail},
+        },
+        xaxis={"title": "size (MB)" if by_size else "latency (ms)", "rangemode": "tozero"},
+        yaxis_title=f"{name} on validation",
+        legend={"orientation": "h", "y": -0.2},
+        margin={"t": 80, "r": 30},
+    )
+    return figure
+
+
+def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
+    rows = profile[profile["choice"] != "skip"]
+    table = rows.pivot(index="layer", columns="choice", values="distortion").reindex(rows["layer"].unique())
+    saved = rows.pivot(index="layer", columns="choice", values="saved_ms").reindex(table.index)
+    values = table.to_numpy(float)
+    floor = max(np.nanmax(values, initial=0) * 1e-6, 1e-30)
+    heat = go.Heatmap(
+        z=np.log10(np.maximum(values, floor)), x=list(table.columns), y=[_escape(name or "(model)") for name in table.index],
+        customdata=np.dstack([values, saved.to_numpy(float)]), colorscale="YlOrRd", hoverongaps=False, xgap=1, ygap=1,
+        colorbar={"title": "distortion", "tickprefix": "1e", "dtick": 1, "lenmode": "pixels", "len": 240, "y": 1, "yanchor": "top"},
+        hovertemplate="%{y}<br>%{x}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms<extra></extra>",
+    )  # fmt: skip
+    return go.Figure(heat).update_layout(
+        template="plotly_white", title="Distortion at the output from quantizing one layer", height=420 + 18 * len(table),
+        xaxis={"tickangle": -60, "tickfont": {"size": 10}, "dtick": 1, "showgrid": False},
+        yaxis={"type": "category", "autorange": "reversed", "dtick": 1, "tickfont": {"size": 10}, "showgrid": False},
+    )  # fmt: skip

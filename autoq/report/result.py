@@ -1,0 +1,68 @@
+"""What a run hands back."""
+
+import html
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from torch import nn
+
+from autoq.measure.budget import Budget
+from autoq.quant.choice import Plan
+from autoq.quant.saving import save
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The delivered model and the evidence for it. `drop` and `drop_bound` are from the holdout, in budget units."""
+
+    model: nn.Module
+    plan: Plan
+    verdict: str
+    trial: int
+    runtime: str
+    speedup: float
+    speedup_over_best_float: float
+    drop: float
+    drop_bound: float | None
+    trials: pd.DataFrame
+    front: pd.DataFrame
+    profile: pd.DataFrame
+    layers: pd.DataFrame
+    notes: list[str]
+    _budget: Budget
+    _facts: dict[str, Any]
+    _plans: dict[int, Plan]
+    _sentences: list[str]
+    _deliver: Callable[[int], "Result"] = field(compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the delivered model, for `autoq.load`."""
+        save(self.model, path)
+
+    def deliver(self, trial: int) -> "Result":
+        """Another trial's model, without searching again, with a verdict of its own."""
+        return self._deliver(trial)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `result.json` holds."""
+        return self._facts | {"summary": self._sentences, "notes": list(self.notes)}
+
+    def plot(self) -> "Figure":
+        """The front, as a plotly figure."""
+        from autoq.report.plots import front_figure
+
+        return front_figure(self.trials, self._facts, self._budget)
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._sentences, *self.notes])
+
+    def _repr_html_(self) -> str:
+        paragraphs = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in [*self._sentences, *self.notes])
+        columns = ["trial", "latency_ms", "speedup", "metric", "drop", "distortion", "size_mb"]
+        return paragraphs + self.front[columns].to_html(index=False, float_format="{:.4g}".format)

@@ -1,0 +1,95 @@
+"""Progress and the closing summary. On a terminal there is a live bar; in a log, plain lines."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
+
+from autoq.measure.budget import Budget
+from autoq.report.result import Result
+from autoq.search.listener import Listener
+from autoq.search.trial import Trial
+
+
+def console(stderr: bool = False) -> Console:
+    """One that prints users' text as it is, and that does not fold lines in a log."""
+    plain = Console(stderr=stderr)
+    width = None if plain.is_terminal else 250
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
+
+
+class Warnings(Listener):
+    """For callers who asked for no progress: notes still reach them."""
+
+    def note(self, text: str) -> None:
+        warnings.warn(text, stacklevel=2)
+
+
+class Terminal(Listener):
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.console, self.start = budget, console(stderr=True), time.monotonic()
+        columns = (
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.fields[left]}"),
+        )
+        # Redrawn only between measurements: a refresh thread would disturb them.
+        self.bar = Progress(
+            *columns, console=self.console, transient=True, auto_refresh=False, redirect_stdout=False,
+            disable=not self.console.is_terminal,
+        )  # fmt: skip
+        self.task = self.bar.add_task("", total=None, left="")
+
+    def phase(self, text: str) -> None:
+        self.bar.update(self.task, description=text, refresh=True)
+        if self.bar.disable:
+            self.console.print(f"[{time.monotonic() - self.start:4.0f} s] {text}")
+
+    def note(self, text: str) -> None:
+        self.console.print(f"Note: {text}", style="yellow")
+
+    def trial(self, trial: Trial, done: int, most: int, seconds_left: float) -> None:
+        left = f"up to {int(seconds_left // 60)}:{int(seconds_left % 60):02d} left"
+        self.bar.update(self.task, description="Searching", completed=done, total=most, left=left, refresh=True)
+        found = f"{trial.speedup:5.2f}×  drop {self.budget.show(trial.drop):>8}  distortion {trial.distortion:<8.2g}"
+        found = f"failed: {trial.error}" if trial.status == "failed" else found
+        tail = f" ({done}/{most}, {left})" if self.bar.disable else ""
+        stopped = ", stopped early" if trial.status == "stopped" else ""
+        self.console.print(f"Trial {trial.number:<3} {found}  {trial.origin}, {trial.runtime}{stopped}{tail}")
+
+
+@contextmanager
+def listening(progress: bool, budget: Budget) -> Iterator[Listener]:
+    if not progress:
+        yield Warnings()
+        return
+    terminal = Terminal(budget)
+    terminal.bar.start()
+    try:
+        yield terminal
+    finally:
+        if not terminal.bar.disable:
+            terminal.bar.stop()
+
+
+def print_result(result: Result) -> None:
+    headers = "trial", "runtime", "ms", "speed-up", result._facts["metric_name"], "drop", "distortion", "MB", ""
+    table = Table(*headers, title="The front, on the validation rows", title_justify="left", box=box.SIMPLE_HEAD)
+    shown = result.trials[result.trials["on_front"] | result.trials["delivered"]]
+    for row in shown.sort_values("size_mb" if result._facts["objective"] == "size" else "latency_ms").itertuples():
+        table.add_row(
+            str(row.trial), row.runtime, f"{row.latency_ms:.3g}", f"{row.speedup:.2f}×", f"{row.metric:.4g}",
+            result._budget.show(row.drop), f"{row.distortion:.2g}", f"{row.size_mb:.3g}", "delivered" * row.delivered,
+        )  # fmt: skip
+    out = console()
+    out.print(table)
+    verdict, *details = result._sentences
+    for sentence in details:
+        out.print(sentence)
+    out.print(verdict, style="bold")

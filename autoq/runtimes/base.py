@@ -1,0 +1,45 @@
+"""The interface of a place where plans run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+from torch import nn
+
+from autoq.quant.builder import Builder
+from autoq.quant.choice import Choice, Plan
+from autoq.quant.layers.base import Layer
+
+
+class Runtime(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.options: dict[str, bool] = {}  # the whole-model switches worth searching, each with its default
+
+    def start(self, calibration: Iterable[Any], example: Any) -> None:  # noqa: B027 (optional)
+        """Called once, after calibration."""
+
+    @abstractmethod
+    def offers(self, layer: Layer, choice: Choice) -> bool:
+        """Whether it runs this resolved choice correctly, on real kernels."""
+
+    @abstractmethod
+    def ranges(self) -> list[bool | str]:
+        """The values of `reduce_range` to search by default."""
+
+    @abstractmethod
+    def layer_calls(self, name: str, choice: Choice, args: tuple, kwargs: dict) -> dict[str, Callable[[], Any]]:
+        """For each kernel that could run this layer, the preferred first: a call to time."""
+
+    @abstractmethod
+    def build(self, plan: Plan) -> nn.Module: ...
+
+    def deliver(self, plan: Plan) -> nn.Module:
+        """Builds a model to hand over, with any checks that are too slow for every trial."""
+        return self.build(plan)
+
+    @abstractmethod
+    def size(self, model: nn.Module) -> int:
+        """In bytes, as saved."""

@@ -1,0 +1,50 @@
+"""The torch runtime: the user's own model, with its layers swapped."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from autoq.quant import kernels
+from autoq.quant.builder import size_of
+from autoq.quant.choice import Choice, Plan
+from autoq.quant.layers.base import Layer
+from autoq.quant.layers.products import Product
+from autoq.runtimes.base import Runtime
+
+
+class Torch(Runtime):
+    name = "torch"
+
+    def start(self, calibration: Iterable[Any], example: Any) -> None:
+        steps = [step for program in self.builder.survey.programs.values() for step in program]
+        if any(step.op == "layer" and step.norm and len(step.args) > 1 for step in steps):
+            self.options["int8_residuals"] = True
+
+    def offers(self, layer: Layer, choice: Choice) -> bool:
+        return True
+
+    def ranges(self) -> list[bool | str]:
+        # Full range is exact here on any CPU. Without VNNI it is slower, and worth that for some layers.
+        return ["weights", True, False] if kernels.safe_range() else [False]
+
+    def layer_calls(self, name: str, choice: Choice, args: tuple, kwargs: dict) -> dict[str, Callable[[], Any]]:
+        layer = self.builder.layers[name]
+        calls: dict[str, Callable[[], Any]] = {}
+        for kernel in layer.family.kernels(layer, choice) if layer.family else ["torch"]:
+            built, inputs = self.builder.layer(name, choice, kernel), args
+            if isinstance(built, Product) and built.geometry.dims and self.builder.survey.rewrites.channels_last:
+                built.channels_last = True
+                inputs = tuple(x.movedim(1, -1).contiguous().movedim(-1, 1) for x in args)
+            calls[kernel] = partial(built.forward, *inputs, **kwargs)
+        return calls
+
+    def build(self, plan: Plan) -> nn.Module:
+        return self.builder.build(plan)
+
+    def deliver(self, plan: Plan) -> nn.Module:
+        return self.builder.deliver(plan)
+
+    def size(self, model: nn.Module) -> int:
+        return size_of(model)

@@ -1,0 +1,130 @@
+"""The trial loop."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from autoq.quant.choice import Choice, digest, is_float
+from autoq.search.bench import Bench
+from autoq.search.standings import Standings
+from autoq.search.strategy import Search
+from autoq.search.trial import Trial
+from autoq.search.verdict import seconds_needed
+
+RECIPES = {
+    "uniform dynamic": Choice("dynamic", per_token=True),
+    "uniform static minmax": Choice("static", "minmax"),
+    "uniform static histogram": Choice("static", "histogram"),
+}
+_MOST_REPEATS = 200  # a strategy that proposes only measured plans for this long has run out
+
+
+class Loop:
+    def __init__(self, bench: Bench, deadline: float, keeps_time_for_verdict: bool) -> None:
+        self.bench, self.study, self.settings = bench, bench.study, bench.settings
+        self.deadline, self.keeps_time_for_verdict = deadline, keeps_time_for_verdict
+        self.most = max(
+            self.settings.strategy.count_trials(bench.spaces[name].choices, runtime.options, self.settings.trials)
+            for name, runtime in bench.runtimes.items()
+        )
+        self.ending = "the strategy had no more plans"
+        self._standings = bench.standings(self.study.trials())
+
+    def standings(self) -> Standings:
+        return self._standings
+
+    def _search(self, runtime: str) -> Search:
+        space, options = self.bench.spaces[runtime].choices, self.bench.runtimes[runtime].options
+        profile = partial(self.bench.profile, runtime)
+        return Search(runtime, space, options, profile, self.standings, self.settings.seed, self.most)
+
+    def run(self) -> None:
+        """The float model and the uniform recipes, then the strategy on each runtime that might still win."""
+        searches = {name: self._search(name) for name in self.bench.runtimes}
+        self._measure(Trial(0, "torch", "float", self.bench.float_plan()), self.most)
+        for origin, recipe in RECIPES.items():
+            for name, search in searches.items():
+                if self._seconds_left() > 0 or len(self._standings.trials) < 2:
+                    self._try(name, search, origin, recipe, self.most)
+        waiting = sorted(searches, key=self._cheapest)
+        while waiting:
+            name = waiting.pop(0)
+            best = min(map(self._standings.cost, self._standings.finalists()), default=math.inf)
+            if len(searches) > 1 and self._cheapest(name) > 1.15 * best:
+                continue
+            rivals = sum(self._cheapest(other) < 1.15 * self._cheapest(name) for other in waiting)
+            done = len(self._standings.trials)
+            share = done + math.ceil((self.most - done) / (1 + rivals))
+            until = time.monotonic() + self._seconds_left() / (1 + rivals)
+            self._follow(name, searches[name], self.settings.strategy.propose(searches[name]), share, until)
+
+    def _cheapest(self, runtime: str) -> float:
+        timed = [t for t in self._standings.trials if t.runtime == runtime and t.status != "failed"]
+        return min(map(self._standings.cost, timed), default=math.inf)
+
+    def _trial_seconds(self) -> float:
+        recent = [trial.seconds for trial in self._standings.trials if trial.seconds][-5:]
+        return max(recent, default=self.bench.validation.seconds)
+
+    def _seconds_left(self) -> float:
+        """For starting further trials."""
+        kept = seconds_needed(self.bench, self._standings.trials) if self.keeps_time_for_verdict else 0
+        return self.deadline - time.monotonic() - kept - self._trial_seconds()
+
+    def _why_stop(self, runtime: str, most: int, until: float) -> str | None:
+        if len(self._standings.trials) >= most:
+            return "it reached its number of trials"
+        if self._seconds_left() <= 0 or time.monotonic() > until:
+            return "its time was up"
+        own = [t for t in self._standings.trials if t.runtime == runtime and t.origin == self.settings.strategy_name]
+        patience = self.settings.patience
+        watched = own[-patience:] if patience and len(own) >= patience and not self.settings.strategy.exhaustive else []
+        if watched and not any(map(self._standings.moved_front, watched)):
+            return "the front stopped moving"
+        return None
+
+    def _follow(
+        self, runtime: str, search: Search, plans: Iterable[Mapping[str, Choice]], most: int, until: float
+    ) -> None:
+        repeats, proposals = 0, iter(plans)
+        while not (ending := self._why_stop(runtime, most, until)):
+            proposal = next(proposals, None)
+            if proposal is None or repeats > _MOST_REPEATS + len(self._standings.trials):
+                ending = "the strategy had no more plans"
+                break
+            repeats = 0 if self._try(runtime, search, self.settings.strategy_name, proposal, most) else repeats + 1
+        self.ending = ending
+
+    def _try(
+        self, runtime: str, search: Search, origin: str, proposal: Mapping[str, Choice] | Choice, most: int
+    ) -> bool:
+        plan = search.plan(proposal)
+        return not is_float(plan) and self._measure(Trial(0, runtime, origin, self.bench.complete(runtime, plan)), most)
+
+    def _measure(self, draft: Trial, most: int) -> bool:
+        """False if the plan is, or was, another trial's."""
+        space = {} if draft.origin == "float" else self.bench.spaces[draft.runtime].choices
+        picks = {f"{draft.runtime}:{n}": (cs.index(draft.plan[n]), len(cs)) for n, cs in space.items() if len(cs) > 1}
+        number = self.study.claim(f"{draft.runtime} {digest(draft.plan)}", picks, most)
+        trial = None
+        if number is not None:
+            try:
+                trial = self.bench.measure(Trial(number, draft.runtime, draft.origin, draft.plan))
+                self.study.finish(trial, self._standings.cost(trial))
+            except BaseException:
+                self.study.release(number)
+                raise
+        self._standings = self.bench.standings(self.study.trials())
+        if trial:
+            done = len(self._standings.trials)
+            left = min(self._seconds_left(), (self.most - done) * self._trial_seconds())
+            self.bench.listener.trial(
+                trial, done, self.most, max(0, left) + seconds_needed(self.bench, self._standings.trials)
+            )
+        return trial is not None
+
+    def wait_for_workers(self) -> None:
+        with self.bench.turns.resting():
+            while self.study.others_running() and self._seconds_left() + self._trial_seconds() > 0:
+                time.sleep(0.2)

@@ -1,0 +1,146 @@
+"""The distortion that each choice of each layer causes at the model's output.
+
+One backward pass of a random projection of the output gives each layer a gradient. A layer's own error, weighed by
+that gradient, is its first-order effect on the output, so no choice needs a run of the whole model.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoq.errors import one_line
+from autoq.measure.distortion import Distortion
+from autoq.quant.batches import cloned, map_tensors, tensors_in
+from autoq.quant.builder import Builder, size_of
+from autoq.quant.choice import SKIP, Choice
+from autoq.quant.survey import watching
+from autoq.search.space import cost_class
+
+_MOST_BATCHES = 8
+_MOST_BYTES = 200 * 2**20
+
+Harm = dict[str, dict[str, tuple[float, bool, int]]]  # layer -> str(choice) -> distortion, measured?, bytes
+
+
+@dataclass
+class _Call:
+    args: tuple
+    kwargs: dict
+    gradients: Sequence[Tensor | None] | None = None
+
+
+def _trace(
+    builder: Builder, batches: Iterable[Any], distortion: Distortion
+) -> tuple[dict[str, list[_Call]], float, str | None]:
+    """Each layer's inputs and output gradients, the distortion's denominator, and why there are no gradients."""
+    calls: dict[str, list[_Call]] = defaultdict(list)
+    anchors: list[tuple[_Call, list[Tensor]]] = []
+    held, size, failure = 0, 0.0, None
+
+    def enter(name: str, args: tuple, kwargs: dict) -> None:
+        calls[name].append(_Call(cloned(args), cloned(kwargs)))
+
+    def leave(name: str, module: nn.Module, args: tuple, output: Any) -> Any:
+        nonlocal held
+        zeros: list[Tensor] = []
+
+        def anchored(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            zeros.append(tensor.new_zeros((), requires_grad=True).expand_as(tensor))
+            return tensor + zeros[-1]
+
+        anchors.append((calls[name][-1], zeros))
+        held += sum(tensor.nbytes for tensor in tensors_in((args, output)))
+        return map_tensors(anchored, output)
+
+    modules = {name: layer.module for name, layer in builder.layers.items() if layer.family}
+    random = torch.Generator().manual_seed(0)
+    with watching(modules, enter), ExitStack() as stack, torch.enable_grad():
+        for name, module in modules.items():
+            stack.enter_context(module.register_forward_hook(partial(leave, name), prepend=True))
+        for batch in islice(batches, _MOST_BATCHES):
+            anchors.clear()
+            try:
+                projection, more = distortion.probe(builder.caller(builder.prepared, batch), random)
+                found = iter(
+                    torch.autograd.grad(projection, [z for _, zeros in anchors for z in zeros], allow_unused=True)
+                )
+            except RuntimeError as error:
+                failure = one_line(error)
+                break
+            size += more
+            for call, zeros in anchors:
+                call.gradients = list(islice(found, len(zeros)))
+            if held > _MOST_BYTES:
+                break
+        if failure:
+            calls.clear()
+            with torch.no_grad():
+                builder.caller(builder.prepared, batch)
+    return calls, max(size, 1e-300), failure
+
+
+def _floats(output: Any) -> list[Tensor]:
+    return [tensor.float() for tensor in tensors_in(output) if tensor.is_floating_point()]
+
+
+def _effect(built: nn.Module, call: _Call, expected: list[Tensor], channel: int) -> float:
+    errors = [
+        found - wanted
+        for found, wanted in zip(_floats(built.forward(*call.args, **call.kwargs)), expected, strict=True)
+    ]
+    if call.gradients is None:
+        return sum(float(e.square().sum()) for e in errors) / max(sum(float(t.square().sum()) for t in expected), 1e-30)
+    total = 0.0
+    for error, gradient in zip(errors, call.gradients, strict=True):
+        if gradient is not None and error.numel():
+            tokens = torch.atleast_1d(error.mul_(gradient).sum(channel))
+            # Summing a row's tokens first catches errors that pull together; keeping them apart is less noisy.
+            total += float(tokens.square().sum() + tokens.reshape(len(tokens), -1).sum(1).square().sum()) / 2
+    return total
+
+
+def _kind(choice: Choice) -> tuple[Any, ...]:
+    """A layer's own error ranks choices well within these groups. It misjudges clipping, and smoothing."""
+    return cost_class(choice), choice.observer == "minmax", choice.smooth is None
+
+
+@torch.no_grad()
+def measure_harm(
+    builder: Builder, space: Mapping[str, Sequence[Choice]], batches: Iterable[Any], distortion: Distortion
+) -> tuple[Harm, str | None]:
+    """Measures the best of each kind of choice, and scales that to the others. Also says if it had no gradients."""
+    calls, size, failure = _trace(builder, batches, distortion)
+    harm: Harm = {}
+    for name, layer in builder.layers.items():
+        harm[name] = {str(SKIP): (0.0, True, size_of(layer.module))}
+        choices = sorted(
+            (c for c in space[name] if c != SKIP), key=lambda c: (c.smooth or -1, c.reduce_range == "weights")
+        )
+        if not choices or layer.family is None:
+            continue
+        statistics, cache = builder.survey.statistics.get(name), builder.caches[name]
+        own = {choice: layer.family.estimate(layer, choice, statistics, cache) for choice in choices}
+        best = {_kind(choice): choice for choice in sorted(choices, key=own.__getitem__, reverse=True)}
+        traced = calls.pop(name, [])
+        expected = [_floats(layer.module.forward(*call.args, **call.kwargs)) for call in traced]
+        channel = -1 - (statistics.geometry.dims if statistics else 0)
+        for choice in sorted(best.values(), key=choices.index):
+            built = builder.layer(name, choice)
+            effect = sum(_effect(built, call, y, channel) for call, y in zip(traced, expected, strict=True))
+            harm[name][str(choice)] = effect / (1 if failure else size), True, size_of(built)
+        for choice in choices:
+            leader = best[_kind(choice)]
+            if choice != leader:
+                effect, _, stored = harm[name][str(leader)]
+                harm[name][str(choice)] = effect * max(1.001, own[choice] / max(own[leader], 1e-30)), False, stored
+        cache.pop("weights", None)
+    return harm, failure

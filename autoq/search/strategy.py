@@ -1,0 +1,101 @@
+"""What a search strategy is, and all that it can see."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.metadata import entry_points
+
+import pandas as pd
+
+from autoq.errors import InputError, nearest
+from autoq.quant.choice import SKIP, Choice, Plan
+from autoq.search.space import closest
+from autoq.search.standings import Standings
+from autoq.search.trial import Trial
+
+DEFAULT_TRIALS = 30
+
+
+class Search:
+    """A strategy's view of a running search, on one runtime. autoq makes it."""
+
+    def __init__(
+        self,
+        runtime: str,
+        space: Mapping[str, tuple[Choice, ...]],
+        options: Mapping[str, bool],
+        profile: Callable[[], pd.DataFrame],
+        standings: Callable[[], Standings],
+        seed: int,
+        max_trials: int,
+    ) -> None:
+        self._runtime, self._profile, self._standings = runtime, profile, standings
+        self.space = space
+        self.options = options
+        self.seed = seed
+        self.max_trials = max_trials
+
+    @property
+    def profile(self) -> pd.DataFrame:
+        """A row for each layer and choice, with estimates of its `cost` and `distortion` that add up over layers."""
+        return self._profile()
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Those finished so far, by any worker. The first is the float model."""
+        return [t for t in self._standings().trials if t.runtime == self._runtime or t.origin == "float"]
+
+    def plan(self, choices: Mapping[str, Choice] | Choice, options: Mapping[str, bool] | None = None) -> Plan:
+        """The plan in the space that is closest to `choices`. Layers left out stay in float, where they may."""
+        wanted = dict.fromkeys(self.space, choices) if isinstance(choices, Choice) else choices
+        if unknown := wanted.keys() - self.space.keys():
+            raise InputError(
+                f'the strategy named "{min(unknown)}", which is no layer{nearest(min(unknown), self.space)}'
+            )
+        picked = {}
+        for name, offered in self.space.items():
+            choice = wanted.get(name, SKIP)
+            picked[name] = choice if choice in offered else closest(offered, choice)
+        given = options or (choices.options if isinstance(choices, Plan) else {})
+        return Plan(picked, {name: given.get(name, default) for name, default in self.options.items()})
+
+    def trial_of(self, plan: Plan) -> Trial | None:
+        """None if it is not measured yet, which after yielding it means that another worker has it."""
+        if all(choice == SKIP for choice in plan.values()):
+            return next((trial for trial in self.trials if trial.origin == "float"), None)
+        return next((trial for trial in self.trials if trial.plan == plan), None)
+
+    def cost(self, trial: Trial) -> float:
+        """What the objective minimises: milliseconds or megabytes."""
+        return self._standings().cost(trial)
+
+    def within_budget(self, trial: Trial) -> bool:
+        return self._standings().within_budget(trial)
+
+    def distortion_limit(self) -> float:
+        """The distortion at which, going by the trials so far, the budget runs out."""
+        return self._standings().distortion_limit()
+
+
+class Strategy(ABC):
+    """Decides which plans to measure. Pass one to the Tuner, or register its class under `autoq.strategies`."""
+
+    exhaustive = False  # if true, the search does not end just because the front has stopped moving
+
+    def count_trials(
+        self, space: Mapping[str, Sequence[Choice]], options: Mapping[str, bool], trials: int | None
+    ) -> int:
+        """The most trials to run, given the user's setting. Raises InputError to refuse a space."""
+        return trials or DEFAULT_TRIALS
+
+    @abstractmethod
+    def propose(self, search: Search) -> Iterator[Mapping[str, Choice]]:
+        """Yields plans. Each is measured, unless it already was, before the next is asked for."""
+
+
+def strategy_for(setting: str | Strategy) -> tuple[str, Strategy]:
+    if isinstance(setting, Strategy):
+        return type(setting).__name__.lower(), setting
+    known = entry_points(group="autoq.strategies")
+    if not isinstance(setting, str) or setting not in known.names:
+        raise InputError(f'strategy: "{setting}" is unknown{nearest(str(setting), known.names)}')
+    return setting, known[setting].load()()

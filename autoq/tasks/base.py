@@ -1,0 +1,79 @@
+"""What a built-in task is."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+from autoq.config import Config, Rows
+from autoq.errors import InputError
+from autoq.measure.metrics import METRICS, Scoring
+from autoq.tasks.hub import pretrained
+
+Row = TypeVar("Row")
+
+
+class Task(ABC):
+    """Reads a Hugging Face model's data. Making one loads no weights, so bad files are found first."""
+
+    model_class: ClassVar[str]
+    batch_size: ClassVar[int]
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.data = config, config.data
+        self.model_config = self.pretrained("AutoConfig")
+        self.size = self.data.batch_size or self.batch_size
+        named = METRICS.get(config.metric.lower()) if isinstance(config.metric, str) else None
+        self.labelled = self.data.label is not None and (named is None or named.needs_labels)
+
+    def pretrained(self, cls: str, **options: Any) -> Any:
+        return pretrained(self.config.model.huggingface, cls, **options)
+
+    def model(self) -> nn.Module:
+        model, report = self.pretrained(
+            self.model_class, config=self.model_config, dtype="float32", output_loading_info=True
+        )
+        if untrained := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+            raise InputError(
+                f'model.huggingface: "{self.config.model.huggingface}" has no weights for {untrained[0]}, '
+                f"so it was not trained for {self.data.task}"
+            )
+        return model
+
+    def path(self, split: str) -> Path:
+        given = getattr(self.data, split)
+        return Path(self.data.root, given.file if isinstance(given, Rows) else given)
+
+    def pick(self, split: str, rows: Sequence[Row]) -> list[Row]:
+        """The split's range of rows, and within that a fixed random sample of its limit."""
+        given = getattr(self.data, split)
+        if isinstance(given, Rows):
+            if not given.rows[0] < given.rows[1] <= len(rows):
+                raise InputError(
+                    f"data.{split}.rows: {list(given.rows)} is no range within the {len(rows)} rows of {self.path(split)}"
+                )
+            rows = rows[slice(*given.rows)]
+        count = min(len(rows), self.data.limit.get(split, len(rows)))  # type: ignore[call-overload]
+        return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), count))]
+
+    def chunks(self, rows: Sequence[Row]) -> list[Sequence[Row]]:
+        return [rows[start : start + self.size] for start in range(0, len(rows), self.size)]
+
+    def metric(self) -> str | Scoring:
+        """The default."""
+        if self.model_config.num_labels == 1:
+            return "correlation" if self.labelled else "cosine"
+        return "accuracy" if self.labelled else "agreement"
+
+    def metric_named(self, name: str) -> str | Scoring:
+        return name
+
+    @abstractmethod
+    def batches(self, split: str) -> Iterable[dict[str, Any]]: ...
+
+    @abstractmethod
+    def example(self) -> dict[str, Any]:
+        """A batch of the shape that `latency` asks for, from the validation data."""

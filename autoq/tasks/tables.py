@@ -1,0 +1,143 @@
+"""Reads CSV, TSV, JSONL and Parquet into columns of text, with each row's place in its file."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from autoq.errors import InputError, nearest, one_line
+
+_SEPARATORS = "\t,;|"
+_HEADER_WITHIN = 20  # lines; a title or notes may stand above the header
+
+
+def _plain(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+
+
+def _missing(path: Path, wanted: Sequence[str], present: Sequence[object]) -> InputError:
+    absent = next(name for name in wanted if _plain(name) not in map(_plain, present))
+    return InputError(f'{path} has no column "{absent}"{nearest(absent, map(str, present))}')
+
+
+def _header(path: Path, lines: list[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The header's line, its separator and its names."""
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    readings = [
+        (number, separator, next(csv.reader([line[:100_000]], delimiter=separator), []))
+        for number, line in enumerate(lines[:_HEADER_WITHIN])
+        for separator in usual + _SEPARATORS
+    ]
+    if not any(names for _, _, names in readings):
+        raise InputError(f"{path} is empty")
+    best = max(readings, key=lambda r: (len(set(map(_plain, wanted)) & set(map(_plain, r[2]))), -r[0] if r[2] else -99))
+    if not set(map(_plain, wanted)) <= set(map(_plain, best[2])):
+        raise _missing(path, wanted, best[2])
+    return best
+
+
+def _records(lines: list[str], start: int, separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
+    """Quotes count only where they make a well-formed row, so a lone quote mark never swallows other rows."""
+    while start < len(lines):
+        cells, used = lines[start].rstrip("\n").split(separator), 1
+        if '"' in lines[start]:
+            reader = csv.reader((lines[i] for i in range(start, len(lines))), delimiter=separator, strict=True)
+            try:
+                quoted = next(reader)
+                spanned = lines[start : start + reader.line_num]
+                whole_rows = len(spanned) > 1 and all(line.count(separator) == width - 1 for line in spanned)
+                if not (whole_rows and (width > 1 or separator == "\t")) and (
+                    len(quoted) == width or len(cells) != width
+                ):
+                    cells, used = quoted, reader.line_num
+            except csv.Error:
+                pass
+        yield start + 1, cells
+        start += used
+
+
+def _delimited(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
+    # pandas' own parser would let a lone quote mark join rows, and it does not keep line numbers.
+    lines = io.StringIO(read_text(path)).readlines()
+    number, separator, names = _header(path, lines, wanted)
+    rows = {}
+    for line, cells in _records(lines, number + 1, separator, len(names)):
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{path}, row {line}: {len(cells)} fields, but the header has {len(names)}; quote the text"
+            )
+        if any(cell.strip() for cell in cells):
+            rows[line] = (cells + [""] * len(names))[: len(names)]
+    return pd.DataFrame(list(rows.values()), index=list(rows), columns=names, dtype=object)
+
+
+def _json_lines(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
+    rows = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            try:
+                rows[number] = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{path}, row {number}: not valid JSON ({error})") from None
+            if not isinstance(rows[number], dict):
+                raise InputError(f"{path}, row {number}: expected a JSON object")
+    return pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+
+
+def _parquet(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
+    try:
+        table = pd.read_parquet(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as Parquet ({one_line(error)})") from None
+    return table.set_axis(range(1, len(table) + 1)).astype(object)
+
+
+_READERS = {
+    ".csv": _delimited,
+    ".tsv": _delimited,
+    ".txt": _delimited,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".parquet": _parquet,
+}
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _READERS.keys() - {".txt"}
+
+
+def read_table(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
+    """The `wanted` columns as text, indexed by row. Only wholly empty rows are passed over."""
+    if path.suffix.lower() not in _READERS:
+        raise InputError(f"{path}: expected a .csv, .tsv, .jsonl or .parquet file")
+    table = _READERS[path.suffix.lower()](path, wanted)
+    if table.empty:
+        raise InputError(f"{path} has no rows")
+    columns = {}
+    for name in wanted:
+        places = [i for i, found in enumerate(table.columns) if found == name]
+        places = places or [i for i, found in enumerate(table.columns) if _plain(found) == _plain(name)]
+        if len(places) != 1:
+            raise (
+                InputError(f'{path} has {len(places)} columns named "{name}"')
+                if places
+                else _missing(path, [name], table.columns)
+            )
+        column = table.iloc[:, places[0]]
+        columns[name] = column.map(str)
+        empty = column.isna() | (columns[name].str.strip() == "")
+        if empty.any():
+            raise InputError(f'{path}, row {empty.idxmax()}: "{name}" is empty')
+    return pd.DataFrame(columns)

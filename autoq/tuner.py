@@ -1,0 +1,196 @@
+"""One tuning run, top to bottom."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoq import runtimes
+from autoq.errors import InputError
+from autoq.measure.budget import Budget
+from autoq.measure.latency import Latency, threads
+from autoq.measure.metrics import Metric, scoring_for
+from autoq.measure.splits import Splits
+from autoq.measure.turns import Turns
+from autoq.quant import native
+from autoq.quant.batches import Caller, Forward
+from autoq.quant.builder import record_of
+from autoq.quant.kernels import onednn
+from autoq.report.result import Result
+from autoq.report.summary import summarize
+from autoq.report.terminal import listening
+from autoq.report.tracking import Tracker
+from autoq.search.bench import Bench
+from autoq.search.listener import Audience
+from autoq.search.loop import Loop
+from autoq.search.settings import Settings
+from autoq.search.space import parse_rules
+from autoq.search.strategy import Strategy, strategy_for
+from autoq.search.study import Study, open_storage, quiet_optuna
+from autoq.search.verdict import Outcome, check_reload, judge, judge_one, too_small
+
+
+class Tuner:
+    """Searches for the fastest int8 version of `model` that keeps `budget`. docs/api.md describes each argument."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        calibration: Iterable[Any],
+        validation: Iterable[Any],
+        holdout: Iterable[Any] | None = None,
+        *,
+        metric: str | Metric | None = None,
+        budget: Budget | None = None,
+        space: Sequence[Mapping[str, Any]] | None = None,
+        latency: Latency | None = None,
+        forward: Forward | None = None,
+        strategy: str | Strategy = "auto",
+        runtime: str = "torch",
+        objective: str = "latency",
+        compile: bool = False,
+        trials: int | None = None,
+        timeout: float | None = 600,
+        patience: int | None = 8,
+        validation_rows: int = 256,
+        seed: int = 0,
+        storage: str | os.PathLike[str] | None = None,
+        tracking_uri: str | None = "sqlite:///mlflow.db",
+        experiment: str = "autoq",
+        progress: bool = False,
+    ) -> None:
+        self._settings = Settings(
+            None if metric is None else scoring_for(metric), Budget() if budget is None else budget, parse_rules(space),
+            latency or Latency(), *strategy_for(strategy), runtimes.names_for(runtime), objective, trials, timeout,
+            patience, validation_rows, seed, compile, Caller(forward),
+        )  # fmt: skip
+        self._model, self._data = model, (calibration, validation, holdout)
+        self._storage = None if storage is None else os.fspath(storage)
+        self._tracking_uri, self._experiment, self._progress = tracking_uri, experiment, progress
+        self._turns = Turns(self._storage)
+        self._splits: Splits | None = None
+        # Set for a run from a config: the config, how to make the architecture again, and when the command began.
+        self._config: dict[str, Any] | None = None
+        self._source: dict[str, Any] | None = None
+        self._began: float | None = None
+
+    def tune(self) -> Result:
+        """Searches, judges the finalists on the holdout, and reports. Ctrl-C ends the search and keeps the rest."""
+        deadline = self._deadline()
+        with self._session() as audience:
+            bench, tracker = self._open(audience)
+            try:
+                audience.phase("Scoring the float model on the holdout")
+                if warning := too_small(bench):
+                    audience.note(warning)
+                bench.start()
+                for runtime in bench.runtimes:
+                    bench.profile(runtime)
+                loop = Loop(bench, deadline, keeps_time_for_verdict=True)
+                try:
+                    loop.run()
+                    loop.wait_for_workers()
+                except KeyboardInterrupt:
+                    loop.ending = "it was interrupted"
+                    audience.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
+                result = self._hand_over(bench, judge(bench, deadline), audience, loop.ending, tracker)
+            except BaseException:
+                if tracker:
+                    tracker.abandon()
+                raise
+            if time.monotonic() > deadline:
+                audience.note("The run took longer than its timeout: calibration and a verdict cannot be cut short.")
+            if tracker:
+                audience.phase("Logging to MLflow")
+                tracker.finish(result)
+        return result
+
+    def work(self) -> int:
+        """Only adds trials to the study in `storage`, beside other workers. Returns how many the study then has."""
+        deadline = self._deadline()
+        with self._session() as audience:
+            bench, _ = self._open(audience, worker=True)
+            bench.start()
+            Loop(bench, deadline, keeps_time_for_verdict=False).run()
+            return len(bench.study.trials())
+
+    def _deadline(self) -> float:
+        return (self._began or time.monotonic()) + (self._settings.timeout or math.inf)
+
+    @contextmanager
+    def _session(self) -> Iterator[Audience]:
+        """Nothing set here outlives the call."""
+        settings = self._settings
+        with (
+            threads(settings.latency.threads),
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            quiet_optuna(),
+            self._turns.working(),
+            listening(self._progress, settings.budget) as listener,
+        ):
+            torch.default_generator.manual_seed(settings.seed)  # a shuffling loader gives the same rows on resuming
+            yield Audience([listener])
+
+    def _bench(self, audience: Audience) -> Bench:
+        audience.phase("Reading the data")
+        self._splits = self._splits or Splits.read(*self._data)
+        return Bench(self._model, self._splits, self._settings, self._turns, audience)
+
+    def _open(self, audience: Audience, worker: bool = False) -> tuple[Bench, Tracker | None]:
+        """Everything that can refuse the input, before the long work."""
+        settings, tracker = self._settings, None
+        bench = self._bench(audience)
+        for space in bench.spaces.values():
+            settings.strategy.count_trials(space.choices, {}, settings.trials)
+        for leak in bench.splits.leaks():
+            audience.note(leak)
+        if "torch" in settings.runtimes and onednn.saturates() and native.why_missing():
+            audience.note(f"autoq's faster kernel for this CPU is not in use: {native.why_missing()}.")
+        audience.phase("Scoring the float model on the validation rows")
+        identity = bench.identity(torch.get_num_threads())
+        with self._turns.alone():  # workers that start together must not each create the tables and the parent run
+            bench.study = Study(open_storage(self._storage, worker), identity, worker)
+            if self._tracking_uri is not None:
+                tracker = Tracker(self._tracking_uri, self._experiment, audience, self._config)
+                tracker.begin(bench)
+                audience.listeners.append(tracker)
+        for note in bench.study.notes:
+            audience.note(note)
+        if done := len(bench.study.trials()):
+            audience.phase(f"Going on from {done} stored trials")
+        return bench, tracker
+
+    def _hand_over(
+        self, bench: Bench, outcome: Outcome, audience: Audience, ending: str, tracker: Tracker | None
+    ) -> Result:
+        vars(outcome.model)["_autoq"] = replace(record_of(outcome.model), source=self._source)
+        check_reload(bench, outcome.model)
+        return summarize(bench, outcome, audience.notes, ending, lambda number: self._deliver(number, bench, tracker))
+
+    def _deliver(self, number: int, bench: Bench | None = None, tracker: Tracker | None = None) -> Result:
+        """Without a `bench`, from the stored study."""
+        with self._session() as audience:
+            fresh = bench is None
+            if bench is None:
+                bench, tracker = self._open(audience)
+            trial = next((t for t in bench.study.trials() if t.number == number), None)
+            if trial is None or trial.status == "failed":
+                raise InputError(
+                    f"trial {number} {'failed' if trial else 'is not in the study'}; see the table of trials"
+                )
+            bench.listener = audience
+            if fresh:
+                bench.start()
+            result = self._hand_over(bench, judge_one(bench, trial), audience, "a trial was picked by hand", tracker)
+            if tracker:
+                tracker.audience = audience
+                tracker.delivered(result)
+        return result
