@@ -7,6 +7,7 @@ from itertools import islice
 from optuna.samplers import TPESampler
 
 from autoq import Choice, Plan, Search, Strategy, Trial
+from autoq_strategies.curve import Curve
 from autoq_strategies.knapsack import Knapsack
 from autoq_strategies.sampling import sample
 
@@ -47,4 +48,8 @@ class Auto(Strategy):
         yield from islice(knapsack, math.ceil(0.6 * search.max_trials))
         if best := _best(search):
             sampler = TPESampler(seed=search.seed, n_startup_trials=0)
-            yield from sample(search, sampler, _neighbourhood(search, best), {}, best.plan)
+            # Where the budget does not bind, there is little to trade, and so little to refine.
+            curve = Curve(search)
+            binds = curve.estimate(best.plan)[0] > 1.03 * curve.points[0].cost or not search.within_budget(best)
+            refined = sample(search, sampler, _neighbourhood(search, best), {}, best.plan)
+            yield from islice(refined, None if binds else 3)

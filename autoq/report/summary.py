@@ -162,6 +162,7 @@ def summarize(
         "trials": len(trials),
         "search_ended_because": ending,
         "study": bench.study.name,
+        "checksums": bench.checksums,
         "machine": machine.describe(),
     }
     if look:

@@ -68,13 +68,19 @@ class Bench:
     def _spaces(self) -> dict[str, Space]:
         return {name: Space.of(r, self.settings.rules, self.settings.objective) for name, r in self.runtimes.items()}
 
-    def identity(self, threads: int) -> dict[str, Any]:
-        """All that a stored trial's figures depend on."""
-        s, weights = self.settings, hashlib.sha256()
+    @cached_property
+    def checksums(self) -> dict[str, str]:
+        """Of all that building a plan depends on."""
+        weights = hashlib.sha256()
         for tensor in state_of(self.builder.float_model):
             weights.update(raw_bytes(tensor))
+        return {"weights": weights.hexdigest(), "calibration": self.splits.calibration.checksum()}
+
+    def identity(self, threads: int) -> dict[str, Any]:
+        """All that a stored trial's figures depend on."""
+        s = self.settings
         return {
-            "model": [weights.hexdigest(), self.builder.architecture],
+            "model": [self.checksums["weights"], self.builder.architecture],
             "data": [b.checksum() for b in (self.splits.calibration, self.splits.validation, self.splits.holdout)],
             "space": [[rule.globs, rule.types, rule.values] for rule in s.rules],
             "metric": [

@@ -12,6 +12,7 @@ from autoq.errors import InputError, nearest
 from autoq.quant import machine
 from autoq.quant.builder import UNREACHED, Builder
 from autoq.quant.choice import FIELDS, INT8_MODES, SKIP, Choice
+from autoq.quant.kernels import safe_range
 from autoq.quant.layers.base import Layer
 from autoq.runtimes.base import Runtime
 
@@ -148,15 +149,12 @@ class Space:
 
 
 def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
-    """The choice most like `wanted`. Earlier fields count for more, and anything is nearer than skipping."""
+    """The choice most like `wanted`, whose unset fields count as the safe defaults. Earlier fields count for more."""
+    aims = {"reduce_range": safe_range(), "symmetric": False, "per_channel": True, "smooth": None} | wanted.to_dict()
 
     def distance(choice: Choice) -> tuple[bool, ...]:
-        differs = (getattr(wanted, f) is not None and getattr(choice, f) != getattr(wanted, f) for f in FIELDS)
-        return (
-            (choice == SKIP) != (wanted == SKIP),
-            (choice.mode in INT8_MODES) != (wanted.mode in INT8_MODES),
-            *differs,
-        )
+        kind = (choice == SKIP) != (wanted == SKIP), (choice.mode in INT8_MODES) != (wanted.mode in INT8_MODES)
+        return *kind, *(getattr(choice, field) != aims[field] for field in FIELDS if field in aims)
 
     return min(choices, key=distance)
 

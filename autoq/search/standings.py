@@ -62,7 +62,7 @@ class Standings:
 
     def margin(self, trial: Trial) -> float:
         """Costs closer than this share are the same, as far as can be told."""
-        return 0.01 if self.objective == "size" else min(0.05, max(0.01, 1.5 * trial.latency_noise))
+        return 0.01 if self.objective == "size" else min(0.08, max(0.01, 1.5 * trial.latency_noise))
 
     def beats_float(self, trial: Trial) -> bool:
         noise = 0.0 if self.objective == "size" else 0.02 + 2 * trial.latency_noise
@@ -101,11 +101,11 @@ class Standings:
     def shortlist(self) -> list[Trial]:
         """Those worth timing again, side by side: the finalists and their near rivals."""
         hopeful = self._hopeful(self.complete)
-        rivals = [t for t in hopeful if self.cost(t) <= 1.15 * self.cost(hopeful[0])]
-        rivals = (
-            rivals[:3] + sorted(rivals, key=lambda t: t.distortion)[:1] + sorted(rivals, key=lambda t: t.size_mb)[:1]
-        )
-        return list({trial.number: trial for trial in self.finalists() + rivals}.values())
+        # Measured from the third cheapest, since the first is the likeliest to have been lucky.
+        rivals = [t for t in hopeful if self.cost(t) <= 1.12 * self.cost(hopeful[:3][-1])]
+        gentlest = sorted(rivals, key=lambda t: t.distortion)[:2]
+        smallest = sorted(rivals, key=lambda t: (round(math.log(t.size_mb, 1.03)), t.distortion))[:1]
+        return list({t.number: t for t in self.finalists() + rivals[:2] + gentlest + smallest}.values())
 
     def moved_front(self, trial: Trial) -> bool:
         """Whether it was clearly better, in cost or distortion, than every trial before it."""

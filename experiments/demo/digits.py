@@ -1,5 +1,7 @@
 """A wide network trained in seconds on scikit-learn's handwritten digits."""
 
+from itertools import pairwise
+
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
@@ -16,7 +18,7 @@ def _digits() -> tuple[Tensor, Tensor]:
 def model(width: int = 1024) -> nn.Module:
     torch.manual_seed(0)
     sizes = [64, width, width, width, width]
-    hidden = [part for a, b in zip(sizes, sizes[1:], strict=False) for part in (nn.Linear(a, b), nn.ReLU())]
+    hidden = [part for a, b in pairwise(sizes) for part in (nn.Linear(a, b), nn.ReLU())]
     network = nn.Sequential(*hidden, nn.Linear(width, 10))
     for layer in hidden[::2]:
         nn.init.kaiming_normal_(layer.weight)

@@ -1,0 +1,69 @@
+"""The exported float graph, indexed for editing, with batch norms taken into the layers before them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from autoq.runtimes.onnx_export import DOMAIN
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a layer: `output = layer(input) * gain + shift`."""
+
+    layer: str
+    input: str
+    output: str
+    gain: np.ndarray | None = None
+    shift: np.ndarray | None = None
+
+
+class Graph:
+    def __init__(self, model: onnx.ModelProto, convolutions: set[str]) -> None:
+        self.model = model
+        self.outputs = {output.name for output in model.graph.output}
+        self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for node in model.graph.node:
+            for name in node.input:
+                self.readers[name].append(node)
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.steps: list[Site | onnx.NodeProto] = []
+        self.residual_adds: list[onnx.NodeProto] = []
+        self.attention_products: list[onnx.NodeProto] = []
+        folded: set[str] = set()
+        maps: set[str] = set()  # what convolutions make, and what is pooled or summed from that
+        for node in model.graph.node:
+            if node.domain == DOMAIN:
+                site = self._site(node, convolutions)
+                folded.add(site.output)
+                maps.update([site.output] * (site.layer in convolutions))
+                self.steps.append(site)
+            elif node.output[0] not in folded:
+                self.steps.append(node)
+                if node.op_type in ("Relu", "MaxPool", "Add") and maps.issuperset(node.input):
+                    maps.add(node.output[0])
+                    self.residual_adds += [node] * (node.op_type == "Add")
+                if node.op_type == "MatMul" and not self._constants.keys() & set(node.input):
+                    self.attention_products.append(node)
+        self.sites = [step for step in self.steps if isinstance(step, Site)]
+
+    def only_reader(self, name: str, op_type: str) -> onnx.NodeProto | None:
+        readers = self.readers[name]
+        return readers[0] if len(readers) == 1 and readers[0].op_type == op_type and name not in self.outputs else None
+
+    def after_relu(self, name: str) -> str:
+        """A runtime fuses a ReLU into the operator before it, so that is where the result is quantized."""
+        relu = self.only_reader(name, "Relu")
+        return relu.output[0] if relu else name
+
+    def _site(self, node: onnx.NodeProto, convolutions: set[str]) -> Site:
+        layer = node.attribute[0].s.decode().removeprefix("/")
+        norm = self.only_reader(node.output[0], "BatchNormalization")
+        if layer not in convolutions or norm is None or not self._constants.keys() >= set(norm.input[1:]):
+            return Site(layer, node.input[0], node.output[0])
+        weight, bias, mean, variance = (numpy_helper.to_array(self._constants[name]) for name in norm.input[1:])
+        gain = weight / np.sqrt(variance + next((a.f for a in norm.attribute if a.name == "epsilon"), 1e-5))
+        return Site(layer, node.input[0], norm.output[0], gain, bias - mean * gain)

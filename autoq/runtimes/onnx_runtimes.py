@@ -1,0 +1,217 @@
+"""ONNX Runtime and OpenVINO: the same plan, with autoq's own scales, as a standard ONNX file."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+from torch import nn
+
+from autoq.errors import InputError, one_line
+from autoq.quant import machine
+from autoq.quant.batches import named_tensors
+from autoq.quant.builder import Builder, Record
+from autoq.quant.choice import INT8_MODES, SKIP, Choice, Plan
+from autoq.quant.layers.base import Layer
+from autoq.quant.layers.products import Int8Product
+from autoq.quant.observers import fit_range
+from autoq.quant.onnx_model import SESSIONS, OnnxModel, Signature, saturates
+from autoq.quant.survey import Rewrites, first_input, relative_error
+from autoq.runtimes.base import Runtime
+from autoq.runtimes.onnx_export import DOMAIN, OPSET, export, has_onnx_form
+from autoq.runtimes.onnx_graph import Graph, Site
+from autoq.runtimes.onnx_writer import Grid, Writer, grid_of
+from autoq.runtimes.tracing import Flat
+
+_RANGE_BATCHES = 8  # for the tensors that are no layer's input
+_EXPORTS: "WeakKeyDictionary[Builder, tuple[Graph, Signature]]" = WeakKeyDictionary()  # both runtimes use one
+
+
+def _is_convolution(layer: Layer) -> bool:
+    return isinstance(layer.source, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+
+
+def _serialized(
+    writer: Writer, inputs: Iterable[Any], outputs: Iterable[Any], more: onnx.ModelProto | None = None
+) -> bytes:
+    graph = helper.make_graph(writer.nodes, "autoq", list(inputs), list(outputs), writer.constants)
+    opsets = [o for o in more.opset_import if o.domain != DOMAIN] if more else [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10, producer_name="autoq")
+    if more:
+        used = {name for node in writer.nodes for name in node.input} | {output.name for output in graph.output}
+        nested = any(attribute.HasField("g") for node in writer.nodes for attribute in node.attribute)
+        model.graph.initializer.extend(t for t in more.graph.initializer if nested or t.name in used)
+        model.functions.extend(more.functions)
+    return model.SerializeToString()
+
+
+class OnnxBased(Runtime):
+    encodes_convolutions: ClassVar[bool]  # its int8 convolution must write int8, and takes an int32 bias
+
+    def start(self, calibration: Iterable[Any], example: Any) -> None:
+        builder, batches = self.builder, list(itertools.islice(calibration, _RANGE_BATCHES))
+        if builder not in _EXPORTS:
+            model, signature = export(builder, [example, *batches])
+            _EXPORTS[builder] = (
+                Graph(model, {n for n, layer in builder.layers.items() if _is_convolution(layer)}),
+                signature,
+            )
+        self.graph, self.signature = _EXPORTS[builder]
+        if self.graph.residual_adds:
+            self.options["int8_residuals"] = True
+        if self.graph.attention_products:
+            self.options["int8_attention"] = False
+        try:
+            self._ranges = self._calibrate(Flat(builder.prepared, builder.caller, example), [*batches, example])
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"{self.name} cannot run the exported model ({one_line(error)}); use runtime: torch"
+            ) from error
+
+    def _calibrate(self, flat: Flat, batches: Sequence[Any]) -> dict[str, tuple[float, float]]:
+        """Runs the float graph: checks it against the model, and records the ranges that the options need."""
+        graph, layers = self.graph, self.builder.layers
+        made = [site.output for site in graph.sites if _is_convolution(layers[site.layer])]
+        names = {graph.after_relu(name) for name in made + [node.output[0] for node in graph.residual_adds]}
+        watched = sorted(names | {name for node in graph.attention_products for name in node.input})
+        writer = self._write(Plan(dict.fromkeys(layers, SKIP)))
+        ends = [writer.op(reduce, name, keepdims=0) for name in watched for reduce in ("ReduceMin", "ReduceMax")]
+        outputs = [
+            *graph.model.graph.output,
+            *(helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, []) for n in ends),
+        ]
+        session = SESSIONS[self.name](
+            _serialized(writer, graph.model.graph.input, outputs, graph.model), torch.get_num_threads(), False
+        )
+        seen, count = [], len(graph.model.graph.output)
+        for place, batch in enumerate(batches):
+            tensors = flat.tensors(batch)
+            found = session({name: t.contiguous().numpy() for name, t in zip(flat.names, tensors, strict=True)})
+            if place in (0, len(batches) - 1):
+                expected = named_tensors(self.builder.caller(self.builder.prepared, batch))
+                if relative_error([torch.from_numpy(array) for array in found[:count]], expected) > 1e-3:
+                    raise InputError("the exported graph computes something else than the model; use runtime: torch")
+            seen.append(np.array(found[count:]).reshape(-1, 2))
+        low, high = np.min(seen, 0)[:, 0], np.max(seen, 0)[:, 1]
+        return {name: (float(a), float(b)) for name, a, b in zip(watched, low, high, strict=True)}
+
+    def offers(self, layer: Layer, choice: Choice) -> bool:
+        if not has_onnx_form(layer) or choice.reduce_range is True:  # ONNX has no 7-bit type
+            return False
+        if isinstance(layer.source, nn.Embedding):
+            return True
+        return choice.mode == "static" or (choice.mode == "dynamic" and not _is_convolution(layer))
+
+    def ranges(self) -> list[bool | str]:
+        return ["weights"] if saturates() else [False]
+
+    def _range_grid(self, name: str, signed: bool = False) -> Grid:
+        low, high = self._ranges[name]
+        if signed:
+            top = 63 if saturates() else 127
+            return Grid(max(-low, high, 1e-20) / top, 0, top, True)
+        scale, zero = fit_range(torch.tensor(low), torch.tensor(high), 255, False)
+        return Grid(max(scale.item(), 1e-20), int(zero))
+
+    def _encoded(self, plan: Plan, built: Mapping[str, nn.Module]) -> dict[str, Grid]:
+        """The tensors that are made in int8, each on the grid of a convolution that reads it where there is one."""
+        graph, wanted, made = self.graph, {}, []
+        for site in graph.sites:
+            layer = built[site.layer]
+            if isinstance(layer, Int8Product) and layer.geometry.dims and layer.choice.mode == "static":
+                made.append(graph.after_relu(site.output))
+                if layer.factor is None:
+                    wanted.setdefault(site.input, grid_of(layer))
+        sums = [graph.after_relu(node.output[0]) for node in graph.residual_adds if plan.options.get("int8_residuals")]
+        grids = {}
+        for name in made * self.encodes_convolutions + [
+            name for name in sums if name in wanted or (made and self.encodes_convolutions)
+        ]:
+            pool = graph.only_reader(name, "MaxPool")
+            grids[name] = wanted.get(pool.output[0] if pool else name) or self._range_grid(name)
+        return {name: grid for name, grid in grids.items() if name not in graph.outputs or name in made}
+
+    def _writer(self) -> Writer:
+        return Writer(self.encodes_convolutions, self.name == "onnxruntime" and saturates())
+
+    def _write(self, plan: Plan) -> Writer:
+        writer, layers = self._writer(), self.builder.layers
+        built = {site.layer: self.builder.layer(site.layer, plan[site.layer]) for site in self.graph.sites}
+        encoded = self._encoded(plan, built)
+        attention = {node.output[0] for node in self.graph.attention_products if plan.options.get("int8_attention")}
+        for step in self.graph.steps:
+            output = step.output if isinstance(step, Site) else step.output[0]
+            raw = f"{output}_float" if output in encoded else output
+            if isinstance(step, Site):
+                writer.layer(replace(step, output=raw), layers[step.layer].source, built[step.layer])
+            else:
+                node = onnx.NodeProto()
+                node.CopyFrom(step)
+                node.output[0] = raw
+                if output in attention:
+                    node.input[:] = [writer.on_grid(x, self._range_grid(x, bool(i))) for i, x in enumerate(step.input)]
+                writer.nodes.append(node)
+            if output in encoded:
+                writer.on_grid(raw, encoded[output], output)
+        return writer
+
+    def build(self, plan: Plan) -> OnnxModel:
+        layers, model = self.builder.layers, self.graph.model
+        placed = {site.layer for site in self.graph.sites}
+        lost = {name: "it has no int8 form in ONNX" for name in layers if plan[name] != SKIP and name not in placed}
+        choices = {name: SKIP if name in lost else choice for name, choice in plan.items()}
+        kernels = {name: self.name for name, choice in choices.items() if choice != SKIP}
+        plan = Plan(choices, plan.options, {**plan.reasons, **lost}, kernels)
+        graph = _serialized(self._write(plan), model.graph.input, model.graph.output, model)
+        return OnnxModel(graph, self.name, self.signature, Record(plan, Rewrites(), {}))
+
+    def layer_calls(self, name: str, choice: Choice, args: tuple, kwargs: dict) -> dict[str, Callable[[], Any]]:
+        layer, writer = self.builder.layers[name], self._writer()
+        if not has_onnx_form(layer):
+            return {self.name: partial(layer.module.forward, *args, **kwargs)}
+        x, built = first_input(args, kwargs).contiguous().numpy(), self.builder.layer(name, choice)
+        source, result, kind = "x", "y", onnx.TensorProto.FLOAT
+        if isinstance(built, Int8Product) and built.geometry.dims and built.factor is None:
+            # Between convolutions tensors stay in int8, so the conversions are not this layer's cost.
+            grid, x, kind = grid_of(built), np.zeros(x.shape, np.uint8), onnx.TensorProto.UINT8
+            ends = writer.constant(grid.scale), writer.constant(grid.zero, np.uint8)
+            source = writer.op("DequantizeLinear", "x", *ends)
+            writer.grids[source] = grid
+        writer.layer(Site(name, source, result), layer.source, built)
+        if kind == onnx.TensorProto.UINT8:
+            result = writer.op("QuantizeLinear", result, *ends)
+        inputs = [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)]
+        graph = _serialized(writer, inputs, [helper.make_tensor_value_info(result, kind, None)])
+        return {self.name: partial(SESSIONS[self.name](graph, torch.get_num_threads(), False), {"x": x})}
+
+    def size(self, model: nn.Module) -> int:
+        assert isinstance(model, OnnxModel)
+        return len(model.graph)
+
+
+class OnnxRuntime(OnnxBased):
+    name = "onnxruntime"
+    encodes_convolutions = True
+
+
+class OpenVino(OnnxBased):
+    name = "openvino"
+    encodes_convolutions = False
+
+    def start(self, calibration: Iterable[Any], example: Any) -> None:
+        super().start(calibration, example)
+        if machine.has_bf16():
+            self.options["bf16_rest"] = True
+
+    def offers(self, layer: Layer, choice: Choice) -> bool:
+        if choice.mode in INT8_MODES and saturates() and not choice.reduce_range:
+            return False
+        return super().offers(layer, choice) and (choice.mode != "dynamic" or bool(choice.per_token))

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import autoq
+import small
+from autoq.quant import native
+from autoq.quant.codes import Codes, Encoder
+from autoq.quant.geometry import Geometry
+from autoq.quant.kernels import KERNELS
+from autoq.quant.kernels.base import Tail
+
+each_kernel = pytest.mark.parametrize(
+    "kernel", [k for k in KERNELS.values() if not k.why_missing()], ids=lambda k: k.name
+)
+
+
+def exact(values, zero, weight, geometry):
+    """In numpy's int64."""
+    centred = values.long() - zero
+    taps = geometry.taps(centred.movedim(-1, 1) if geometry.dims else centred)
+    windows = np.stack([tap.numpy() for tap in taps], -1)
+    grouped = windows.reshape(*windows.shape[:-2], geometry.groups, -1)
+    sums = np.einsum("...gk,gok->...go", grouped, geometry.by_group(weight).flatten(2).long().numpy())
+    return torch.from_numpy(sums).flatten(-2)
+
+
+def draw_codes(shape, low, high, extreme, dtype):
+    codes = torch.randint(low, high + 1, shape)
+    return (torch.where(torch.rand(shape) < extreme, high, low) if extreme is not None else codes).to(dtype)
+
+
+@each_kernel
+@given(st.data())
+def test_sums_are_exact(kernel, data):
+    torch.manual_seed(data.draw(st.integers(0, 999)))
+    inputs, outputs = data.draw(st.integers(1, 40)), data.draw(st.integers(1, 40))
+    layer = data.draw(st.sampled_from([
+        nn.Linear(inputs * 9, outputs), nn.Conv2d(inputs, outputs, 3, 2, 1), nn.Conv1d(inputs, outputs, 3, padding=2, dilation=2),
+        nn.Conv2d(2 * inputs, 2 * outputs, 1, groups=2), nn.Conv2d(inputs, inputs, 3, padding=1, groups=inputs), nn.Conv3d(inputs, outputs, 2),
+    ]))  # fmt: skip
+    geometry = Geometry.of(layer)
+    if not kernel.supports(geometry):
+        geometry = Geometry(inputs + 1, outputs + 1)
+    top, most = data.draw(st.sampled_from([(255, 127), (255, 63), (127, 127)]))
+    extreme = data.draw(st.sampled_from([None, 0.0, 0.5, 1.0]))
+    weight = draw_codes(geometry.weight_shape, -most, most, extreme, torch.int8)
+    shape = data.draw(st.integers(1, 14)), *[4] * geometry.dims, geometry.inputs
+    values = draw_codes(shape, 0, top, data.draw(st.sampled_from([None, 0.5, 1.0])), torch.uint8)
+    zero = data.draw(st.integers(0, top))
+    codes, ones = Codes(values, torch.ones(1), torch.tensor([zero], dtype=torch.int32)), torch.ones(geometry.outputs)
+    found = kernel.run(kernel.pack(weight, geometry, top), codes, ones, 0 * ones)
+    assert torch.equal(found, exact(values, zero, weight, geometry).float())
+
+
+@each_kernel
+@pytest.mark.parametrize("layer", [nn.Linear(20, 37), nn.Conv2d(20, 37, 3, padding=1)], ids=["linear", "conv"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("residual", [None, "float", "codes"])
+@pytest.mark.parametrize("encodes", [False, True])
+def test_a_fused_tail_is_the_same_as_a_separate_one(kernel, layer, activation, residual, encodes):
+    geometry = Geometry.of(layer)
+    if not kernel.supports(geometry):
+        geometry = Geometry(20, 37)
+    x = Encoder(255, per_token=not geometry.dims and not encodes)(torch.randn(7, *[5] * geometry.dims, 20))
+    packed = kernel.pack(torch.randint(-63, 64, geometry.weight_shape, dtype=torch.int8), geometry, 255)
+    scale, bias = torch.rand(37) / 200, torch.randn(37)
+    plain = kernel.run(packed, x, scale, bias)
+    added = {None: None, "float": torch.randn_like(plain), "codes": Encoder(255)(torch.randn_like(plain))}[residual]
+    encoder = Encoder(255, scale=torch.tensor([0.04]), zero=torch.tensor([90], dtype=torch.int32)) if encodes else None
+    found, expected = (
+        kernel.run(packed, x, scale, bias, Tail(added, activation, encoder)),
+        Tail(added, activation, encoder).apply(plain),
+    )
+    if encodes:
+        assert (found.values.int() - expected.values.int()).abs().max() <= 1
+        assert (found.values != expected.values).float().mean() < 0.01
+    else:
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.skipif(native.library() is None, reason="no native library")
+@given(st.integers(1, 70), st.booleans(), st.booleans(), st.booleans(), st.sampled_from([127, 255]))
+def test_the_one_pass_encoder_gives_torchs_codes(width, symmetric, per_token, smooth, top):
+    encoder, x = Encoder(top, symmetric, per_token, torch.rand(width) if smooth else None), torch.randn(9, width) * 5
+    assert all(torch.equal(a, b) for a, b in zip(encoder(x), encoder.portable(x), strict=True))
+
+
+@pytest.mark.parametrize("environment", [{}, {"CC": "false"}], ids=["compiler", "no-compiler"])
+def test_a_full_range_model_gives_the_same_answers_without_vnni(environment):
+    layer, x = nn.Linear(256, 32), torch.rand(8, 256) + 5
+    layer.weight.data = torch.rand(32, 256) + 5  # every pair of products overflows 16 bits
+    quantized = autoq.quantize(
+        layer, autoq.Plan({"": autoq.Choice("static", reduce_range=False)}, kernels={"": "onednn"}), [x]
+    )
+    autoq.save(quantized, "saved")
+    torch.save((x, layer(x).detach(), quantized(x)), "rows.pt")
+    code = """
+import torch, autoq
+x, exact, expected = torch.load("rows.pt")
+torch.testing.assert_close(autoq.load("saved", torch.nn.Linear(256, 32))(x), expected)
+torch.testing.assert_close(expected, exact, rtol=0.01, atol=0)
+print(autoq.plan_of(autoq.quantize(torch.nn.Linear(4, 4), autoq.Choice("dynamic")))[""].reduce_range)
+"""
+    printed = small.python(code, ONEDNN_MAX_CPU_ISA="AVX2", **environment)
+    assert printed.strip() == ("weights" if torch.cpu.get_capabilities().get("avx2") else "False")

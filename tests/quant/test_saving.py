@@ -1,0 +1,133 @@
+import json
+import pathlib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import autoq
+import small
+
+X = torch.linspace(-1, 1, 48).reshape(3, 16)
+
+
+@pytest.fixture
+def saved():
+    quantized = autoq.quantize(small.mlp(), autoq.Choice("static"), [X])
+    autoq.save(quantized, "saved")
+    return quantized
+
+
+def edit_manifest(**changes):
+    path = Path("saved/manifest.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: small.mlp(width=32), '"0" has out_features 32'),
+        (lambda: small.mlp()[:3], 'lacks module "3"'),
+        (lambda: small.mlp().append(nn.Linear(4, 4)), 'extra module "5"'),
+        (lambda: nn.Sequential(*[nn.Tanh() if isinstance(m, nn.ReLU) else m for m in small.mlp()]), "class Tanh"),
+    ],
+)
+def test_another_architecture_is_refused(saved, other, message):
+    with pytest.raises(autoq.InputError, match=message):
+        autoq.load("saved", other())
+
+
+def test_another_number_of_heads_is_refused():
+    autoq.save(autoq.quantize(small.bert(), autoq.Choice("dynamic")), "saved")
+    with pytest.raises(autoq.InputError, match="wrong architecture.*head"):
+        autoq.load("saved", small.bert(num_attention_heads=2))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop("2.scale"), 'tensor "2.scale" is missing'),
+        (lambda t: t.update(stray=torch.ones(1)), 'extra tensor "stray"'),
+        (lambda t: t["0.qweight"].add_(1), "checksum"),
+    ],
+)
+def test_changed_tensors_are_refused(saved, change, message):
+    tensors = {name: t.clone() for name, t in load_file("saved/model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, "saved/model.safetensors")
+    with pytest.raises(autoq.InputError, match=message):
+        autoq.load("saved", small.mlp())
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "manifest.json"])
+def test_a_truncated_file_is_named(saved, name):
+    path = Path("saved", name)
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(autoq.InputError, match=f"{name} is truncated"):
+        autoq.load("saved", small.mlp())
+
+
+def test_a_newer_format_is_refused(saved):
+    edit_manifest(format_version=2)
+    with pytest.raises(autoq.InputError, match="format version 2"):
+        autoq.load("saved", small.mlp())
+
+
+@pytest.mark.parametrize("crash_at", [0, 1, 2])
+def test_a_crash_while_saving_leaves_the_previous_model(saved, monkeypatch, crash_at):
+    other, replace, moves = autoq.quantize(small.mlp(seed=1), autoq.Choice("dynamic")), pathlib.Path.replace, []
+
+    def crashing(path, target):
+        if len(moves) == crash_at:
+            raise OSError("the disk is full")
+        moves.append(replace(path, target))
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(pathlib.Path, "replace", crashing)
+        autoq.save(other, "saved")
+    assert torch.equal(autoq.load("saved", small.mlp())(X), saved(X))
+    autoq.save(other, "saved")
+    assert torch.equal(autoq.load("saved", small.mlp())(X), other(X))
+    assert sorted(path.name for path in Path("saved").iterdir()) == ["manifest.json", "model.safetensors"]
+
+
+def test_a_float_checkpoint_is_never_overwritten(saved):
+    Path("checkpoint").mkdir()
+    Path("checkpoint/model.safetensors").write_text("precious")
+    with pytest.raises(autoq.InputError, match="not autoq's"):
+        autoq.save(saved, "checkpoint")
+
+
+def test_code_named_in_the_folder_runs_only_on_request(saved):
+    Path("maker.py").write_text("import small\nopen('ran', 'w').close()\nmake = small.mlp\n")
+    edit_manifest(source={"factory": "maker.py:make", "args": {}})
+    with pytest.raises(autoq.InputError, match="trust_code"):
+        autoq.load("saved")
+    assert not Path("ran").exists()
+    assert torch.equal(autoq.load("saved", trust_code=True)(X), saved(X))
+    edit_manifest(source={"transformers": "pipeline", "config": {}})
+    with pytest.raises(autoq.InputError, match="no model class"):
+        autoq.load("saved")
+
+
+def test_serving_imports_only_quant(saved):
+    code = """
+import sys, torch, autoq
+from torch.nn import Linear, ReLU, Sequential
+autoq.load("saved", Sequential(Linear(16, 64), ReLU(), Linear(64, 64), ReLU(), Linear(64, 4)))(torch.ones(1, 16))
+print(*sorted({".".join(name.split(".")[:2]) for name in sys.modules if name.split(".")[0] in ("autoq", "mlflow", "optuna", "pandas")}))
+"""
+    assert small.python(code).split() == ["autoq", "autoq.errors", "autoq.quant"]
+
+
+@pytest.mark.filterwarnings("ignore:.*layers run on")
+def test_a_model_saved_in_format_1_still_opens():
+    from fixtures.format_1 import Mixed, inputs
+
+    folder = small.ROOT / "tests/fixtures/format-1"
+    found = autoq.load(folder / "model", Mixed())(*inputs())
+    torch.testing.assert_close(
+        found, torch.tensor(json.loads((folder / "outputs.json").read_text())), atol=2e-3, rtol=0
+    )

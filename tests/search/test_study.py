@@ -1,0 +1,224 @@
+import glob
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import optuna
+import pytest
+from mlflow import MlflowClient
+
+import autoq
+import small
+from autoq.search.bench import Bench
+from autoq.search.study import open_storage
+from autoq.secrets import masked
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+PASSWORD = "s3cret-pass"
+
+# The model logs when it runs, and whether its process is then taking a timing.
+WATCHED = """
+import os, sys, time
+import small
+from autoq.search import bench
+
+timing, race = False, bench.Bench._race
+
+def noting(*args):
+    global timing
+    timing = True
+    try:
+        return race(*args)
+    finally:
+        timing = False
+
+bench.Bench._race = noting
+
+def note(module, args):
+    with open("calls.log", "a") as log:
+        log.write(f"{os.getpid()} {timing}\\n")
+
+def model():
+    network = small.mlp()
+    network.register_forward_pre_hook(note)
+    return network
+
+def data():
+    open(f"ready-{os.getpid()}", "w").close()
+    return small.data()
+"""
+
+
+def start(*args):
+    environment = os.environ | {"PYTHONPATH": str(small.ROOT / "tests")}
+    return subprocess.Popen(
+        [sys.executable, "-m", "autoq", *args],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=environment,
+    )
+
+
+def finished(storage):
+    opened = open_storage(storage)
+    study = optuna.load_study(study_name=opened.get_all_studies()[0].study_name, storage=opened)
+    return [trial for trial in study.trials if "trial" in trial.user_attrs]
+
+
+def read_until(process, text):
+    for line in process.stdout:
+        if line.startswith(text):
+            return
+    pytest.fail(f"the run ended before {text}")
+
+
+def test_a_killed_run_goes_on_with_nothing_lost_or_repeated():
+    config = small.write_config(
+        ".", search={"trials": 14, "strategy": "random", "patience": None}, tracking={"uri": "sqlite:///mlflow.db"}
+    )
+    with start("tune", config) as process:
+        read_until(process, "Trial 4")
+        process.kill()
+    before = [trial.user_attrs for trial in finished("out/study.journal")]
+    assert 5 <= len(before) < 14
+    assert small.cli_json("tune", config)["trials"] == 14
+    after = [trial.user_attrs for trial in finished("out/study.journal")]
+    assert after[: len(before)] == before and len({attrs["key"] for attrs in after}) == 14
+    client = MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
+    runs = client.search_runs([client.get_experiment_by_name("autoq").experiment_id])
+    assert sum("mlflow.parentRunId" not in run.data.tags for run in runs) == 1
+    assert len(runs) == 15 and {run.info.status for run in runs} == {"FINISHED"}
+
+
+def test_ctrl_c_delivers_the_best_so_far():
+    config = small.write_config(".", search={"trials": 5000, "strategy": "random", "patience": None})
+    with start("tune", config) as process:
+        read_until(process, "Trial 3")
+        process.send_signal(signal.SIGINT)
+        printed = process.stdout.read()
+    assert process.returncode == 0, printed
+    assert json.loads(Path("out/result.json").read_text())["search_ended_because"] == "it was interrupted"
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": small.mlp(width=32)}, "model"),
+        ({"holdout": small.labelled(640, 9)}, "data"),
+        ({"space": [{"layers": "0", "mode": "skip"}]}, "space"),
+    ],
+)
+def test_a_change_starts_a_new_study(change, named):
+    first, second = (
+        small.tuner(storage="s.journal", trials=3, metric="cosine", **settings).tune() for settings in ({}, change)
+    )
+    assert first.to_dict()["study"] != second.to_dict()["study"] and len(second.trials) == 3
+    assert any(note.startswith(f"The {named} changed") for note in second.notes)
+
+
+def test_another_cpu_is_never_mixed_in(monkeypatch):
+    first = small.tuner(storage="s.journal", trials=3).tune()
+    monkeypatch.setattr("autoq.quant.machine.cpu", lambda: "another CPU")
+    with pytest.raises(autoq.InputError, match="this worker's CPU is another CPU"):
+        small.tuner(storage="s.journal").work()
+    assert small.tuner(storage="s.journal", trials=3).tune().to_dict()["study"] != first.to_dict()["study"]
+
+
+def test_a_finished_study_gives_the_same_verdict_without_new_trials(monkeypatch):
+    first = small.tuner(storage="s.journal", trials=30).tune()
+    monkeypatch.setattr(Bench, "measure", lambda *_: pytest.fail("a trial ran"))
+    second = small.tuner(storage="s.journal", trials=30).tune()
+    assert (second.trial, second.verdict, second.drop_bound) == (first.trial, "certified", first.drop_bound)
+
+
+def test_a_study_stored_in_format_1_still_opens():
+    from autoq.search.trial import from_json
+
+    shutil.copy(small.ROOT / "tests/fixtures/format-1/study.journal", "old.journal")
+    trials = [from_json(stored.user_attrs["trial"]) for stored in finished("old.journal")]
+    assert [trial.origin for trial in trials] == ["float", "uniform dynamic", "uniform static minmax"]
+    assert trials[2].plan["0"].observer == "minmax" and trials[2].metric == 1
+
+
+@pytest.fixture
+def postgresql():
+    found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
+    user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
+        Path(folder, "password").write_text(PASSWORD)
+        if user:
+            shutil.chown(folder, user)
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+        probe.close()
+
+        def run(program, *args):
+            command = [Path(found).resolve().with_name(program), "-D", f"{folder}/data", *args]
+            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+
+        run("initdb", "-U", "tuner", "-A", "scram-sha-256", "--pwfile", f"{folder}/password", "--no-sync")
+        run("pg_ctl", "-w", "-l", f"{folder}/log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}", "start")
+        try:
+            yield f"postgresql+psycopg://tuner:{PASSWORD}@127.0.0.1:{port}/postgres"
+        finally:
+            run("pg_ctl", "-m", "immediate", "stop")
+
+
+@pytest.mark.parametrize("kind", ["journal", "postgresql"])
+def test_workers_share_a_study_and_time_alone(kind, request):
+    storage = request.getfixturevalue(kind) if kind == "postgresql" else str(Path("shared.journal").resolve())
+    Path("watched.py").write_text(WATCHED)
+    search = {"trials": 40, "strategy": "random", "patience": None, "storage": storage}
+    config = small.write_config(
+        ".",
+        model={"factory": "watched.py:model"},
+        data={"factory": "watched.py:data"},
+        search=search,
+        tracking={"uri": "sqlite:///mlflow.db"},
+    )
+    workers = [start("tune", config, "--worker") for _ in range(2)]
+    printed = "".join(worker.communicate()[0] for worker in workers)
+    assert [worker.returncode for worker in workers] == [0, 0], printed
+    trials = finished(storage)
+    assert len({trial.user_attrs["key"] for trial in trials}) == len(trials) == 40
+    assert {trial.user_attrs["owner"]["pid"] for trial in trials} == {worker.pid for worker in workers}
+    calls = [line.split() for line in Path("calls.log").read_text().splitlines()]
+    timed_runs = sum(call[1] == "True" and call != before for before, call in zip(calls, calls[1:], strict=False))
+    assert timed_runs <= 40  # a timing that another worker's call cut into would count twice
+    with start("tune", config) as process:
+        printed += process.stdout.read()
+    assert process.returncode == 0 and "Certified" in printed
+    written = b"".join(
+        path.read_bytes()
+        for path in Path().rglob("*")
+        if path.is_file() and path.name != "config.yaml" or "artifacts" in path.parts[:-1] and path.is_file()
+    )
+    assert PASSWORD not in printed and PASSWORD.encode() not in written
+
+
+def test_a_wrong_password_is_not_echoed(postgresql):
+    with pytest.raises(autoq.InputError, match="cannot open") as caught:
+        small.tuner(storage=postgresql.replace(PASSWORD, "wrong-pass")).tune()
+    assert "wrong-pass" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("uri", "shown"),
+    [
+        ("postgresql://me:p%40ss@db/x", "postgresql://me:***@db/x"),
+        ("https://me:a@b/c@host", "https://me:***@host"),
+        ("postgresql://db/x?user=me&password=pw&ssl=1", "postgresql://db/x?user=me&password=***&ssl=1"),
+        ("http://localhost:5000", "http://localhost:5000"),
+    ],
+)
+def test_passwords_are_masked(uri, shown):
+    assert masked(uri) == shown

@@ -1,0 +1,70 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import autoq
+from autoq.tasks.labels import read_labels
+from autoq.tasks.tables import read_table
+
+ROWS = [["NA", "1"], ["null", "0"], ['say "hi", twice', "1"], ["crème; brûlée", "0"], ["007", "1"]]
+CLASSES = {0: "NEGATIVE", 1: "POSITIVE"}
+
+
+def read(name, content):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_table(Path(name), ["text", "label"]).to_numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.csv", lambda t: t.to_csv(index=False)),
+        ("a.CSV", lambda t: "\ufeff" + t.to_csv(index=False, sep=";", lineterminator="\r\n")),
+        ("a.csv", lambda t: "Reviews, 2024\n\n" + t.rename(columns=str.upper).to_csv(quoting=1) + ",,\n\n"),
+        ("a.tsv", lambda t: t.to_csv(index=False, sep="\t")),
+        ("a.tsv", lambda t: "text\tlabel\n\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)),
+        ("a.jsonl", lambda t: t.astype({"label": int}).to_json(orient="records", lines=True)),
+        ("a.parquet", lambda t: t.astype({"label": int}).to_parquet()),
+    ],
+)
+def test_every_form_of_a_file_gives_the_same_rows(name, write):
+    assert read(name, write(pd.DataFrame(ROWS, columns=["text", "label"]))) == ROWS
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_a_lone_quote_mark_stays_text(name, separator):
+    rows = [['"', "1"], ["plain", "0"], ['ends so"', "1"], ['" opens', "0"], ["last", "1"]]
+    assert read(name, "\n".join(map(separator.join, [["text", "label"], *rows]))) == rows
+
+
+def test_a_quoted_line_break_stays_in_its_row():
+    assert read("a.csv", 'text,label\n"one\ntwo",1\n') == [["one\ntwo", "1"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "txet,label\nx,1\n", 'a.csv has no column "text"; nearest: "txet"'),
+        ("a.csv", "text,label\nx,1\n\ny\n", 'a.csv, row 4: "label" is empty'),
+        ("a.csv", "text,label\nx,y,1\n", "a.csv, row 2: 3 fields"),
+        ("a.csv", "text,label,label\nx,1,0\n", '2 columns named "label"'),
+        ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", b"text,label\n\xe9,1\n", "not UTF-8"),
+        ("a.jsonl", '{"text": "x", "label": 1}\n{"text": "y"}\n', 'a.jsonl, row 2: "label" is empty'),
+        ("a.jsonl", '{"text": \n', "a.jsonl, row 1: not valid JSON"),
+        ("a.parquet", "no", "cannot be read as Parquet"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_row(name, content, message):
+    with pytest.raises(autoq.InputError, match=message):
+        read(name, content)
+
+
+def test_labels_are_ids_or_names():
+    assert read_labels(["1", "0.0", " positive", "Negative"], CLASSES, str) == [1, 0, 1, 0]
+    assert read_labels(["tinca_tinca"], {0: "goldfish", 1: "tench, Tinca tinca"}, str) == [1]
+    with pytest.raises(autoq.InputError, match='row 1: the label "postive".*nearest: "POSITIVE"'):
+        read_labels(["1", "postive"], CLASSES, "row {}".format)
+    with pytest.raises(autoq.InputError, match="could be any of"):
+        read_labels(["crane"], {0: "crane", 1: "crane"}, str)
