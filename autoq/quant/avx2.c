@@ -8,6 +8,7 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -213,12 +214,18 @@ INLINE void accumulate(const int rows, const Packed *p, const Job *j, const uint
         int64_t k = run->start + (j->segment_starts ? j->segment_starts[run->segment] : 0);
         int64_t stop = k + 4 * run->steps;
         __m256i sum[ROWS][2];
-        for (int r = 0; r < rows; r++) sum[r][0] = w[0], sum[r][1] = w[1];
-        w += 2;
+        __m256i w0 = w[2], w1 = w[3], a, t;
+        /* In assembly because all 16 registers are in use, and compilers spill. */
+#pragma GCC unroll 6
+        for (int r = 0; r < rows; r++)
+            __asm__("vpbroadcastd (%[x],%[k]), %[a]\n\t"
+                    "vpmaddubsw %[w0], %[a], %[s0]\n\tvpaddw (%[w]), %[s0], %[s0]\n\t"
+                    "vpmaddubsw %[w1], %[a], %[s1]\n\tvpaddw 32(%[w]), %[s1], %[s1]"
+                    : [s0] "=&x"(sum[r][0]), [s1] "=&x"(sum[r][1]), [a] "=&x"(a)
+                    : [x] "r"(x[r]), [k] "r"(k), [w0] "x"(w0), [w1] "x"(w1), [w] "r"(w));
         __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + 64, 0, 2), next += 128;
-        do {
-            __m256i w0 = w[0], w1 = w[1], a, t;
-            /* In assembly because all 16 registers are in use, and compilers spill. */
+        for (w += 4, k += 4; k < stop; w += 2, k += 4) {
+            w0 = w[0], w1 = w[1];
 #pragma GCC unroll 6
             for (int r = 0; r < rows; r++)
                 __asm__("vpbroadcastd (%[x],%[k]), %[a]\n\t"
@@ -226,8 +233,7 @@ INLINE void accumulate(const int rows, const Packed *p, const Job *j, const uint
                         "vpmaddubsw %[w1], %[a], %[t]\n\tvpaddw %[t], %[s1], %[s1]"
                         : [s0] "+x"(sum[r][0]), [s1] "+x"(sum[r][1]), [a] "=&x"(a), [t] "=&x"(t)
                         : [x] "r"(x[r]), [k] "r"(k), [w0] "x"(w0), [w1] "x"(w1));
-            w += 2, k += 4;
-        } while (k < stop);
+        }
 #pragma GCC unroll 12
         for (int i = 0; i < 2 * rows; i++)
             __asm__("vpmaddwd %[ones], %[s], %[s]\n\tvpaddd %[total], %[s], %[s]\n\tvmovdqa %[s], %[total]"
@@ -306,7 +312,16 @@ static void block(const Packed *p, const Job *j, int64_t first, int64_t last, in
     }
 }
 
+/* A large output is often fresh memory, and faulting it in 4 KiB at a time can cost as much as the multiply. */
+static void ask_for_huge_pages(void *start, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    uintptr_t first = ((uintptr_t)start + 4095) & ~(uintptr_t)4095;
+    if (bytes >= 4 << 20) madvise((void *)first, (bytes - 4096) & ~4095, MADV_HUGEPAGE);
+#endif
+}
+
 void multiply(const Packed *p, const Job *j) {
+    ask_for_huge_pages(j->out, j->rows * p->outputs * (j->out_scale ? 1 : 4));
     const int64_t panels = (p->outputs + COLS - 1) / COLS, depth = p->segments * p->length;
     const int threads = j->rows * depth * p->outputs < 200000 ? 1 : j->threads;
     /* Row blocks are sized so that their inputs stay in L2 while the panels stream past. */
@@ -314,8 +329,8 @@ void multiply(const Packed *p, const Job *j) {
     height = height < 48 ? 48 : height;
     const int64_t blocks = (j->rows + height - 1) / height;
     height = ((j->rows + blocks - 1) / blocks + ROWS - 1) / ROWS * ROWS;
-    const int64_t tasks = blocks * panels, chunk = blocks >= 4 * threads ? panels : panels >= 16 * threads ? 4 : 2;
-#pragma omp parallel for num_threads(threads) schedule(guided, chunk)
+    const int64_t tasks = blocks * panels, chunk = blocks >= 4 * threads ? panels : panels >= 64 * threads ? 8 : panels >= 16 * threads ? 4 : 2;
+#pragma omp parallel for num_threads(threads) schedule(dynamic, chunk)
     for (int64_t task = 0; task < tasks; task++) {
         int64_t first = task / panels * height;
         block(p, j, first, MIN(first + height, j->rows), task % panels);

@@ -1,5 +1,6 @@
 """Watches the float model run: calibration statistics, and what may safely be fused or shared."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -85,7 +86,7 @@ class Survey:
             if layer.family and (statistics := layer.family.statistics(layer, observers)):
                 self.statistics[name] = statistics
         number = 0
-        previous: list[Any] = [None, 0, ""]
+        recent: deque[tuple[Tensor, int, str]] = deque(maxlen=4)
         follows: dict[str, set[str]] = {name: set() for name in self.layers}
 
         def record(name: str, args: tuple, kwargs: dict) -> None:
@@ -98,9 +99,10 @@ class Survey:
             except InputError as error:
                 raise InputError(f'layer "{name}", calibration batch {number}: {error}') from None
             version = -1 if x.is_inference() else x._version
-            if previous[0] is not x or previous[1] != version or version < 0:
-                previous[:] = x, version, name
-            follows[name].add(previous[2])
+            leader = next((first for seen, then, first in recent if seen is x and then == version >= 0), None)
+            if leader is None:
+                recent.append((x, version, name))
+            follows[name].add(name if leader is None else leader)
 
         views = _ViewWatch()
         spatial_output = False

@@ -32,7 +32,12 @@ def has_onnx_form(layer: Layer) -> bool:
 def _placeholder(name: str, module: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
     x = args[0] if args else next(iter(kwargs.values()))
     return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::Layer", [x], {"layer": f"/{name}"}, dtype=output.dtype, shape=output.shape, version=1
+        f"{DOMAIN}::Layer",
+        [x],
+        {"layer": f"/{name}", "rank": x.dim()},
+        dtype=output.dtype,
+        shape=output.shape,
+        version=1,
     )
 
 

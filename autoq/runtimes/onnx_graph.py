@@ -1,11 +1,11 @@
 """The exported float graph, indexed for editing, with batch norms taken into the layers before them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from autoq.runtimes.onnx_export import DOMAIN
 
@@ -17,6 +17,7 @@ class Site:
     layer: str
     input: str
     output: str
+    rank: int = 2  # the input's
     gain: np.ndarray | None = None
     shift: np.ndarray | None = None
 
@@ -60,10 +61,11 @@ class Graph:
         return relu.output[0] if relu else name
 
     def _site(self, node: onnx.NodeProto, convolutions: set[str]) -> Site:
-        layer = node.attribute[0].s.decode().removeprefix("/")
+        layer = helper.get_node_attr_value(node, "layer").decode().removeprefix("/")
+        site = Site(layer, node.input[0], node.output[0], helper.get_node_attr_value(node, "rank"))
         norm = self.only_reader(node.output[0], "BatchNormalization")
         if layer not in convolutions or norm is None or not self._constants.keys() >= set(norm.input[1:]):
-            return Site(layer, node.input[0], node.output[0])
+            return site
         weight, bias, mean, variance = (numpy_helper.to_array(self._constants[name]) for name in norm.input[1:])
         gain = weight / np.sqrt(variance + next((a.f for a in norm.attribute if a.name == "epsilon"), 1e-5))
-        return Site(layer, node.input[0], norm.output[0], gain, bias - mean * gain)
+        return replace(site, output=norm.output[0], gain=gain, shift=bias - mean * gain)

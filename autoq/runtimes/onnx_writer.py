@@ -141,6 +141,9 @@ class Writer:
             y = self.op("MatMul", site.input, stored)
         if bias is None:
             self.op("Identity", y, output=site.output)
+        elif self.integer_bias and isinstance(built, Int8Product) and site.rank == 2:
+            # ONNX Runtime would fuse an Add into a Gemm, which with a float bias runs in float.
+            self.op("Sub", y, self.constant(-_array(bias)), output=site.output)
         else:
             self.op("Add", y, self.constant(_array(bias), key=(site.layer, "bias")), output=site.output)
 

@@ -41,6 +41,15 @@ class Loop:
 
     def run(self) -> None:
         """The float model and the uniform recipes, then the strategy on each runtime that might still win."""
+        limits = [self.most, self.settings.timeout, self.settings.patience]
+        if (ended := self.study.get("ended")) and ended["limits"] == limits:
+            self.ending = ended["because"]
+            return
+        self._explore()
+        if self.keeps_time_for_verdict:
+            self.study.set("ended", {"limits": limits, "because": self.ending})
+
+    def _explore(self) -> None:
         searches = {name: self._search(name) for name in self.bench.runtimes}
         self._measure(Trial(0, "torch", "float", self.bench.float_plan()), self.most)
         for origin, recipe in RECIPES.items():

@@ -35,7 +35,7 @@ def test_regression_metrics():
     output, target = torch.randn(50, 1), torch.randn(50)
     assert value("mse", output, (None, target)) == pytest.approx(F.mse_loss(output[:, 0], target).item())
     assert value("correlation", output, (None, target)) == pytest.approx(
-        torch.corrcoef(torch.stack([output[:, 0], target]))[0, 1], abs=1e-6
+        torch.corrcoef(torch.stack([output[:, 0], target]))[0, 1].item(), abs=1e-6
     )
 
 

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def squared_error(x, observer, top):
     scale, zero = observer.calculate_qparams()
+    zero = zero + (top + 1) // 2 * (getattr(observer, "dtype", None) == torch.qint8)
     return (((x / scale).round() + zero).clamp(0, top).sub(zero) * scale - x).square().mean()
 
 
@@ -29,7 +30,7 @@ def test_ranges_match_torchs_or_have_less_error(name, symmetric, reduce_range, s
     mine = getattr(autoq, f"{name}Observer")(symmetric=symmetric, reduce_range=reduce_range)
     scheme = torch.per_tensor_symmetric if symmetric else torch.per_tensor_affine
     other = getattr(theirs, f"{name}{'MinMax' * (name == 'MovingAverage')}Observer")(
-        qscheme=scheme, reduce_range=reduce_range
+        qscheme=scheme, dtype=torch.qint8 if symmetric else torch.quint8, reduce_range=reduce_range
     )
     for batch in batches:
         mine(batch), other(batch)

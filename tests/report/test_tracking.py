@@ -111,7 +111,8 @@ def test_layer_names_stay_text(uri):
     assert r"\[link\](x)" in description
 
 
-def test_the_logged_model_registers_and_serves_any_batch_size(uri):
+def test_the_logged_model_registers_and_serves_any_batch_size(uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     splits = {name: [small.tokens(4, 6 + n) for n in range(3)] for name in ("calibration", "validation", "holdout")}
     result = small.tuner(small.bert(), **splits, tracking_uri=uri, experiment="served", trials=2).tune()
     client = mlflow.MlflowClient(uri, uri)
