@@ -35,6 +35,7 @@ class Format(StrEnum):
 @contextmanager
 def _command(as_json: bool = False) -> Iterator[None]:
     """Bad input ends in a message, and stdout is kept for the result."""
+    sys.path.append(str(Path.cwd()))  # for a factory named as package.module:function
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
@@ -58,6 +59,7 @@ def _show(facts: Any, as_json: bool, in_words: Callable[[], None], met: bool = T
 def _config(path: Path, overrides: list[str] | None) -> Any:
     from autoq.config_file import read_config
 
+    sys.path.append(str(path.parent.resolve()))
     return read_config(path, overrides or ())
 
 

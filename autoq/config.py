@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from autoq.secrets import masked
+from autoq.passwords import masked
 
 SPLITS = ("calibration", "validation", "holdout")
 

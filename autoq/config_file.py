@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from autoq.config import Config, Section
 from autoq.errors import InputError, nearest
-from autoq.secrets import masked
+from autoq.passwords import masked
 
 MOST_BYTES = 256 * 1024
 MOST_DEPTH = 20

@@ -66,10 +66,21 @@ class Tuner:
         progress: bool = False,
     ) -> None:
         self._settings = Settings(
-            None if metric is None else scoring_for(metric), Budget() if budget is None else budget, parse_rules(space),
-            latency or Latency(), *strategy_for(strategy), runtimes.names_for(runtime), objective, trials, timeout,
-            patience, validation_rows, seed, compile, Caller(forward),
-        )  # fmt: skip
+            None if metric is None else scoring_for(metric),
+            Budget() if budget is None else budget,
+            parse_rules(space),
+            latency or Latency(),
+            *strategy_for(strategy),
+            runtimes.names_for(runtime),
+            objective,
+            trials,
+            timeout,
+            patience,
+            validation_rows,
+            seed,
+            compile,
+            Caller(forward),
+        )
         self._model, self._data = model, (calibration, validation, holdout)
         self._storage = None if storage is None else os.fspath(storage)
         self._tracking_uri, self._experiment, self._progress = tracking_uri, experiment, progress
@@ -136,7 +147,7 @@ class Tuner:
             self._turns.working(),
             listening(self._progress, settings.budget) as listener,
         ):
-            torch.default_generator.manual_seed(settings.seed)  # a shuffling loader gives the same rows on resuming
+            torch.default_generator.manual_seed(0)  # a shuffling loader gives the same rows on resuming
             yield Audience([listener])
 
     def _bench(self, audience: Audience) -> Bench:

@@ -8,7 +8,9 @@ from pathlib import Path
 from autoq.config import Config
 from autoq.config_file import read_config
 from autoq.search.bench import Bench
+from autoq.search.listener import Audience
 from autoq.tasks.job import tuner_for
+from autoq.tuner import Tuner
 
 HERE = Path(__file__).parent
 DATA = {"sst2": "sst2", "minilm": "sst2", "distilgpt2": "wikitext2", "resnet50": "photos", "vit": "photos"}
@@ -35,3 +37,11 @@ def bench_for(given: Config) -> Iterator[Bench]:
     tuner = tuner_for(given)
     with tuner._session() as audience:
         yield tuner._bench(audience)
+
+
+class Keeping(Tuner):
+    """Keeps its bench, so that a benchmark can score other models against the same float results."""
+
+    def _bench(self, audience: Audience) -> Bench:
+        self.bench = super()._bench(audience)
+        return self.bench

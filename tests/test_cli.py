@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import small
 import torch
 
 import autoq
-import small
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -107,7 +107,8 @@ def test_export_writes_files_that_run_without_autoq(run, trial):
     code = """
 import sys, torch, onnxruntime
 x, expected = torch.load("rows.pt")
-found = torch.export.load("m.pt2").module()(x), torch.jit.load("m.pt")(x), torch.tensor(onnxruntime.InferenceSession("m.onnx").run(None, {"input": x.numpy()})[0])
+array = onnxruntime.InferenceSession("m.onnx").run(None, {"input": x.numpy()})[0]
+found = torch.export.load("m.pt2").module()(x), torch.jit.load("m.pt")(x), torch.tensor(array)
 print(max(float((y - expected).norm() / expected.norm()) for y in found) < 0.02, "autoq" in sys.modules)
 """
     assert small.python(code).split() == ["True", "False"]

@@ -2,9 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
+import small
 
 import autoq
-import small
 from autoq.config_file import read_config
 
 BASE = "model: {factory: 'm.py:f'}\ndata: {factory: 'm.py:g'}\n"

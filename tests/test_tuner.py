@@ -2,12 +2,12 @@ import math
 
 import numpy as np
 import pytest
+import small
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autoq
-import small
 from autoq.measure.latency import Timing
 from autoq.quant.layers.base import QuantLayer
 from autoq.runtimes.eager import Torch
@@ -44,7 +44,7 @@ def clock(monkeypatch):
         }
 
     monkeypatch.setattr(bench.Bench, "_race", race)
-    monkeypatch.setattr(bench, "time_layers", layers)
+    monkeypatch.setattr("autoq.search.profiler.time_layers", layers)
     return table
 
 

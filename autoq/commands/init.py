@@ -35,13 +35,17 @@ _TOKENS, _ROWS = "{batch_size: 1, sequence_length: %d}", "{batch_size: 1}"
 _TASKS = {
     "ForSequenceClassification": ("text-classification", ".csv", _TABLES, _TEXT + _LABEL, "{absolute: 0.01}", _TOKENS),
     "ForImageClassification": (
-        "image-classification", ".csv", "tables, or folders of class folders",
-        "  image: image  # the column of paths\n" + _LABEL, "{absolute: 0.01}", _ROWS,
+        "image-classification",
+        ".csv",
+        "tables, or folders of class folders",
+        "  image: image  # the column of paths\n" + _LABEL,
+        "{absolute: 0.01}",
+        _ROWS,
     ),
     "ForCausalLM": ("causal-lm", ".txt", "plain text", "", "{relative: 0.03}", _TOKENS),
     "LMHeadModel": ("causal-lm", ".txt", "plain text", "", "{relative: 0.03}", _TOKENS),
     "Model": ("feature-extraction", ".csv", _TABLES, _TEXT, "{absolute: 0.01}", _TOKENS),
-}  # fmt: skip
+}
 _FACTORY = "  # Returns a mapping from calibration, validation and (optionally) holdout to batches.\n  factory: {}"
 
 

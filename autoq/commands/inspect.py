@@ -28,11 +28,16 @@ def describe(config: Config) -> dict[str, Any]:
     runtime, space = next(iter(bench.spaces.items()))
     layers = [
         {
-            "layer": name, "type": layer.type, "shape": list(layer.shape), "time_share": found[name].time,
-            "count": len(space.choices[name]), "choices": _values(space.choices[name]), "reason": space.reasons.get(name),
+            "layer": name,
+            "type": layer.type,
+            "shape": list(layer.shape),
+            "time_share": found[name].time,
+            "count": len(space.choices[name]),
+            "choices": _values(space.choices[name]),
+            "reason": space.reasons.get(name),
         }
         for name, layer in bench.builder.layers.items()
-    ]  # fmt: skip
+    ]
     return {
         "runtime": runtime,
         "layers": layers,
@@ -60,6 +65,5 @@ def show(facts: dict[str, Any]) -> None:
     for text, number in sets.items():
         out.print(f"Set {number}: {text}")
     total = sum(layer["time_share"] for layer in facts["layers"])
-    out.print(
-        f"These layers take {total:.0%} of the float time, and make 10^{facts['log10_plans']:.1f} plans on {facts['runtime']}."
-    )
+    plans = f"10^{facts['log10_plans']:.1f} plans on {facts['runtime']}"
+    out.print(f"These layers take {total:.0%} of the float time, and make {plans}.")

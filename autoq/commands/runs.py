@@ -9,11 +9,11 @@ import yaml
 from autoq.config import Config
 from autoq.config_file import read_config
 from autoq.errors import InputError
+from autoq.passwords import MASK
 from autoq.quant.choice import Plan
 from autoq.report.files import PLANS_VERSION, write_json, write_report
 from autoq.report.result import Result
 from autoq.report.terminal import console, print_result
-from autoq.secrets import MASK
 from autoq.tasks.job import check_output, tuner_for
 from autoq.tuner import Tuner
 

@@ -30,13 +30,22 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
     fast = 1 / timing.median >= min_speedup
     problems = ["it does not keep the budget"] * (not accurate) + [f"it is below {min_speedup:g}× float"] * (not fast)
     at_most = "" if bound is None else f" (at most {budget.show(bound)})"
+    outcome = "Failed: " + " and ".join(problems) if problems else "Passed"
     summary = (
-        f"{'Failed: ' + ' and '.join(problems) if problems else 'Passed'}. The model runs at {1 / timing.median:.2f}× the "
+        f"{outcome}. The model runs at {1 / timing.median:.2f}× the "
         f"speed of eager float on {machine.cpu()}; its {bench.scoring.name} drop is {budget.show(score.drop)}{at_most} "
         f"against a budget of {budget.show(budget.limit)}: {verdict}."
     )
     return {
-        "passed": not problems, "verdict": verdict, "drop": score.drop, "drop_bound": bound, "rows_to_settle": needed,
-        "metric": score.metric, "float_metric": bench.holdout.metric, "speedup": 1 / timing.median,
-        "machine": machine.describe(), "tuned_on": manifest["machine"], "summary": summary,
-    }  # fmt: skip
+        "passed": not problems,
+        "verdict": verdict,
+        "drop": score.drop,
+        "drop_bound": bound,
+        "rows_to_settle": needed,
+        "metric": score.metric,
+        "float_metric": bench.holdout.metric,
+        "speedup": 1 / timing.median,
+        "machine": machine.describe(),
+        "tuned_on": manifest["machine"],
+        "summary": summary,
+    }

@@ -35,9 +35,15 @@ def distortion_for(scoring: Scoring) -> Distortion:
 class Reference:
     @torch.no_grad()
     def __init__(
-        self, name: str, model: nn.Module, batches: Batches, caller: Caller, scoring: Scoring, budget: Budget,
+        self,
+        name: str,
+        model: nn.Module,
+        batches: Batches,
+        caller: Caller,
+        scoring: Scoring,
+        budget: Budget,
         metric: float | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`metric` is a black box's value for `model`, if that is already known."""
         self.batches, self.caller, self.scoring, self.budget = batches, caller, scoring, budget
         self.distortion = distortion_for(scoring)

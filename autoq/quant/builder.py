@@ -17,7 +17,8 @@ from autoq.quant.choice import SKIP, Choice, Plan
 from autoq.quant.discovery import copy_of, find_layers, prepare, state_of, swap
 from autoq.quant.fusion import Program
 from autoq.quant.layers.base import Layer
-from autoq.quant.layers.products import Int8Product, Product
+from autoq.quant.layers.int8 import Int8Product
+from autoq.quant.layers.products import Product
 from autoq.quant.survey import Rewrites, Survey, relative_error
 
 UNREACHED = "calibration never ran it"

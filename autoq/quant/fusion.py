@@ -11,7 +11,8 @@ from autoq.quant.capture import Slot, Step, has_hooks
 from autoq.quant.codes import Codes, Encoder
 from autoq.quant.kernels.base import ACTIVATIONS, Tail
 from autoq.quant.layers.base import is_capturing
-from autoq.quant.layers.products import Int8Product, PackedFloatProduct
+from autoq.quant.layers.int8 import Int8Product
+from autoq.quant.layers.products import PackedFloatProduct
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -144,9 +145,13 @@ def _is_batch(x: Tensor, layer: Any) -> bool:
 
 
 def _fused(
-    layer: Int8Product, x: Any, norm: nn.Module | None, added: tuple[Any, ...], activation: str | None,
+    layer: Int8Product,
+    x: Any,
+    norm: nn.Module | None,
+    added: tuple[Any, ...],
+    activation: str | None,
     encoder: Encoder | None,
-) -> Any:  # fmt: skip
+) -> Any:
     """The whole step in the layer's kernel, or None if this call does not fit it."""
     g = layer.geometry
     if not isinstance(x, Codes):

@@ -109,9 +109,13 @@ def _pack(result: Result, bench: Bench, data: Path, target: Path) -> str | None:
     # MLflow asks for an input example, which would put the user's data into the model.
     with warnings.catch_warnings(action="ignore"):
         mlflow.pyfunc.save_model(
-            str(target), loader_module="autoq.quant.serving", data_path=str(data), signature=signature,
-            code_paths=[str(Path(autoq.__file__).parent)], pip_requirements=requirements,
-        )  # fmt: skip
+            str(target),
+            loader_module="autoq.quant.serving",
+            data_path=str(data),
+            signature=signature,
+            code_paths=[str(Path(autoq.__file__).parent)],
+            pip_requirements=requirements,
+        )
     return None
 
 

@@ -37,12 +37,15 @@ def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget)
     def add(rows: pd.DataFrame, label: str, colour: str, bars: bool = True, **style: Any) -> None:
         thin = {"thickness": 1, "width": 0, "color": colour, "visible": bars}
         figure.add_scatter(
-            x=rows[x].tolist(), y=rows["metric"].tolist(), name=label, hoverinfo="text",
+            x=rows[x].tolist(),
+            y=rows["metric"].tolist(),
+            name=label,
+            hoverinfo="text",
             hovertext=[_hover(row, budget) for row in rows.itertuples()],
             error_x={"array": (rows[x] * rows["latency_noise"] * (not by_size)).tolist(), **thin},
             error_y={"array": (rows["drop_error"] * unit).tolist(), **thin},
             **{"mode": "markers", "marker": {"color": colour, "size": 8}} | style,
-        )  # fmt: skip
+        )
 
     add(scored[~scored["on_front"]], "other trials", _GREY)
     add(scored[scored["on_front"]], "front", _BLUE, mode="lines+markers", line={"shape": "hv", "color": _BLUE})
@@ -78,13 +81,29 @@ def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
     values = table.to_numpy(float)
     floor = max(np.nanmax(values, initial=0) * 1e-6, 1e-30)
     heat = go.Heatmap(
-        z=np.log10(np.maximum(values, floor)), x=list(table.columns), y=[_escape(name or "(model)") for name in table.index],
-        customdata=np.dstack([values, saved.to_numpy(float)]), colorscale="YlOrRd", hoverongaps=False, xgap=1, ygap=1,
-        colorbar={"title": "distortion", "tickprefix": "1e", "dtick": 1, "lenmode": "pixels", "len": 240, "y": 1, "yanchor": "top"},
+        z=np.log10(np.maximum(values, floor)),
+        x=list(table.columns),
+        y=[_escape(name or "(model)") for name in table.index],
+        customdata=np.dstack([values, saved.to_numpy(float)]),
+        colorscale="YlOrRd",
+        hoverongaps=False,
+        xgap=1,
+        ygap=1,
+        colorbar={
+            "title": "distortion",
+            "tickprefix": "1e",
+            "dtick": 1,
+            "lenmode": "pixels",
+            "len": 240,
+            "y": 1,
+            "yanchor": "top",
+        },
         hovertemplate="%{y}<br>%{x}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms<extra></extra>",
-    )  # fmt: skip
+    )
     return go.Figure(heat).update_layout(
-        template="plotly_white", title="Distortion at the output from quantizing one layer", height=420 + 18 * len(table),
+        template="plotly_white",
+        title="Distortion at the output from quantizing one layer",
+        height=420 + 18 * len(table),
         xaxis={"tickangle": -60, "tickfont": {"size": 10}, "dtick": 1, "showgrid": False},
         yaxis={"type": "category", "autorange": "reversed", "dtick": 1, "tickfont": {"size": 10}, "showgrid": False},
-    )  # fmt: skip
+    )

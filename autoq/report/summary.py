@@ -43,12 +43,21 @@ def _layer_table(bench: Bench, plan: Plan) -> pd.DataFrame:
         # A tied weight counts once, and as float if any layer keeps it so.
         own = [p for p in layer.module.parameters() if id(p) not in seen]
         seen.update(map(id, own))
-        share, shape = bench.shares[name], "x".join(map(str, layer.shape))
-        rows.append({
-            "layer": name, "type": layer.type, "shape": shape, "mode": plan[name].mode, "choice": str(plan[name]),
-            "kernel": plan.kernels.get(name, ""), "time_share": share.time, "multiplications": share.work,
-            "float_mb": sum(p.nbytes for p in own) / 1e6, "reason": plan.reasons.get(name, ""),
-        })  # fmt: skip
+        share, shape = bench.profiler.shares[name], "x".join(map(str, layer.shape))
+        rows.append(
+            {
+                "layer": name,
+                "type": layer.type,
+                "shape": shape,
+                "mode": plan[name].mode,
+                "choice": str(plan[name]),
+                "kernel": plan.kernels.get(name, ""),
+                "time_share": share.time,
+                "multiplications": share.work,
+                "float_mb": sum(p.nbytes for p in own) / 1e6,
+                "reason": plan.reasons.get(name, ""),
+            }
+        )
     order = {name: place for place, name in enumerate(plan)}
     return pd.DataFrame(sorted(rows, key=lambda row: order[str(row["layer"])]))
 
@@ -179,7 +188,17 @@ def summarize(
         for key in ("verdict", "trial", "runtime", "speedup", "speedup_over_best_float", "drop", "drop_bound")
     }
     return Result(
-        outcome.model, plan, **headline, trials=trials, front=front, profile=profile.assign(choice=profile["choice"].map(str)),
-        layers=layers, notes=notes, _budget=budget, _facts=facts, _plans={t.number: t.plan for t in standings.trials},
-        _sentences=sentences, _deliver=deliver,
-    )  # fmt: skip
+        outcome.model,
+        plan,
+        **headline,
+        trials=trials,
+        front=front,
+        profile=profile.assign(choice=profile["choice"].map(str)),
+        layers=layers,
+        notes=notes,
+        _budget=budget,
+        _facts=facts,
+        _plans={t.number: t.plan for t in standings.trials},
+        _sentences=sentences,
+        _deliver=deliver,
+    )

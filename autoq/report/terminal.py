@@ -41,9 +41,13 @@ class Terminal(Listener):
         )
         # Redrawn only between measurements: a refresh thread would disturb them.
         self.bar = Progress(
-            *columns, console=self.console, transient=True, auto_refresh=False, redirect_stdout=False,
+            *columns,
+            console=self.console,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
             disable=not self.console.is_terminal,
-        )  # fmt: skip
+        )
         self.task = self.bar.add_task("", total=None, left="")
 
     def phase(self, text: str) -> None:
@@ -84,9 +88,16 @@ def print_result(result: Result) -> None:
     shown = result.trials[result.trials["on_front"] | result.trials["delivered"]]
     for row in shown.sort_values("size_mb" if result._facts["objective"] == "size" else "latency_ms").itertuples():
         table.add_row(
-            str(row.trial), row.runtime, f"{row.latency_ms:.3g}", f"{row.speedup:.2f}×", f"{row.metric:.4g}",
-            result._budget.show(row.drop), f"{row.distortion:.2g}", f"{row.size_mb:.3g}", "delivered" * row.delivered,
-        )  # fmt: skip
+            str(row.trial),
+            row.runtime,
+            f"{row.latency_ms:.3g}",
+            f"{row.speedup:.2f}×",
+            f"{row.metric:.4g}",
+            result._budget.show(row.drop),
+            f"{row.distortion:.2g}",
+            f"{row.size_mb:.3g}",
+            "delivered" * row.delivered,
+        )
     out = console()
     out.print(table)
     verdict, *details = result._sentences

@@ -22,6 +22,7 @@ import mlflow
 from mlflow.entities import Metric, Param, RunTag
 
 from autoq.errors import InputError, one_line
+from autoq.passwords import masked
 from autoq.quant import machine
 from autoq.report.files import write_json, write_report
 from autoq.report.packaging import log_model
@@ -30,7 +31,6 @@ from autoq.report.text import markdown
 from autoq.search.bench import Bench
 from autoq.search.listener import Listener
 from autoq.search.trial import Trial
-from autoq.secrets import masked
 
 _PARENT, _TRIAL = "mlflow.parentRunId", "autoq.trial"
 _TRIAL_METRICS = (
@@ -160,10 +160,15 @@ class Tracker(Listener):
         study.set(key, self.run_id)
         budget = settings.budget
         params = {
-            "metric": self.bench.scoring.name, "budget": budget.limit, "confidence": budget.confidence,
-            "budget_kind": "relative" if budget.absolute is None else "absolute", "strategy": settings.strategy_name,
-            "runtime": " ".join(settings.runtimes), "objective": settings.objective, "seed": settings.seed,
-        }  # fmt: skip
+            "metric": self.bench.scoring.name,
+            "budget": budget.limit,
+            "confidence": budget.confidence,
+            "budget_kind": "relative" if budget.absolute is None else "absolute",
+            "strategy": settings.strategy_name,
+            "runtime": " ".join(settings.runtimes),
+            "objective": settings.objective,
+            "seed": settings.seed,
+        }
         self._client.log_batch(self.run_id, params=[Param(key, str(value)) for key, value in params.items()])
         rules = [{"layers": rule.globs, "type": rule.types, **rule.values} for rule in settings.rules]
         self._client.log_dict(self.run_id, dict(self.config or params | {"space": rules}), "config.yaml")

@@ -60,9 +60,15 @@ def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, S
         logging.disable(logging.WARNING)
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             program = torch.onnx.export(
-                flat, inputs, dynamic_shapes=shapes, input_names=flat.names, output_names=names, opset_version=OPSET,
-                dynamo=True, verbose=False,
-            )  # fmt: skip
+                flat,
+                inputs,
+                dynamic_shapes=shapes,
+                input_names=flat.names,
+                output_names=names,
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
     except Exception as error:
         cause = one_line(error.__cause__ or error)
         raise InputError(f"the model cannot be exported to ONNX ({cause}); use runtime: torch") from error

@@ -19,7 +19,7 @@ from autoq.quant.batches import named_tensors
 from autoq.quant.builder import Builder, Record
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, Plan
 from autoq.quant.layers.base import Layer
-from autoq.quant.layers.products import Int8Product
+from autoq.quant.layers.int8 import Int8Product
 from autoq.quant.observers import fit_range
 from autoq.quant.onnx_model import SESSIONS, OnnxModel, Signature, saturates
 from autoq.quant.survey import Rewrites, first_input, relative_error

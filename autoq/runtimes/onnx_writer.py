@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from autoq.quant.choice import input_top
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.embedding import QuantEmbedding
-from autoq.quant.layers.products import Bf16Product, Int8Product, WeightOnlyProduct
+from autoq.quant.layers.int8 import Int8Product
+from autoq.quant.layers.products import Bf16Product, WeightOnlyProduct
 from autoq.runtimes.onnx_graph import Site
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -94,7 +95,7 @@ class Writer:
         return self.constant(_array(weight), key=(weight.data_ptr(), weight.shape, weight.stride()))
 
     def _int8_weight(self, codes: np.ndarray, scale: np.ndarray, axis: int, built: nn.Module, key: Hashable) -> str:
-        # ONNX Runtime's uint8 × uint8 kernels never saturate.
+        # ONNX Runtime's uint8 by uint8 kernels never saturate.
         unsigned = self.unsigned_full_range and isinstance(built, Int8Product) and not built.choice.reduce_range
         dtype, zero = (np.uint8, 128) if unsigned else (np.int8, 0)
         stored = self.constant(codes.view(np.uint8) ^ 128 if unsigned else codes, dtype, key)
@@ -205,6 +206,14 @@ class Writer:
             floats = built.float_weight() if isinstance(built, Bf16Product) else source.weight
             weight = self.constant(_array(floats) * gain.reshape(column), key=key)
         self.op(
-            "Conv", x, weight, stored_bias or self.constant(bias), output=site.output, kernel_shape=g.size,
-            strides=g.stride, dilations=g.dilation, pads=pads, group=g.groups,
-        )  # fmt: skip
+            "Conv",
+            x,
+            weight,
+            stored_bias or self.constant(bias),
+            output=site.output,
+            kernel_shape=g.size,
+            strides=g.stride,
+            dilations=g.dilation,
+            pads=pads,
+            group=g.groups,
+        )

@@ -52,7 +52,7 @@ class Flat(nn.Module):
         return output if isinstance(output, Tensor) else tuple(named_tensors(output).values())
 
     def example(self, batches: Sequence[Any]) -> tuple[tuple[Tensor, ...], Any]:
-        """Inputs to export with, and their `dynamic_shapes`. Batch and sequence axes are free where the model allows."""
+        """Inputs to export with, and their `dynamic_shapes`. Axes are free where the model allows."""
         seen = [self.tensors(batch) for batch in batches]
         inputs = seen[0]
         if all(tensor.dim() and len(tensor) == 1 for tensor in inputs):  # an axis of size 1 would be frozen

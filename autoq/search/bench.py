@@ -22,29 +22,13 @@ from autoq.quant.builder import Builder, plan_of, size_of
 from autoq.quant.choice import SKIP, Plan
 from autoq.quant.discovery import state_of
 from autoq.runtimes import runtime_class
-from autoq.search.layer_times import Share, Times, shares, time_layers
 from autoq.search.listener import Listener
-from autoq.search.sensitivity import Harm, measure_harm
+from autoq.search.profiler import Profiler
 from autoq.search.settings import Settings
-from autoq.search.space import Space, cost_class
+from autoq.search.space import Space
 from autoq.search.standings import Standings
 from autoq.search.study import Study
 from autoq.search.trial import Trial
-
-_PROFILE_COLUMNS = [
-    "runtime",
-    "layer",
-    "type",
-    "choice",
-    "kernel",
-    "distortion",
-    "measured",
-    "latency_ms",
-    "saved_ms",
-    "size_mb",
-    "cost",
-]
-_SIZE_WORTH = 0.03  # saving all of a model's bytes is worth this share of its time: enough to break ties
 
 
 class Bench:
@@ -62,8 +46,6 @@ class Bench:
         self.spaces = self._spaces()
         if not self.builder.layers:
             raise InputError(f"model: {type(model).__name__} has no layers with weights to quantize")
-        self._profiles: dict[str, pd.DataFrame] = {}
-        self._times: dict[str, Times] = {}
 
     def _spaces(self) -> dict[str, Space]:
         return {name: Space.of(r, self.settings.rules, self.settings.objective) for name, r in self.runtimes.items()}
@@ -93,7 +75,7 @@ class Bench:
             "latency setting": [[list(t.shape) for t in tensors_in(self.example)], threads],
             "runtime": s.runtimes,
             "objective": s.objective,
-            "strategy": [s.strategy_name, s.seed],
+            "strategy": s.strategy_name,
         }
 
     @cached_property
@@ -124,6 +106,17 @@ class Bench:
                 self.listener.note(f"{name} is left out: {error}")
                 del self.runtimes[name]
         self.spaces = self._spaces()
+        batches, _ = self.splits.calibration.sample(self.splits.calibration.rows)
+        self.profiler = Profiler(
+            self.runtimes,
+            self.spaces,
+            self.example,
+            batches,
+            self.validation.distortion,
+            self.settings.objective,
+            self._once,
+            self.listener,
+        )
 
     def _once(self, key: str, measure: Callable[[], Any]) -> Any:
         """Measured alone on the host, by the first worker to need it."""
@@ -133,75 +126,17 @@ class Bench:
                     self.study.set(key, measure())
         return self.study.get(key)
 
-    def times(self, runtime: str) -> Times:
-        if runtime not in self._times:
-            self.listener.phase(f"Timing each layer on {runtime}")
-            self._times[runtime] = self._once(
-                f"times {runtime}", lambda: time_layers(self.runtimes[runtime], self.spaces[runtime], self.example)
-            )
-        return self._times[runtime]
-
-    @cached_property
-    def shares(self) -> dict[str, Share]:
-        found = self._once("shares", lambda: {n: asdict(s) for n, s in shares(self.builder, self.example).items()})
-        return {name: Share(**values) for name, values in found.items()}
-
-    @cached_property
-    def _harm(self) -> Harm:
-        def measure() -> Any:
-            self.listener.phase("Profiling each layer's choices")
-            every = {
-                n: list(dict.fromkeys(c for s in self.spaces.values() for c in s.choices[n]))
-                for n in self.builder.layers
-            }
-            batches, _ = self.splits.calibration.sample(self.splits.calibration.rows)
-            return measure_harm(self.builder, every, batches, self.validation.distortion)
-
-        harm, failure = self._once("harm", measure)
-        if failure:
-            self.listener.note(
-                f"The profile ranks choices by each layer's own error: there are no gradients ({failure})."
-            )
-        return harm
-
     def profile(self, runtime: str) -> pd.DataFrame:
-        if runtime not in self._profiles:
-            rows, times = [], self.times(runtime)
-            for name, choices in self.spaces[runtime].choices.items():
-                float_ms = times[name].get("skip", (0.0, ""))[0]
-                for choice in choices:
-                    distortion, measured, size = self._harm[name][str(choice)]
-                    ms, kernel = times[name].get(cost_class(choice), (0.0, ""))
-                    worth = _SIZE_WORTH * self.baseline["best_ms"] * size / 1e6 / self.baseline["size_mb"]
-                    cost = size / 1e6 if self.settings.objective == "size" else ms + worth
-                    kind = self.builder.layers[name].type
-                    rows.append(
-                        (runtime, name, kind, choice, kernel, distortion, measured, ms, float_ms - ms, size / 1e6, cost)
-                    )
-            self._profiles[runtime] = pd.DataFrame(rows, columns=_PROFILE_COLUMNS)
-        return self._profiles[runtime]
-
-    def complete(self, runtime: str, plan: Plan) -> Plan:
-        """Adds the kernel that timed fastest for each layer, and the reason for each layer in float."""
-        times, kernels, reasons = self.times(runtime), {}, {}
-        for name, choice in plan.items():
-            if timed := times[name].get(cost_class(choice)):
-                kernels[name] = timed[1]
-            if choice == SKIP:
-                reasons[name] = self.spaces[runtime].reasons.get(name) or self._why_float(times[name])
-        return replace(plan, kernels=kernels, reasons=reasons)
-
-    def _why_float(self, times: dict[str, tuple[float, str]]) -> str:
-        slower = len(times) > 1 and min(times, key=times.__getitem__) == "skip"
-        if slower and self.settings.objective == "latency":
-            return "it is faster in float"
-        return "the search kept it in float, for accuracy"
+        return self.profiler.table(runtime, self.baseline["best_ms"] / self.baseline["size_mb"])
 
     def float_plan(self) -> Plan:
         return Plan(dict.fromkeys(self.builder.layers, SKIP))
 
     def _best_floats(self) -> dict[str, nn.Module]:
-        return {name: runtime.build(self.complete(name, self.float_plan())) for name, runtime in self.runtimes.items()}
+        return {
+            name: runtime.build(self.profiler.complete(name, self.float_plan()))
+            for name, runtime in self.runtimes.items()
+        }
 
     def _race(self, models: Sequence[nn.Module], seconds: float, rounds: tuple[int, int]) -> tuple[float, list[Timing]]:
         """The eager float model's milliseconds, and every model's timing against it."""
@@ -214,7 +149,7 @@ class Bench:
     def baseline(self) -> dict[str, Any]:
         """Every latency in the study is a measured ratio times `eager_ms`."""
         for name in self.runtimes:
-            self.times(name)
+            self.profiler.times(name)
 
         def measure() -> dict[str, Any]:
             floats = self._best_floats()
@@ -235,9 +170,13 @@ class Bench:
     def timed(self, trial: Trial, timing: Timing) -> Trial:
         ms = self.baseline["eager_ms"]
         return replace(
-            trial, latency_ms=ms * timing.median, latency_p90_ms=ms * timing.p90, latency_spread=timing.spread,
-            latency_noise=timing.noise, speedup=1 / timing.median,
-        )  # fmt: skip
+            trial,
+            latency_ms=ms * timing.median,
+            latency_p90_ms=ms * timing.p90,
+            latency_spread=timing.spread,
+            latency_noise=timing.noise,
+            speedup=1 / timing.median,
+        )
 
     def measure(self, trial: Trial) -> Trial:
         """Fills in a trial's figures. If anything goes wrong, that is the trial's result."""
@@ -251,10 +190,14 @@ class Bench:
             trial = replace(trial, plan=plan_of(model), size_mb=runtime.size(model) / 1e6)
             score = self.validation.score(model, stop_early=True)
             trial = replace(
-                trial, status="stopped" if score.stopped else "complete", metric=score.metric, drop=score.drop,
-                drop_error=score.paired.error() if score.paired else 0.0, distortion=score.distortion,
+                trial,
+                status="stopped" if score.stopped else "complete",
+                metric=score.metric,
+                drop=score.drop,
+                drop_error=score.paired.error() if score.paired else 0.0,
+                distortion=score.distortion,
                 rows=score.paired.size if score.paired else 0,
-            )  # fmt: skip
+            )
             with self.turns.alone():
                 trial = self.timed(trial, self._race([model], 0.5, (3, 3) if score.stopped else (5, 15))[1][1])
         except Exception as error:
@@ -264,7 +207,7 @@ class Bench:
     def retime(self, trials: Sequence[Trial], seconds: float) -> tuple[list[Trial], float]:
         """Times trials side by side, with the best float. Returns them, and the best float's milliseconds."""
         best = self.baseline["best"]
-        models = [self.runtimes[best].build(self.complete(best, self.float_plan()))]
+        models = [self.runtimes[best].build(self.profiler.complete(best, self.float_plan()))]
         models += [self.runtimes[trial.runtime].build(trial.plan) for trial in trials]
         with self.turns.alone():
             _, (_, floats, *timings) = self._race(models, seconds, (5, 41))

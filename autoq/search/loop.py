@@ -41,7 +41,7 @@ class Loop:
 
     def run(self) -> None:
         """The float model and the uniform recipes, then the strategy on each runtime that might still win."""
-        limits = [self.most, self.settings.timeout, self.settings.patience]
+        limits = [self.most, self.settings.timeout, self.settings.patience, self.settings.seed]
         if (ended := self.study.get("ended")) and ended["limits"] == limits:
             self.ending = ended["because"]
             return
@@ -109,7 +109,9 @@ class Loop:
         self, runtime: str, search: Search, origin: str, proposal: Mapping[str, Choice] | Choice, most: int
     ) -> bool:
         plan = search.plan(proposal)
-        return not is_float(plan) and self._measure(Trial(0, runtime, origin, self.bench.complete(runtime, plan)), most)
+        return not is_float(plan) and self._measure(
+            Trial(0, runtime, origin, self.bench.profiler.complete(runtime, plan)), most
+        )
 
     def _measure(self, draft: Trial, most: int) -> bool:
         """False if the plan is, or was, another trial's."""

@@ -20,9 +20,9 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autoq.errors import InputError, one_line
+from autoq.passwords import masked
 from autoq.quant import machine
 from autoq.search.trial import Trial, from_json, to_json
-from autoq.secrets import masked
 
 FORMAT_VERSION = 1
 _LEASE = 900  # seconds after which another host's unfinished trial counts as abandoned
@@ -101,6 +101,10 @@ class Study:
         if self.get("facts") is None:
             for key, value in ("format_version", FORMAT_VERSION), ("cpu", machine.cpu()), ("facts", facts):
                 self.set(key, value)
+        for stored in self._stored():
+            unfinished = stored.state == TrialState.RUNNING and "trial" not in stored.user_attrs
+            if unfinished and stored.user_attrs["owner"]["host"] == socket.gethostname() and not _is_held(stored):
+                self.release(stored.number)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._storage.get_study_user_attrs(self._id).get(key, default)

@@ -152,7 +152,7 @@ def judge(bench: Bench, deadline: float) -> Outcome:
         try:
             trial, model = _shipped(bench, trial)
             looks.append(_look(bench, trial, model))
-        except (RuntimeError, FloatingPointError) as error:
+        except Exception as error:
             bench.listener.note(f"Trial {trial.number} failed on the holdout ({one_line(error)}).")
             continue
         took, verdict = time.monotonic() - start, looks[-1].verdict
@@ -184,7 +184,7 @@ def check_reload(bench: Bench, model: nn.Module) -> None:
     for batch in bench.example, bench.splits.first:
         outputs = []
         for candidate in model, loaded:
-            torch.default_generator.manual_seed(bench.settings.seed)  # some models sample even in eval mode
+            torch.default_generator.manual_seed(0)  # some models sample even in eval mode
             outputs.append(list(tensors_in(bench.settings.caller(candidate, batch))))
         for a, b in zip(*outputs, strict=True):
             if a.shape != b.shape or not a.nan_to_num(math.pi).equal(b.nan_to_num(math.pi)):

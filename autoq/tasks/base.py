@@ -53,7 +53,7 @@ class Task(ABC):
         if isinstance(given, Rows):
             if not given.rows[0] < given.rows[1] <= len(rows):
                 raise InputError(
-                    f"data.{split}.rows: {list(given.rows)} is no range within the {len(rows)} rows of {self.path(split)}"
+                    f"data.{split}.rows: {list(given.rows)} is outside the {len(rows)} rows of {self.path(split)}"
                 )
             rows = rows[slice(*given.rows)]
         count = min(len(rows), self.data.limit.get(split, len(rows)))  # type: ignore[call-overload]

@@ -134,14 +134,23 @@ def tuner_for(config: Config, progress: bool = False) -> Tuner:
     if metric is not None:
         scoring_for(metric)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.search.seed)  # a factory that draws numbers must repeat itself
+        torch.default_generator.manual_seed(0)  # a factory that draws numbers must repeat itself
         loaded = (_from_task if config.data.task else _from_factory)(config, metric)
     tuner = Tuner(
-        loaded.model, **loaded.splits, metric=loaded.metric, budget=budget, space=rules,
-        latency=Latency(loaded.example, config.latency.threads), runtime=config.runtime, objective=config.objective,
-        compile=config.compile, **config.search.model_dump() | {"storage": config.storage},
-        tracking_uri=config.tracking.uri, experiment=config.tracking.experiment, progress=progress,
-    )  # fmt: skip
+        loaded.model,
+        **loaded.splits,
+        metric=loaded.metric,
+        budget=budget,
+        space=rules,
+        latency=Latency(loaded.example, config.latency.threads),
+        runtime=config.runtime,
+        objective=config.objective,
+        compile=config.compile,
+        **config.search.model_dump() | {"storage": config.storage},
+        tracking_uri=config.tracking.uri,
+        experiment=config.tracking.experiment,
+        progress=progress,
+    )
     tuner._config = config.shareable()
     if config.model.factory:
         tuner._source = {key: tuner._config["model"][key] for key in ("factory", "args")}

@@ -24,7 +24,11 @@ class CausalLanguageModelling(TokenTask):
         path = self.path(split)
         if path not in self._tokens:
             column = self.data.text if isinstance(self.data.text, str) else self.data.text[0]
-            text = "\n\n".join(read_table(path, [column])[column]) if is_table(path) else read_text(path)
+            text = (
+                "\n\n".join(read_table(path, [column], allow_blanks=True)[column])
+                if is_table(path)
+                else read_text(path)
+            )
             self._tokens[path] = torch.tensor(
                 self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
             )

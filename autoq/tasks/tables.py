@@ -118,7 +118,7 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in _READERS.keys() - {".txt"}
 
 
-def read_table(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
+def read_table(path: Path, wanted: Sequence[str], allow_blanks: bool = False) -> pd.DataFrame:
     """The `wanted` columns as text, indexed by row. Only wholly empty rows are passed over."""
     if path.suffix.lower() not in _READERS:
         raise InputError(f"{path}: expected a .csv, .tsv, .jsonl or .parquet file")
@@ -136,8 +136,8 @@ def read_table(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
                 else _missing(path, [name], table.columns)
             )
         column = table.iloc[:, places[0]]
-        columns[name] = column.map(str)
-        empty = column.isna() | (columns[name].str.strip() == "")
-        if empty.any():
+        columns[name] = column.where(column.notna(), "").map(str)
+        empty = columns[name].str.strip() == ""
+        if empty.any() and not allow_blanks:
             raise InputError(f'{path}, row {empty.idxmax()}: "{name}" is empty')
     return pd.DataFrame(columns)

@@ -67,3 +67,10 @@ def test_many_distinct_rows_give_the_normal_bound():
     errors = np.random.default_rng(0).normal(0, 1, 10_000)
     before, after = (np.column_stack([5 + e, np.ones(10_000)]) for e in (0 * errors, errors))
     assert Paired(METRICS["mse"], POINT, before, after).upper(0.05) == pytest.approx(errors.mean() + 0.01645, abs=0.002)
+
+
+def test_a_short_simulation_of_the_verdict():
+    from experiments.search import guarantee
+
+    assert guarantee.wrongly_certified(200, 1800, 0.003, 3) <= 0.05 < guarantee.wrongly_chosen_on_validation(200, 0.003)
+    assert guarantee.harmless_certified(200) >= 0.9

@@ -1,7 +1,8 @@
-"""Models of the kinds that break quantizers. Each case gives a model, a maker of batches, and layers that must be int8."""
+"""Models of the kinds that break quantizers. A case is a model, a maker of batches, and layers that must be int8."""
 
 from dataclasses import dataclass
 
+import small
 import torch
 import transformers as hf
 from torch import nn
@@ -10,7 +11,6 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from transformers.pytorch_utils import Conv1D
 
 import autoq
-import small
 
 CASES = {}
 

@@ -1,10 +1,10 @@
 import pytest
+import small
 import torch
 from torch import nn
 
 import autoq
-import small
-from autoq.quant.layers.products import Int8Product
+from autoq.quant.layers.int8 import Int8Product
 from autoq.quant.survey import relative_error
 
 STATIC = autoq.Choice("static", "minmax")
@@ -98,7 +98,7 @@ def test_what_a_graph_would_get_wrong_is_not_captured(cls):
 
 
 def test_a_fusion_that_changes_the_output_is_undone(monkeypatch):
-    monkeypatch.setattr("autoq.quant.layers.products.fold", lambda norm, bias: (torch.ones_like(bias) * 9, bias))
+    monkeypatch.setattr("autoq.quant.layers.int8.fold", lambda norm, bias: (torch.ones_like(bias) * 9, bias))
     model, batches = small.resnet(), small.pictures()["calibration"]
     with pytest.warns(UserWarning, match="runs unfused"):
         quantized = autoq.quantize(model, STATIC, batches)

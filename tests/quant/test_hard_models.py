@@ -2,15 +2,15 @@ import copy
 import pickle
 
 import pytest
+import small
 import torch
+from quant.hard_models import CASES, Around
 from torch import nn
 
 import autoq
-import small
 from autoq.quant.batches import Caller, tensors_in
 from autoq.quant.layers.base import QuantLayer
 from autoq.quant.survey import relative_error
-from quant.hard_models import CASES, Around
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 run = torch.no_grad()(Caller().__call__)
@@ -67,7 +67,7 @@ for name, case in CASES.items():
 
 @pytest.mark.parametrize("name", ["bert", "residual_network", "encoder_with_padding", "gru_with_a_state"])
 def test_copies_give_identical_outputs(name):
-    model, quantized, batch, _ = built(name, "static")
+    _, quantized, batch, _ = built(name, "static")
     last = batch(3)
     expected = run(quantized, last)
     other = autoq.quantize(CASES[name]()[0], autoq.plan_of(quantized), [batch(2)])

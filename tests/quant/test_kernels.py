@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
+import small
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import autoq
-import small
 from autoq.quant import native
 from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
@@ -38,10 +38,18 @@ def draw_codes(shape, low, high, extreme, dtype):
 def test_sums_are_exact(kernel, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
     inputs, outputs = data.draw(st.integers(1, 40)), data.draw(st.integers(1, 40))
-    layer = data.draw(st.sampled_from([
-        nn.Linear(inputs * 9, outputs), nn.Conv2d(inputs, outputs, 3, 2, 1), nn.Conv1d(inputs, outputs, 3, padding=2, dilation=2),
-        nn.Conv2d(2 * inputs, 2 * outputs, 1, groups=2), nn.Conv2d(inputs, inputs, 3, padding=1, groups=inputs), nn.Conv3d(inputs, outputs, 2),
-    ]))  # fmt: skip
+    layer = data.draw(
+        st.sampled_from(
+            [
+                nn.Linear(inputs * 9, outputs),
+                nn.Conv2d(inputs, outputs, 3, 2, 1),
+                nn.Conv1d(inputs, outputs, 3, padding=2, dilation=2),
+                nn.Conv2d(2 * inputs, 2 * outputs, 1, groups=2),
+                nn.Conv2d(inputs, inputs, 3, padding=1, groups=inputs),
+                nn.Conv3d(inputs, outputs, 2),
+            ]
+        )
+    )
     geometry = Geometry.of(layer)
     if not kernel.supports(geometry):
         geometry = Geometry(inputs + 1, outputs + 1)

@@ -1,13 +1,13 @@
 import pytest
+import small
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import autoq
-import small
-from autoq.quant.builder import Builder
 from autoq.quant.batches import Caller, tensors_in
+from autoq.quant.builder import Builder
 from autoq.quant.survey import relative_error
 
 choices = st.builds(
@@ -153,7 +153,7 @@ def test_calibration_memory_is_flat():
 def test_bad_plans_are_refused():
     with pytest.raises(autoq.InputError, match="needs calibration"):
         autoq.quantize(small.mlp(), autoq.Choice("static"))
-    with pytest.raises(autoq.InputError, match='"5.frist" is not a layer.*nearest: "5.first"'):
+    with pytest.raises(autoq.InputError, match=r'"5.frist" is not a layer.*nearest: "5.first"'):
         autoq.quantize(small.resnet(), {"5.frist": autoq.Choice("dynamic")})
     with pytest.raises(autoq.InputError, match="reduce_range"):
         autoq.Choice(reduce_range="yes")

@@ -3,12 +3,12 @@ import pathlib
 from pathlib import Path
 
 import pytest
+import small
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import autoq
-import small
 
 X = torch.linspace(-1, 1, 48).reshape(3, 16)
 
@@ -41,7 +41,7 @@ def test_another_architecture_is_refused(saved, other, message):
 
 def test_another_number_of_heads_is_refused():
     autoq.save(autoq.quantize(small.bert(), autoq.Choice("dynamic")), "saved")
-    with pytest.raises(autoq.InputError, match="wrong architecture.*head"):
+    with pytest.raises(autoq.InputError, match=r"wrong architecture.*head"):
         autoq.load("saved", small.bert(num_attention_heads=2))
 
 
@@ -117,7 +117,8 @@ def test_serving_imports_only_quant(saved):
 import sys, torch, autoq
 from torch.nn import Linear, ReLU, Sequential
 autoq.load("saved", Sequential(Linear(16, 64), ReLU(), Linear(64, 64), ReLU(), Linear(64, 4)))(torch.ones(1, 16))
-print(*sorted({".".join(name.split(".")[:2]) for name in sys.modules if name.split(".")[0] in ("autoq", "mlflow", "optuna", "pandas")}))
+names = [name.split(".")[:2] for name in sys.modules]
+print(*sorted({".".join(name) for name in names if name[0] in ("autoq", "mlflow", "optuna", "pandas")}))
 """
     assert small.python(code).split() == ["autoq", "autoq.errors", "autoq.quant"]
 

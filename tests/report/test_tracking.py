@@ -6,12 +6,11 @@ import mlflow
 import pandas as pd
 import pytest
 import requests
+import servers
+import small
 import torch
 from torch import nn
 
-import autoq
-import servers
-import small
 from autoq.report.files import write_report
 from autoq.search.bench import Bench
 

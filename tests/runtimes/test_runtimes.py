@@ -4,16 +4,16 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import small
 import torch
+from quant.hard_models import CASES
 
 import autoq
-import small
 from autoq import runtimes
 from autoq.quant.batches import Caller, named_tensors
 from autoq.quant.builder import Builder
 from autoq.quant.onnx_model import import_openvino
 from autoq.quant.survey import relative_error
-from quant.hard_models import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ONNX = ["onnxruntime", "openvino"]

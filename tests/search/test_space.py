@@ -1,8 +1,8 @@
 import pytest
+import small
 from torch import nn
 
 import autoq
-import small
 from autoq.quant.batches import Caller
 from autoq.quant.builder import Builder
 from autoq.runtimes.eager import Torch

@@ -3,11 +3,11 @@
 from importlib.metadata import entry_points
 
 import pytest
+import small
 import torch
 from scipy.stats import spearmanr
 
 import autoq
-import small
 from autoq.quant.survey import relative_error
 
 NAMES = sorted(entry_points(group="autoq.strategies").names)

@@ -7,17 +7,18 @@ import socket
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 import optuna
 import pytest
+import small
 from mlflow import MlflowClient
 
 import autoq
-import small
+from autoq.passwords import masked
 from autoq.search.bench import Bench
 from autoq.search.study import open_storage
-from autoq.secrets import masked
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PASSWORD = "s3cret-pass"
@@ -192,16 +193,12 @@ def test_workers_share_a_study_and_time_alone(kind, request):
     assert len({trial.user_attrs["key"] for trial in trials}) == len(trials) == 40
     assert {trial.user_attrs["owner"]["pid"] for trial in trials} == {worker.pid for worker in workers}
     calls = [line.split() for line in Path("calls.log").read_text().splitlines()]
-    timed_runs = sum(call[1] == "True" and call != before for before, call in zip(calls, calls[1:], strict=False))
+    timed_runs = sum(call[1] == "True" and call != before for before, call in pairwise(calls))
     assert timed_runs <= 40  # a timing that another worker's call cut into would count twice
     with start("tune", config) as process:
         printed += process.stdout.read()
     assert process.returncode == 0 and "Certified" in printed
-    written = b"".join(
-        path.read_bytes()
-        for path in Path().rglob("*")
-        if path.is_file() and path.name != "config.yaml" or "artifacts" in path.parts[:-1] and path.is_file()
-    )
+    written = b"".join(p.read_bytes() for p in Path().rglob("*") if p.is_file() and p != Path("config.yaml"))
     assert PASSWORD not in printed and PASSWORD.encode() not in written
 
 

@@ -64,7 +64,7 @@ def test_a_bad_file_is_named_with_its_row(name, content, message):
 def test_labels_are_ids_or_names():
     assert read_labels(["1", "0.0", " positive", "Negative"], CLASSES, str) == [1, 0, 1, 0]
     assert read_labels(["tinca_tinca"], {0: "goldfish", 1: "tench, Tinca tinca"}, str) == [1]
-    with pytest.raises(autoq.InputError, match='row 1: the label "postive".*nearest: "POSITIVE"'):
+    with pytest.raises(autoq.InputError, match=r'row 1: the label "postive".*nearest: "POSITIVE"'):
         read_labels(["1", "postive"], CLASSES, "row {}".format)
     with pytest.raises(autoq.InputError, match="could be any of"):
         read_labels(["crane"], {0: "crane", 1: "crane"}, str)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import small
 import torch
 import transformers as hf
 from PIL import Image
 
 import autoq
-import small
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WORDS = [f"w{number}" for number in range(95)]

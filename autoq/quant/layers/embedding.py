@@ -49,9 +49,14 @@ class QuantEmbeddingBag(QuantEmbedding):
         if self.padding_idx is not None:
             index = index.masked_fill(input == self.padding_idx, 0)
         return F.embedding_bag(
-            index, table, offsets, mode=self.mode, per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset, padding_idx=None if self.padding_idx is None else 0,
-        )  # fmt: skip
+            index,
+            table,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=None if self.padding_idx is None else 0,
+        )
 
 
 class Embeddings(Family):

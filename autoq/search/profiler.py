@@ -1,0 +1,103 @@
+"""The per-layer profile: what each choice costs and harms, measured on demand and kept in the study."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from autoq.measure.distortion import Distortion
+from autoq.quant.builder import Builder
+from autoq.quant.choice import SKIP, Plan
+from autoq.runtimes.base import Runtime
+from autoq.search.layer_times import Share, Times, shares, time_layers
+from autoq.search.listener import Listener
+from autoq.search.sensitivity import Harm, measure_harm
+from autoq.search.space import Space, cost_class
+
+_SIZE_WORTH = 0.03  # saving all of a model's bytes is worth this share of its time: enough to break ties
+
+
+@dataclass
+class Profiler:
+    runtimes: Mapping[str, Runtime]
+    spaces: Mapping[str, Space]
+    example: Any
+    calibration: Iterable[Any]
+    distortion: Distortion
+    objective: str
+    once: Callable[[str, Callable[[], Any]], Any]  # measures under a key, unless the study has it
+    listener: Listener
+    _times: dict[str, Times] = field(default_factory=dict)
+    _tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+
+    @property
+    def _builder(self) -> Builder:
+        return next(iter(self.runtimes.values())).builder
+
+    def times(self, runtime: str) -> Times:
+        def measure() -> Times:
+            self.listener.phase(f"Timing each layer on {runtime}")
+            return time_layers(self.runtimes[runtime], self.spaces[runtime], self.example)
+
+        if runtime not in self._times:
+            self._times[runtime] = self.once(f"times {runtime}", measure)
+        return self._times[runtime]
+
+    @cached_property
+    def shares(self) -> dict[str, Share]:
+        found = self.once("shares", lambda: {n: asdict(s) for n, s in shares(self._builder, self.example).items()})
+        return {name: Share(**values) for name, values in found.items()}
+
+    @cached_property
+    def _harm(self) -> Harm:
+        def measure() -> tuple[Harm, str | None]:
+            self.listener.phase("Profiling each layer's choices")
+            spaces = [space.choices for space in self.spaces.values()]
+            every = {name: list(dict.fromkeys(c for space in spaces for c in space[name])) for name in spaces[0]}
+            return measure_harm(self._builder, every, self.calibration, self.distortion)
+
+        harm, failure = self.once("harm", measure)
+        if failure:
+            self.listener.note(f"With no gradients, the profile ranks choices by each layer's own error ({failure}).")
+        return harm
+
+    def table(self, runtime: str, ms_per_mb: float) -> pd.DataFrame:
+        """`ms_per_mb` is the float model's time over its size."""
+        if runtime not in self._tables:
+            rows, times = [], self.times(runtime)
+            for name, choices in self.spaces[runtime].choices.items():
+                float_ms, _ = times[name].get("skip", (0.0, ""))
+                for choice in choices:
+                    distortion, measured, size = self._harm[name][str(choice)]
+                    (ms, kernel), mb = times[name].get(cost_class(choice), (0.0, "")), size / 1e6
+                    what = {
+                        "runtime": runtime,
+                        "layer": name,
+                        "type": self._builder.layers[name].type,
+                        "choice": choice,
+                    }
+                    harm = {"kernel": kernel, "distortion": distortion, "measured": measured}
+                    cost = mb if self.objective == "size" else ms + _SIZE_WORTH * ms_per_mb * mb
+                    rows.append(
+                        what | harm | {"latency_ms": ms, "saved_ms": float_ms - ms, "size_mb": mb, "cost": cost}
+                    )
+            self._tables[runtime] = pd.DataFrame(rows)
+        return self._tables[runtime]
+
+    def complete(self, runtime: str, plan: Plan) -> Plan:
+        """Adds the kernel that timed fastest for each layer, and the reason for each layer in float."""
+        times, kernels, reasons = self.times(runtime), {}, {}
+        for name, choice in plan.items():
+            if timed := times[name].get(cost_class(choice)):
+                kernels[name] = timed[1]
+            if choice == SKIP:
+                reasons[name] = self.spaces[runtime].reasons.get(name) or self._why_float(times[name])
+        return replace(plan, kernels=kernels, reasons=reasons)
+
+    def _why_float(self, times: dict[str, tuple[float, str]]) -> str:
+        slower = len(times) > 1 and min(times, key=times.__getitem__) == "skip"
+        if slower and self.objective == "latency":
+            return "it is faster in float"
+        return "the search kept it so, for accuracy"
