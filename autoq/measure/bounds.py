@@ -37,7 +37,7 @@ class Paired:
             self._worst, self._best = self._rows[harm.argmax()], self._rows[harm.argmin()]
         if len(self._rows) > _GROUPS:
             groups = np.array_split(np.random.default_rng(0).permutation(both), _GROUPS)
-            self._rows, self._counts = np.stack([g.sum(0) for g in groups]), np.ones(_GROUPS)
+            self._rows, self._counts = np.stack([g.sum(0) for g in groups]), np.ones(_GROUPS, int)
 
     def _drop(self, sums: np.ndarray) -> np.ndarray:
         return drop_of(self.scoring, self.budget, *map(self.scoring.value, np.split(sums, 2, axis=-1)))

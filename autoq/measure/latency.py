@@ -80,7 +80,7 @@ def interleave(
     try:
         while len(found) < rounds[0] or (len(found) < rounds[1] and time.perf_counter() < end):
             found.append(np.empty(len(calls)))
-            for index in np.roll(np.arange(len(calls)), len(found)):
+            for index in np.roll(np.arange(len(calls)), len(found)).tolist():
                 if settle:
                     time.sleep(_SETTLE)
                 if repeats[index] > 1:

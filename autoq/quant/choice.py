@@ -48,14 +48,15 @@ class Choice:
         return {name: value for name in FIELDS if (value := getattr(self, name)) is not None}
 
     def __str__(self) -> str:
-        words = [self.mode or "default", self.observer]
-        words += [
+        words: list[Any] = [
+            self.mode or "default",
+            self.observer,
             self.per_token and "per-token",
             self.symmetric and "symmetric",
             self.per_channel is False and "per-tensor-weights",
             {True: "7-bit-inputs", "weights": "7-bit-weights"}.get(self.reduce_range or ""),
             self.smooth is not None and f"smooth-{self.smooth:g}",
-        ]  # type: ignore[list-item]
+        ]
         return " ".join(word for word in words if word)
 
 

@@ -96,7 +96,7 @@ class Program:
                 result = self._layer(step, *(values[name] for name in read))
             else:
                 read = step.reads
-                inputs, named = fx.node.map_aggregate((step.args, step.kwargs), fetch)  # type: ignore[misc]
+                inputs, named = fx.node.map_aggregate((step.args, step.kwargs), fetch)
                 if step.op == "output":
                     return _plain(inputs[0])
                 result = self._call(step, inputs, named)

@@ -29,7 +29,7 @@ def write_report(result: Result, folder: Path) -> None:
     for name in "trials", "front", "profile", "layers":
         write_csv(getattr(result, name), folder / f"{name}.csv")
     # Each page carries plotly.js, so that it renders with no network.
-    options = {"include_plotlyjs": True, "config": {"displaylogo": False}}
+    options = {"include_plotlyjs": True, "config": {"displaylogo": False, "showSendToCloud": False}}
     result.plot().write_html(folder / "front.html", **options)
     sensitivity_figure(result.profile[result.profile["runtime"] == _profiled(result)]).write_html(
         folder / "sensitivity.html", **options

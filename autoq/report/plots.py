@@ -9,6 +9,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from autoq.measure.budget import Budget
+from autoq.report.text import headline
 
 _BLUE, _GREY, _RED, _GREEN = "#2166ac", "#9aa3ad", "#c0392b", "#1b9e77"
 
@@ -63,21 +64,27 @@ def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget)
     figure.update_layout(
         template="plotly_white",
         title={
-            "text": f"{facts['verdict'].capitalize()}: {facts['speedup']:.2f}× eager float",
+            "text": headline(facts).capitalize(),
             "subtitle": {"text": detail},
         },
         xaxis={"title": "size (MB)" if by_size else "latency (ms)", "rangemode": "tozero"},
         yaxis_title=f"{name} on validation",
         legend={"orientation": "h", "y": -0.2},
+        hoverlabel={"bgcolor": "white"},
         margin={"t": 80, "r": 30},
     )
     return figure
 
 
 def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
+    """Smoothing strengths would triple the columns, so each cell shows the best of them."""
     rows = profile[profile["choice"] != "skip"]
-    table = rows.pivot(index="layer", columns="choice", values="distortion").reindex(rows["layer"].unique())
-    saved = rows.pivot(index="layer", columns="choice", values="saved_ms").reindex(table.index)
+    rows = rows.assign(kind=rows["choice"].str.replace(r" smooth-\S+", "", regex=True))
+    best = rows.sort_values("distortion").drop_duplicates(["layer", "kind"])
+    table, saved, choice = (
+        best.pivot(index="layer", columns="kind", values=column).reindex(rows["layer"].unique())
+        for column in ("distortion", "saved_ms", "choice")
+    )
     values = table.to_numpy(float)
     floor = max(np.nanmax(values, initial=0) * 1e-6, 1e-30)
     heat = go.Heatmap(
@@ -85,6 +92,7 @@ def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
         x=list(table.columns),
         y=[_escape(name or "(model)") for name in table.index],
         customdata=np.dstack([values, saved.to_numpy(float)]),
+        text=choice.fillna("").to_numpy().tolist(),
         colorscale="YlOrRd",
         hoverongaps=False,
         xgap=1,
@@ -98,12 +106,12 @@ def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
             "y": 1,
             "yanchor": "top",
         },
-        hovertemplate="%{y}<br>%{x}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms<extra></extra>",
+        hovertemplate="%{y}<br>%{text}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms<extra></extra>",
     )
     return go.Figure(heat).update_layout(
         template="plotly_white",
         title="Distortion at the output from quantizing one layer",
-        height=420 + 18 * len(table),
+        height=360 + 18 * len(table),
         xaxis={"tickangle": -60, "tickfont": {"size": 10}, "dtick": 1, "showgrid": False},
         yaxis={"type": "category", "autorange": "reversed", "dtick": 1, "tickfont": {"size": 10}, "showgrid": False},
     )

@@ -1,6 +1,7 @@
-"""Keeps users' text as text in spreadsheets and Markdown."""
+"""Text for titles, spreadsheets and Markdown. What users wrote stays text."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,12 @@ def _cell(value: Any) -> Any:
 def write_csv(table: pd.DataFrame, path: Path) -> None:
     """A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
     table.map(_cell).to_csv(path, index=False)
+
+
+def headline(facts: Mapping[str, Any]) -> str:
+    if facts["objective"] == "size":
+        return f"{facts['verdict']}, {facts['size_mb'] / facts['float_size_mb']:.0%} of the float size"
+    return f"{facts['verdict']}, {facts['speedup']:.2f}× eager float"
 
 
 def markdown(text: str) -> str:

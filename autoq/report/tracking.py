@@ -27,7 +27,7 @@ from autoq.quant import machine
 from autoq.report.files import write_json, write_report
 from autoq.report.packaging import log_model
 from autoq.report.result import Result
-from autoq.report.text import markdown
+from autoq.report.text import headline, markdown
 from autoq.search.bench import Bench
 from autoq.search.listener import Listener
 from autoq.search.trial import Trial
@@ -44,6 +44,7 @@ _TRIAL_METRICS = (
     "size_mb",
 )
 _RESULT_METRICS = ("speedup", "speedup_over_best_float", "latency_ms", "size_mb")
+_KIND = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for GenAI
 # By default MLflow retries a dead server for minutes.
 _IMPATIENCE = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
@@ -71,7 +72,7 @@ def _name(trial: Trial) -> str:
     modes = Counter(choice.mode for choice in trial.plan.values())
     mix = ", ".join(f"{count} {'float' if mode == 'skip' else mode}" for mode, count in modes.most_common())
     what = trial.origin if trial.origin.startswith(("float", "uniform")) else mix
-    return f"{trial.number:03d} {what}{'' if trial.runtime == 'torch' else f' on {trial.runtime}'}"
+    return f"trial {trial.number}: {what}{'' if trial.runtime == 'torch' else f' on {trial.runtime}'}"
 
 
 def _metrics(values: Mapping[str, Any]) -> list[Metric]:
@@ -136,7 +137,7 @@ class Tracker(Listener):
         file = _sqlite_file(self.uri)
         # Left to itself, MLflow would put artifacts in the working directory.
         location = (file.parent / "mlflow-artifacts").as_uri() if file else None
-        return found.experiment_id if found else self._client.create_experiment(self.experiment, location)
+        return found.experiment_id if found else self._client.create_experiment(self.experiment, location, _KIND)
 
     def begin(self, bench: Bench) -> None:
         self.bench = bench
@@ -155,7 +156,7 @@ class Tracker(Listener):
             [self._experiment_id], f"attributes.run_id = '{outer.info.run_id}'"
         ):
             tags[_PARENT] = outer.info.run_id
-        name = f"{type(self.bench.builder.float_model).__name__} {time.strftime('%m-%d %H:%M:%S')}"
+        name = type(self.bench.builder.float_model).__name__
         self.run_id = self._client.create_run(self._experiment_id, tags=tags, run_name=name).info.run_id
         study.set(key, self.run_id)
         budget = settings.budget
@@ -193,7 +194,8 @@ class Tracker(Listener):
         return run_id
 
     def _children(self) -> dict[int, Any]:
-        found, page = {}, None
+        found: dict[int, Any] = {}
+        page = None
         while page is None or page.token:
             query = f"tags.`{_PARENT}` = '{self.run_id}'"
             page = self._client.search_runs([self._experiment_id], query, page_token=page.token if page else None)
@@ -231,6 +233,8 @@ class Tracker(Listener):
             write_json(machine.describe(), Path(folder, "machine.json"))
             self._client.log_artifacts(self.run_id, folder)
         self._log_model(result, "model")
+        # The UI shows the description last, so the name carries the verdict too.
+        self._client.update_run(self.run_id, name=f"{type(self.bench.builder.float_model).__name__}: {headline(facts)}")
         self._client.set_terminated(self.run_id)
 
     def delivered(self, result: Result) -> None:

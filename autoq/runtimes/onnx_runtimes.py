@@ -123,7 +123,8 @@ class OnnxBased(Runtime):
 
     def _encoded(self, plan: Plan, built: Mapping[str, nn.Module]) -> dict[str, Grid]:
         """The tensors that are made in int8, each on the grid of a convolution that reads it where there is one."""
-        graph, wanted, made = self.graph, {}, []
+        graph, made = self.graph, []
+        wanted: dict[str, Grid] = {}
         for site in graph.sites:
             layer = built[site.layer]
             if isinstance(layer, Int8Product) and layer.geometry.dims and layer.choice.mode == "static":

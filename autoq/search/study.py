@@ -91,7 +91,8 @@ class Study:
             self.name += f"-{_hash(machine.cpu())}"
         if others and self.name not in others:
             changes = ([key for key in facts if attrs["facts"].get(key) != facts[key]] for attrs in others.values())
-            changed = " and ".join(min(changes, key=len)) or "CPU"
+            fewest = min(changes, key=len)
+            changed = " and ".join(fewest) or "CPU"
             self.notes.append(f"The {changed} changed since the stored study, so this is a new one; the old is kept.")
         with suppress(optuna.exceptions.DuplicatedStudyError):
             storage.create_new_study([StudyDirection.MINIMIZE] * 2, self.name)

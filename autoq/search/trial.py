@@ -41,4 +41,5 @@ def to_json(trial: Trial) -> dict[str, Any]:
 
 
 def from_json(data: dict[str, Any]) -> Trial:
-    return Trial(**data | {"plan": Plan.from_dict(data["plan"])})
+    values: dict[str, Any] = data | {"plan": Plan.from_dict(data["plan"])}
+    return Trial(**values)

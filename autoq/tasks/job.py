@@ -136,9 +136,12 @@ def tuner_for(config: Config, progress: bool = False) -> Tuner:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a factory that draws numbers must repeat itself
         loaded = (_from_task if config.data.task else _from_factory)(config, metric)
+    search: dict[str, Any] = config.search.model_dump() | {"storage": config.storage}
     tuner = Tuner(
         loaded.model,
-        **loaded.splits,
+        loaded.splits["calibration"],
+        loaded.splits["validation"],
+        loaded.splits.get("holdout"),
         metric=loaded.metric,
         budget=budget,
         space=rules,
@@ -146,7 +149,7 @@ def tuner_for(config: Config, progress: bool = False) -> Tuner:
         runtime=config.runtime,
         objective=config.objective,
         compile=config.compile,
-        **config.search.model_dump() | {"storage": config.storage},
+        **search,
         tracking_uri=config.tracking.uri,
         experiment=config.tracking.experiment,
         progress=progress,

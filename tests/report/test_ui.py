@@ -32,10 +32,10 @@ def test_a_run_can_be_reviewed_with_no_internet(tmp_path):
         parent = f"{url}/#/experiments/1/runs/{result.to_dict()['mlflow']['run_id']}"
         page.goto(parent)
         expect(page.get_by_text("Certified: trial").first).to_be_visible()
-        expect(page.get_by_role("link", name="001 uniform dynamic")).to_be_visible()
+        expect(page.get_by_role("link", name="trial 1: uniform dynamic")).to_be_visible()
         page.screenshot(path=shots / "parent.png")
 
-        page.get_by_role("link", name="001 uniform dynamic").click()
+        page.get_by_role("link", name="trial 1: uniform dynamic").click()
         expect(page.get_by_text("layer.2", exact=True)).to_be_visible()
         expect(page.get_by_text("latency_p90_ms").first).to_be_visible()
         page.screenshot(path=shots / "trial.png")
@@ -44,7 +44,9 @@ def test_a_run_can_be_reviewed_with_no_internet(tmp_path):
         frame = page.frame_locator("iframe").first
         expect(frame.locator(".annotation-text", has_text="budget")).to_be_visible()
         points = frame.locator(".scatterlayer .point")
-        expect(points).to_have_count(result.trials["metric"].count() + 2)  # float and the delivered one are marked too
+        expect(points).to_have_count(
+            int(result.trials["metric"].count()) + 2
+        )  # float and the delivered one are marked too
         points.last.hover(force=True)
         expect(frame.locator(".hovertext")).to_contain_text("Trial")
         page.screenshot(path=shots / "front.png")

@@ -76,7 +76,7 @@ class LazyWeight(Tensor):
         args, kwargs = tree_map_only(LazyWeight, lambda weight: weight.decode(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.decode())
 
 
