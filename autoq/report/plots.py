@@ -106,7 +106,8 @@ def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
             "y": 1,
             "yanchor": "top",
         },
-        hovertemplate="%{y}<br>%{text}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms<extra></extra>",
+        hovertemplate="%{y}<br>%{text}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms",
+        name="",
     )
     return go.Figure(heat).update_layout(
         template="plotly_white",

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from autoq.quant.choice import Choice, digest, is_float
+from autoq.quant.choice import INT8_MODES, Choice, Plan, digest, is_float
 from autoq.search.bench import Bench
 from autoq.search.standings import Standings
 from autoq.search.strategy import Search
@@ -18,6 +18,17 @@ RECIPES = {
     "uniform static histogram": Choice("static", "histogram"),
 }
 _MOST_REPEATS = 200  # a strategy that proposes only measured plans for this long has run out
+
+
+def _recipes(search: Search) -> list[tuple[str, Plan]]:
+    """The recipes that the space leaves mostly whole or, if it leaves none so, its nearest uniform plan."""
+    found = []
+    for origin, recipe in RECIPES.items():
+        plan = search.plan(recipe)
+        kinds = [(choice.mode, choice.observer) for choice in plan.values() if choice.mode in INT8_MODES]
+        if 2 * kinds.count((recipe.mode, recipe.observer)) > len(kinds):
+            found.append((origin, plan))
+    return found or [("uniform", search.plan(Choice("static")))]
 
 
 class Loop:
@@ -52,10 +63,10 @@ class Loop:
     def _explore(self) -> None:
         searches = {name: self._search(name) for name in self.bench.runtimes}
         self._measure(Trial(0, "torch", "float", self.bench.float_plan()), self.most)
-        for origin, recipe in RECIPES.items():
-            for name, search in searches.items():
-                if self._seconds_left() > 0 or len(self._standings.trials) < 2:
-                    self._try(name, search, origin, recipe, self.most)
+        recipes = [(name, *recipe) for name, search in searches.items() for recipe in _recipes(search)]
+        for name, origin, plan in sorted(recipes, key=lambda recipe: [*RECIPES, recipe[1]].index(recipe[1])):
+            if self._seconds_left() > 0 or len(self._standings.trials) < 2:
+                self._try(name, searches[name], origin, plan, self.most)
         waiting = sorted(searches, key=self._cheapest)
         while waiting:
             name = waiting.pop(0)
@@ -105,9 +116,7 @@ class Loop:
             repeats = 0 if self._try(runtime, search, self.settings.strategy_name, proposal, most) else repeats + 1
         self.ending = ending
 
-    def _try(
-        self, runtime: str, search: Search, origin: str, proposal: Mapping[str, Choice] | Choice, most: int
-    ) -> bool:
+    def _try(self, runtime: str, search: Search, origin: str, proposal: Mapping[str, Choice], most: int) -> bool:
         plan = search.plan(proposal)
         return not is_float(plan) and self._measure(
             Trial(0, runtime, origin, self.bench.profiler.complete(runtime, plan)), most
