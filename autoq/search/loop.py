@@ -25,7 +25,9 @@ def _recipes(search: Search) -> list[tuple[str, Plan]]:
     found = []
     for origin, recipe in RECIPES.items():
         plan = search.plan(recipe)
-        kinds = [(choice.mode, choice.observer) for choice in plan.values() if choice.mode in INT8_MODES]
+        kinds: list[tuple[str | None, str | None]] = [
+            (c.mode, c.observer) for c in plan.values() if c.mode in INT8_MODES
+        ]
         if 2 * kinds.count((recipe.mode, recipe.observer)) > len(kinds):
             found.append((origin, plan))
     return found or [("uniform", search.plan(Choice("static")))]
