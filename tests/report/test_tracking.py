@@ -59,7 +59,6 @@ def test_two_runs_in_one_experiment_stay_apart(uri):
 
 
 def test_the_callers_active_run_is_left_alone(uri):
-    before = mlflow.get_tracking_uri()
     mlflow.set_tracking_uri(uri)
     try:
         with mlflow.start_run(experiment_id=mlflow.create_experiment("nested")) as outer:
@@ -68,7 +67,7 @@ def test_the_callers_active_run_is_left_alone(uri):
             assert not mlflow.get_run(outer.info.run_id).data.metrics
         assert mlflow.get_run(result.to_dict()["mlflow"]["run_id"]).data.tags[PARENT] == outer.info.run_id
     finally:
-        mlflow.set_tracking_uri(before)
+        mlflow.set_tracking_uri(None)
 
 
 def test_a_plan_of_hundreds_of_layers_is_whole(uri):
