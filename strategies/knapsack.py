@@ -21,11 +21,11 @@ def _at_the_budget(search: Search, curve: Curve) -> Point | None:
     own = [t for t in search.trials if t.status != "failed"]
     kept = min((curve.estimate(t.plan)[0] for t in own if search.within_budget(t)), default=np.inf)
     broken = [curve.estimate(t.plan) for t in own if not search.within_budget(t)]
-    ceiling = 0.9 * min((distortion for cost, distortion in broken if cost < kept), default=np.inf)
+    ceiling = 0.999 * min((distortion for cost, distortion in broken if cost < kept), default=np.inf)
     between = [p for p in curve.points if p.cost < kept * (1 - _SAME_COST) and 0 < p.distortion < ceiling]
     if not between:
         return None
-    expected = [point for point in between if point.distortion <= 0.9 * search.distortion_limit()]
+    expected = [point for point in between if point.distortion <= search.distortion_limit()]
     return _fastest(expected) if expected else between[len(between) // 2]
 
 

@@ -178,6 +178,13 @@ class Bench:
             speedup=1 / timing.median,
         )
 
+    def _steady_timing(self, model: nn.Module, rounds: tuple[int, int]) -> Timing:
+        """A disturbance that slows the float model alone flatters the trial, so such a timing is taken again."""
+        ms, timings = self._race([model], 0.5, rounds)
+        if ms > 1.5 * self.baseline["eager_ms"]:
+            ms, timings = min((ms, timings), self._race([model], 0.5, rounds), key=lambda race: race[0])
+        return timings[1]
+
     def measure(self, trial: Trial) -> Trial:
         """Fills in a trial's figures. If anything goes wrong, that is the trial's result."""
         if trial.origin == "float":
@@ -199,7 +206,7 @@ class Bench:
                 rows=score.paired.size if score.paired else 0,
             )
             with self.turns.alone():
-                trial = self.timed(trial, self._race([model], 0.5, (3, 3) if score.stopped else (5, 15))[1][1])
+                trial = self.timed(trial, self._steady_timing(model, (3, 3) if score.stopped else (5, 15)))
         except Exception as error:
             trial = replace(trial, status="failed", metric=np.nan, error=one_line(error))
         return replace(trial, seconds=time.monotonic() - start)

@@ -82,8 +82,11 @@ class Standings:
         passing = [t for t in among if self.within_budget(t) or self.budget.allows(t.drop)]
         return sorted(filter(self.beats_float, passing), key=self.cost)
 
+    def _has_margin(self, trial: Trial) -> bool:
+        return self.budget.allows(max(trial.drop, 0) + 3 * trial.drop_error)
+
     def finalists(self, among: Sequence[Trial] | None = None) -> list[Trial]:
-        """The best that may keep the budget, then ones with at most half and a quarter of its distortion."""
+        """The best that may keep the budget, then more cautious ones."""
         among = self.complete if among is None else among
         hopeful = self._hopeful(among)
         first = self.best(hopeful)
@@ -94,8 +97,11 @@ class Standings:
         found = [first]
         safer = [t for t in hopeful if self.within_budget(t)]
         while len(found) < MOST_FINALISTS and (safer := [t for t in safer if t.distortion < found[-1].distortion]):
-            halved = self.best([t for t in safer if t.distortion <= found[-1].distortion / 2])
-            found.append(halved or min(safer, key=lambda t: t.distortion))
+            last = found[-1]
+            # Where the metric is precise, a clear margin is caution enough, and costs far less than halving.
+            clear = [t for t in safer if self._has_margin(t)] if last is first and not self._has_margin(first) else []
+            halved = [t for t in safer if t.distortion <= last.distortion / 2]
+            found.append(self.best(clear + halved) or min(safer, key=lambda t: t.distortion))
         return found
 
     def shortlist(self) -> list[Trial]:
@@ -105,7 +111,7 @@ class Standings:
         rivals = [t for t in hopeful if self.cost(t) <= 1.12 * self.cost(hopeful[:3][-1])]
         gentlest = sorted(rivals, key=lambda t: t.distortion)[:2]
         smallest = sorted(rivals, key=lambda t: (round(math.log(t.size_mb, 1.03)), t.distortion))[:1]
-        return list({t.number: t for t in self.finalists() + rivals[:2] + gentlest + smallest}.values())
+        return list({t.number: t for t in self.finalists() + hopeful[:4] + gentlest + smallest}.values())
 
     def moved_front(self, trial: Trial) -> bool:
         """Whether it was clearly better, in cost or distortion, than every trial before it."""

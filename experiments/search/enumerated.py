@@ -59,7 +59,8 @@ def main() -> None:
         mine, theirs = times([result.plan, best], 400)
         print(
             f"{share:.0%} of {len(plans)} plans keep the budget: {result.verdict} after {len(result.trials)} trials, "
-            f"at {mine / theirs:.3f} of the latency of the best other plan"
+            f"at {mine / theirs:.3f} of the latency of the best other plan, "
+            f"whose drop is {drops[best] / limit:.3f} of the budget"
         )
 
 
