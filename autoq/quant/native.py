@@ -1,4 +1,4 @@
-"""Builds and loads avx2.c, where there is a C compiler. Everything works without one, more slowly."""
+"""Builds and loads the AVX2 code in the folder `c`, given a C compiler. Everything works without one, more slowly."""
 
 import ctypes
 import hashlib
@@ -14,7 +14,7 @@ from torch import Tensor
 from autoq.errors import one_line
 from autoq.quant import machine
 
-_SOURCE = Path(__file__).with_name("avx2.c")
+_SOURCES = Path(__file__).with_name("c")
 _FLAGS = ["-O3", "-mavx2", "-mfma", "-fopenmp", "-fno-strict-aliasing", "-fno-math-errno", "-shared", "-fPIC"]
 
 
@@ -24,14 +24,16 @@ def address(tensor: Tensor | None) -> int:
 
 def _build() -> Path:
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
-    key = hashlib.sha256(_SOURCE.read_bytes() + repr(command).encode()).hexdigest()[:16]
+    files = sorted(_SOURCES.glob("*.[ch]"))
+    key = hashlib.sha256(b"".join(map(Path.read_bytes, files)) + repr(command).encode()).hexdigest()[:16]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autoq"
     built = folder / f"avx2-{key}.so"
     if not built.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, built.name)
-            done = subprocess.run([*command, str(_SOURCE), "-o", str(draft), "-lm"], capture_output=True, text=True)
+            units = [str(file) for file in files if file.suffix == ".c"]
+            done = subprocess.run([*command, *units, "-o", str(draft), "-lm"], capture_output=True, text=True)
             if done.returncode:
                 raise OSError(f"{command[0]} failed: {done.stderr.strip() or f'exit status {done.returncode}'}")
             draft.replace(built)
@@ -51,6 +53,8 @@ def _load() -> tuple[ctypes.CDLL | None, str | None]:
     loaded.multiply.argtypes = [ctypes.c_char_p, ctypes.c_char_p]
     loaded.quantize.argtypes = [pointer, pointer, count, count, pointer, pointer, pointer, flag, flag, flag, flag]
     loaded.rescale.argtypes = [pointer, count, count, pointer, pointer, pointer, pointer, flag]
+    loaded.pad.argtypes = [pointer, pointer, count, ctypes.c_char_p, ctypes.c_char_p, pointer, flag]
+    loaded.attend.argtypes = [ctypes.c_char_p, pointer]
     return loaded, None
 
 

@@ -1,4 +1,4 @@
-"""autoq's own kernel for x86 CPUs without VNNI. avx2.c explains why it is faster than the usual ones."""
+"""autoq's own kernel for x86 CPUs without VNNI. c/packed.h explains why it is faster than the usual ones."""
 
 import itertools
 import math
@@ -16,7 +16,9 @@ from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
 
-_HEADER, _JOB = struct.Struct("8q"), struct.Struct("18q2d")  # Packed and Job in avx2.c
+_HEADER, _JOB = struct.Struct("8q"), struct.Struct("20q")  # Packed in c/packed.h, and Job in c/multiply.c
+_AXES = struct.Struct("3q")
+_NOTHING = None, None, None
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3}
 
 
@@ -33,20 +35,38 @@ def _merged(g: Geometry) -> int:
     return g.size[-1] if g.dims and g.dilation[-1] == 1 else 1
 
 
+@dataclass(frozen=True)
+class _Windows:
+    """How a convolution reads inputs of one shape."""
+
+    starts: Tensor  # of each output position's window, in the padded input
+    spans: Tensor  # of each span, within a window
+    shape: tuple[int, ...]  # the output's
+    padded_bytes: int
+    size: bytes  # these two as `pad` in c/codes.c takes them
+    margin: bytes
+
+
 @lru_cache(maxsize=256)
-def _addresses(g: Geometry, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, tuple[int, ...]]:
-    """Where each output position's window starts in a padded input, and each span within a window."""
+def _windows(g: Geometry, shape: tuple[int, ...]) -> _Windows:
     batch, *spatial, _ = shape
-    size = g.output_size(tuple(spatial))
+    padded = [n + 2 * p for n, p in zip(spatial, g.padding, strict=True)]
+    size = g.output_size(tuple(padded))
     if min(size) < 1:
-        raise RuntimeError(f"the padded input {spatial} is smaller than the convolution's window {list(g.size)}")
-    strides = [math.prod(shape[d + 1 :]) for d in range(g.dims + 1)]
-    starts = torch.arange(batch) * strides[0]
-    for count, step, stride in zip(size, g.stride, strides[1:], strict=True):
-        starts = starts[..., None] + torch.arange(count) * step * stride
+        raise RuntimeError(f"the padded input {padded} is smaller than the convolution's window {list(g.size)}")
+    whole, *strides = (math.prod(padded[d:]) * g.inputs for d in range(g.dims + 1))
+    starts = torch.arange(batch, device="cpu") * whole
+    for count, step, stride in zip(size, g.stride, strides, strict=True):
+        starts = starts[..., None] + torch.arange(count, device="cpu") * step * stride
     taps = itertools.product(*map(range, g.size))
-    spans = [sum(t * d * s for t, d, s in zip(tap, g.dilation, strides[1:], strict=True)) for tap in taps]
-    return starts.flatten(), torch.tensor(spans[:: _merged(g)]), (batch, *size, g.outputs)
+    spans = [sum(t * d * s for t, d, s in zip(tap, g.dilation, strides, strict=True)) for tap in taps]
+    axes = (
+        _AXES.pack(*[missing] * (3 - g.dims), *given[:-1], given[-1] * g.inputs)
+        for missing, given in ((1, spatial), (0, g.padding))
+    )
+    return _Windows(
+        starts.flatten(), starts.new_tensor(spans[:: _merged(g)]), (batch, *size, g.outputs), batch * whole, *axes
+    )
 
 
 class Avx2(Kernel):
@@ -84,31 +104,31 @@ class Avx2(Kernel):
         return _Packed(geometry, header, length != span, memory)
 
     def run(self, packed: _Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
-        library, g, values = native.library(), packed.geometry, x.values
+        library, g, values, threads = native.library(), packed.geometry, x.values.contiguous(), torch.get_num_threads()
         assert library
         residual, activation, encoder = tail
-        starts = spans = None
-        if g.dims:
-            if any(g.padding):
-                values = F.pad(values, [0, 0, *(p for p in g.padding[::-1] for _ in range(2))], value=int(x.zero))
-            starts, spans, shape = _addresses(g, tuple(values.shape))
+        if g.size:
+            w = _windows(g, values.shape)
+            shape, places = w.shape, (w.starts.data_ptr(), w.spans.data_ptr())
+            if packed.overreads or any(g.padding):
+                source, values = values, values.new_empty(w.padded_bytes + 4)
+                library.pad(
+                    source.data_ptr(), values.data_ptr(), shape[0], w.size, w.margin, x.zero.data_ptr(), threads
+                )
         else:
-            shape = (*values.shape[:-1], g.outputs)
-        values = F.pad(values.flatten(), (0, 4)) if packed.overreads else values.contiguous()
-        added, added_scale, added_zero = None, 0.0, 0
+            shape, places = (*values.shape[:-1], g.outputs), (0, 0)
+            values = F.pad(values.flatten(), (0, 4)) if packed.overreads else values
+        added: tuple[Tensor | None, ...] = _NOTHING
         if isinstance(residual, Codes):
-            added, added_scale, added_zero = residual.values.contiguous(), residual.scale.item(), int(residual.zero)
+            added = residual.values.contiguous(), residual.scale, residual.zero
         elif residual is not None:
-            added = residual.float().contiguous()
-        out_scale, out_zero, out_top, factor = 0.0, 0, 0, None
-        if encoder:
-            assert encoder.scale is not None and encoder.zero is not None
-            out_scale, out_zero, out_top, factor = encoder.scale.item(), int(encoder.zero), encoder.top, encoder.factor
-        out = values.new_empty(shape, dtype=torch.uint8 if encoder else torch.float32)
-        pointers = map(native.address, (values, starts, spans, x.scale, x.zero, scale, bias, factor, added, out))
+            added = residual.float().contiguous(), None, None
+        out = values.new_empty(shape) if encoder else scale.new_empty(shape)
+        out_scale, out_zero, factor = (encoder.scale, encoder.zero, encoder.factor) if encoder else _NOTHING
+        tensors = values, x.scale, x.zero, *added, out, out_scale, out_zero, scale, bias, factor
         job = _JOB.pack(
-            *pointers, out.numel() // g.outputs, g.inputs, x.scale.numel() > 1, _ACTIVATIONS[activation], added_zero,
-            out_zero, out_top, torch.get_num_threads(), added_scale, out_scale,
+            *places, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors], out.numel() // g.outputs,
+            g.inputs, x.scale.numel() > 1, _ACTIVATIONS[activation], encoder.top if encoder else 0, threads,
         )  # fmt: skip
         library.multiply(packed.header, job)
-        return Codes(out, encoder.scale, encoder.zero) if encoder else out  # type: ignore[arg-type]
+        return out if out_scale is None or out_zero is None else Codes(out, out_scale, out_zero)
