@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autoq.errors import InputError, nearest
+from autoq.quant import float_attention
 from autoq.quant.batches import Caller, Forward
 from autoq.quant.capture import Step
 from autoq.quant.choice import SKIP, Choice, Plan
@@ -82,14 +83,18 @@ def assemble(
                 alike = leader.geometry.dims == other.geometry.dims and other.geometry.pads_plainly
                 if alike and leader.encoder.same_as(other.encoder):
                     leader.outboxes.append(other.inbox)
+    options = record.plan.options
+    attends = record.rewrites.attention and float_attention.is_fast()
     for name in record.rewrites.captured:
         module = model.get_submodule(name)
         if any(isinstance(part, Product) for part in module.modules()):
-            module.forward = Program(module, programs[name], record.plan.options.get("int8_residuals", True))
+            module.forward = Program(module, programs[name], options.get("int8_residuals", True), bool(attends))
+    for module in map(model.get_submodule, record.rewrites.attention if attends and built else ()):
+        vars(module).setdefault("forward", float_attention.Attending(module))
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_save_pretrained
     vars(model)["_autoq"] = record
-    if record.plan.options.get("compile"):
+    if options.get("compile"):
         if shutil.which(os.environ.get("CXX", "g++")):
             model.compile()
         else:
@@ -180,7 +185,7 @@ class Builder:
         """Builds a model to hand over: each fused part is checked against the same part unfused."""
         model = self.build(plan)
         record = record_of(model)
-        fused = [name for name in record.rewrites.captured if "forward" in vars(model.get_submodule(name))]
+        fused = [name for name in record.rewrites.captured if isinstance(model.get_submodule(name).forward, Program)]
         for name, x in (self.survey.inputs_of(fused) if fused else {}).items():
             module, expected = model.get_submodule(name), self.prepared.get_submodule(name).forward(x.clone())
             plain = relative_error(type(module).forward(module, x.clone()), expected)

@@ -36,8 +36,9 @@ class Encoder:
     def __call__(self, x: Tensor) -> Codes:
         library = native.library()
         if library is None:
-            return self.portable(x)
-        x = x.float().contiguous()
+            return self.portable(x.detach())
+        if x.dtype is not torch.float32 or not x.is_contiguous():
+            x = x.float().contiguous()
         width = x.shape[-1]
         rows = x.numel() // width
         values = torch.empty_like(x, dtype=torch.uint8)

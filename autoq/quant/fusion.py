@@ -2,13 +2,17 @@
 
 import operator
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional as F
 
-from autoq.quant.capture import Slot, Step, has_hooks
+from autoq.quant.capture import Slot, Step
 from autoq.quant.codes import Codes, Encoder
+from autoq.quant.float_attention import attend
+from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import ACTIVATIONS, Tail
 from autoq.quant.layers.base import is_capturing
 from autoq.quant.layers.int8 import Int8Product
@@ -30,22 +34,26 @@ def _to_float(value: Any, dims: int) -> Any:
 class Program:
     """Set as a module's `forward`. It runs the module's own code whenever the capture might no longer hold."""
 
-    def __init__(self, module: nn.Module, steps: list[Step], int8_residuals: bool) -> None:
+    def __init__(
+        self, module: nn.Module, steps: list[Step], int8_residuals: bool = False, attends: bool = False
+    ) -> None:
         self.module = module
         self.steps = steps
         names = {step.target for step in steps if step.op in ("layer", "call_module")} | {
             s.norm for s in steps if s.norm
         }
         self.parts = {name: module.get_submodule(name) for name in names}
-        self.int8_residuals = int8_residuals
-        self.inner = [part for part in module.modules() if part is not module]
-        self.children = [(part._modules, dict(part._modules)) for part in module.modules() if part._modules]
+        self.int8_residuals, self.attends = int8_residuals, attends
+        inner = [part for part in module.modules() if part is not module]
+        self.hooks = [table for part in inner for table in (part._forward_hooks, part._forward_pre_hooks)]
+        self.children = [part._modules for part in module.modules() if part._modules]
         self.settings = [
-            (part, name, value)
+            (part, name)
             for part in module.modules()
             for name, value in vars(part).items()
             if isinstance(value, _PLAIN) and (name == "training" or (part._modules and not name.startswith("_")))
         ]
+        self.captured_as = [dict(children) for children in self.children], self._settings()
         readers: dict[str, list[Step]] = defaultdict(list)
         for step in steps:
             for name in step.reads:
@@ -72,12 +80,11 @@ class Program:
             return None
         return takers[0] if takers[0].geometry.inputs == layer.geometry.outputs else None
 
+    def _settings(self) -> list[Any]:
+        return [part.__dict__.get(name) for part, name in self.settings]
+
     def _holds(self) -> bool:
-        return (
-            not any(map(has_hooks, self.inner))
-            and all(now == then for now, then in self.children)
-            and all(vars(part).get(name) == value for part, name, value in self.settings)
-        )
+        return not any(self.hooks) and (self.children, self._settings()) == self.captured_as
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_capturing() or kwargs or len(args) != 1 or not isinstance(args[0], Tensor) or not self._holds():
@@ -112,6 +119,8 @@ class Program:
             return getattr(inputs[0], step.target)(*inputs[1:], **named)
         if step.op == "get_attr":
             return operator.attrgetter(step.target)(self.module)
+        if self.attends and step.target is F.scaled_dot_product_attention:
+            return attend(*inputs, **named)
         return step.target(*inputs, **named)
 
     def _layer(self, step: Step, x: Any, *added: Any) -> Any:
@@ -144,6 +153,11 @@ def _is_batch(x: Tensor, layer: Any) -> bool:
     return x.dtype == torch.float32 and x.numel() > 0 and (not dims or x.dim() == dims + 2)
 
 
+@lru_cache(maxsize=256)
+def _output_shape(g: Geometry, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return g.output_shape(shape)
+
+
 def _fused(
     layer: Int8Product,
     x: Any,
@@ -158,15 +172,14 @@ def _fused(
         if not _is_batch(x, layer) or (g.dims and layer.choice.per_token):
             return None
         x = layer.encode(x if g.pads_plainly else g.pad(x))
-    shape = x.values.shape[:-1]
-    if g.dims:
-        shape = (shape[0], *g.output_size(tuple(n + 2 * p for n, p in zip(shape[1:], g.padding, strict=True))))
-    residual = added[0] if added else None
-    if isinstance(residual, Tensor) and residual.dtype == torch.float32 and residual.dim() == len(shape) + 1:
-        residual = residual.detach().movedim(1, -1) if g.dims else residual.detach()
-        fits = residual.shape == (*shape, g.outputs)
-    else:
-        fits = not added or (isinstance(residual, Codes) and residual.values.shape == (*shape, g.outputs))
+    residual, fits = added[0] if added else None, True
+    if added:
+        shape = _output_shape(g, x.values.shape)
+        if isinstance(residual, Tensor) and residual.dtype == torch.float32 and residual.dim() == len(shape):
+            residual = residual.detach().movedim(1, -1) if g.dims else residual.detach()
+            fits = residual.shape == shape
+        else:
+            fits = isinstance(residual, Codes) and residual.values.shape == shape
     y: Any = layer.run(x, norm, Tail(residual, activation, encoder) if fits else Tail())
     if isinstance(y, Codes):
         return y

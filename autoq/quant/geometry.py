@@ -60,6 +60,13 @@ class Geometry:
         spans = zip(padded, self.size, self.stride, self.dilation, strict=True)
         return tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in spans)
 
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """For a channels-last input that lacks only the kernel's padding."""
+        if not self.dims:
+            return (*shape[:-1], self.outputs)
+        size = self.output_size(tuple(n + 2 * p for n, p in zip(shape[1:-1], self.padding, strict=True)))
+        return (shape[0], *size, self.outputs)
+
     def taps(self, x: Tensor) -> Iterator[Tensor]:
         """For each position in the window, what it reads at every output position: views of [..., inputs]."""
         if not self.dims:

@@ -48,9 +48,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         else:
             aliases[name] = first
     quantized = {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
+    rewrites = asdict(record.rewrites)
     manifest |= {
         "runtime": "torch",
-        "rewrites": asdict(record.rewrites),
+        "attention": rewrites.pop("attention"),  # apart, so that every reader of this format version knows the rest
+        "rewrites": rewrites,
         "dtypes": {name: str(module.float_dtype).removeprefix("torch.") for name, module in quantized.items()},
         "aliases": aliases,
         "architecture": record.architecture,
@@ -106,7 +108,8 @@ def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({one_line(error)})") from None
     tensors |= {name: tensors[first] for name, first in manifest["aliases"].items() if first in tensors}
-    plan, rewrites = Plan.from_dict(manifest["plan"]), Rewrites(**manifest["rewrites"])
+    plan = Plan.from_dict(manifest["plan"])
+    rewrites = Rewrites(**manifest["rewrites"], attention=manifest.get("attention", []))
     prepared = prepare(copy_of(architecture, share=True))
     _check_architecture(manifest["architecture"], architecture_of(prepared))
     layers, built = find_layers(prepared), {}

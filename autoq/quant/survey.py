@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from autoq.errors import InputError
@@ -29,6 +30,7 @@ class Rewrites:
     captured: list[str] = field(default_factory=list)  # modules that run as a Program
     shared: list[list[str]] = field(default_factory=list)  # layers that read one tensor, in calling order
     channels_last: bool = False
+    attention: list[str] = field(default_factory=list)  # modules that call torch's attention
 
 
 @contextmanager
@@ -57,14 +59,20 @@ def relative_error(found: Any, expected: Any) -> float:
     return (error / max(power, 1e-30)) ** 0.5
 
 
-class _ViewWatch(TorchFunctionMode):
-    """Notices calls that fail, or mean something else, on a channels-last tensor."""
+class _CallWatch(TorchFunctionMode):
+    """Notices attention, and calls that fail or mean something else on a channels-last tensor."""
 
-    seen = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.views = False
+        self.last_layer = ""
+        self.before_attention: dict[str, None] = {}  # layers, in order
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in ("view", "view_as", "as_strided", "stride", "view_as_complex"):
-            self.seen = True
+            self.views = True
+        if func is F.scaled_dot_product_attention and self.last_layer:
+            self.before_attention[self.last_layer] = None
         return func(*args, **(kwargs or {}))
 
 
@@ -85,12 +93,13 @@ class Survey:
         for name, layer in self.layers.items():
             if layer.family and (statistics := layer.family.statistics(layer, observers)):
                 self.statistics[name] = statistics
-        number = 0
+        number, calls = 0, _CallWatch()
         recent: deque[tuple[Tensor, int, str]] = deque(maxlen=4)
         follows: dict[str, set[str]] = {name: set() for name in self.layers}
 
         def record(name: str, args: tuple, kwargs: dict) -> None:
             self.called.add(name)
+            calls.last_layer = name
             if name not in self.statistics:
                 return
             x = first_input(args, kwargs)
@@ -104,7 +113,6 @@ class Survey:
                 recent.append((x, version, name))
             follows[name].add(name if leader is None else leader)
 
-        views = _ViewWatch()
         spatial_output = False
         with watching({name: layer.module for name, layer in self.layers.items()}, record):
             for number, batch in enumerate(batches):  # noqa: B007 (`record` reads it)
@@ -113,7 +121,7 @@ class Survey:
                 if self.example is None:
                     self.caller.check(self.model, batch)
                     self.example = cloned(batch)
-                with views:
+                with calls:
                     output = self.caller(self.model, batch)
                 spatial_output |= any(tensor.dim() > 2 for tensor in tensors_in(output))
         if self.example is None:
@@ -123,7 +131,15 @@ class Survey:
             if len(leaders) == 1 and name not in leaders:
                 groups.setdefault(leader := next(iter(leaders)), [leader]).append(name)
         self._capture()
-        self.rewrites = Rewrites(list(self.programs), list(groups.values()), not (views.seen or spatial_output))
+        attention = list(dict.fromkeys(map(self._caller_of, calls.before_attention)))
+        channels_last = not (calls.views or spatial_output)
+        self.rewrites = Rewrites(list(self.programs), list(groups.values()), channels_last, attention)
+
+    def _caller_of(self, name: str) -> str:
+        """The nearest module around a layer that is more than a container."""
+        name = name.rpartition(".")[0]
+        container = isinstance(self.model.get_submodule(name), nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        return self._caller_of(name) if name and container else name
 
     def inputs_of(self, names: Collection[str]) -> dict[str, Tensor]:
         """What each of these modules is first called with on the example, where that is one tensor."""
@@ -142,7 +158,7 @@ class Survey:
         for name, x in (self.inputs_of(programs) if programs else {}).items():
             module, mine, theirs = self.model.get_submodule(name), x.clone(), x.clone()
             try:
-                found = Program(module, programs[name], False)(mine)
+                found = Program(module, programs[name])(mine)
                 expected = module.forward(theirs)
                 same = type(found) is type(expected) and relative_error([found, mine], [expected, theirs]) < 1e-4
             except Exception:

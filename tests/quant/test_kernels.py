@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import autoq
+from autoq.measure.latency import threads
 from autoq.quant import native
 from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
@@ -46,7 +47,7 @@ def test_sums_are_exact(kernel, data):
                 nn.Conv1d(inputs, outputs, 3, padding=2, dilation=2),
                 nn.Conv2d(2 * inputs, 2 * outputs, 1, groups=2),
                 nn.Conv2d(inputs, inputs, 3, padding=1, groups=inputs),
-                nn.Conv3d(inputs, outputs, 2),
+                nn.Conv3d(inputs, outputs, 2, padding=(1, 0, 2)),
             ]
         )
     )
@@ -62,6 +63,32 @@ def test_sums_are_exact(kernel, data):
     codes, ones = Codes(values, torch.ones(1), torch.tensor([zero], dtype=torch.int32)), torch.ones(geometry.outputs)
     found = kernel.run(kernel.pack(weight, geometry, top), codes, ones, 0 * ones)
     assert torch.equal(found, exact(values, zero, weight, geometry).float())
+
+
+@each_kernel
+@pytest.mark.parametrize("zero", [0, 101, 255])
+def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(kernel, zero):
+    """Equal inputs and equal weights are where the Cauchy-Schwarz bound is tight."""
+    values = torch.arange(256, dtype=torch.uint8).repeat_interleave(6)[:, None].repeat(1, 160)
+    codes, ones = Codes(values, torch.ones(1), torch.tensor([zero], dtype=torch.int32)), torch.ones(16)
+    for size in (*range(1, 18), 31, 32, 33, 63, 64, 65, 127):
+        weight = torch.tensor([size, -size] * 8, dtype=torch.int8)[:, None].repeat(1, 160)
+        found = kernel.run(kernel.pack(weight, Geometry(160, 16), 255), codes, ones, 0 * ones)
+        assert torch.equal(found, (values.float() - zero) @ weight.float().T), size
+
+
+@each_kernel
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("shape", [(1, 700, 1000), (37, 1500, 900), (700, 96, 50), (333, 2000, 100)], ids=str)
+def test_threads_share_out_rows_with_their_own_zero_points(kernel, count, shape):
+    rows, inputs, outputs = shape
+    zero, spread = torch.randint(40, 216, (rows, 1), dtype=torch.int32), torch.rand(rows, 1) * 60
+    values = (torch.randn(rows, inputs) * spread + zero).clamp(0, 255).to(torch.uint8)
+    weight = (torch.randn(outputs, inputs) * torch.linspace(1, 45, outputs)[:, None]).clamp(-127, 127).to(torch.int8)
+    packed, ones = kernel.pack(weight, Geometry(inputs, outputs), 255), torch.ones(outputs)
+    with threads(count):
+        found = kernel.run(packed, Codes(values, torch.ones(rows), zero[:, 0]), ones, 0 * ones)
+    assert torch.equal(found.double(), (values.double() - zero) @ weight.double().T)
 
 
 @each_kernel

@@ -1,63 +1,56 @@
-/* Cuts weights into the runs that packed.h describes. */
+/* Lays weights out as packed.h describes. */
 #include "packed.h"
 
-typedef struct { Packed *p; int64_t bytes, runs, head, panel; int open; int lo[LANES], hi[LANES]; } Packer;
+/* Halves the pairs in a step that could saturate, into `rest`. Returns whether there were any. */
+static int shed(int8_t *step, int8_t *rest, int top) {
+    int any = 0;
+    for (int i = 0; i < STEP; i += 2) any |= abs(step[i] + step[i + 1]) * top > 32767;
+    for (int i = 0; any && i < STEP; i += 2) {
+        int over = abs(step[i] + step[i + 1]) * top > 32767;
+        EACH(k, 2) rest[i + k] = over ? step[i + k] / 2 : 0, step[i + k] -= rest[i + k];
+    }
+    return any;
+}
 
-static void close_run(Packer *s) {
-    if (!s->open) return;
-    s->open = 0;
-    if (!s->p->data) return;
-    /* Start each lane where its lowest possible sum lands on INT16_MIN. */
-    int16_t *start = (int16_t *)(s->p->data + s->head);
-    uint32_t *offsets = (uint32_t *)s->p->offsets + s->panel * COLS;
-    for (int l = 0; l < LANES; l++) {
-        start[l] = (int16_t)(-32768 - s->lo[l]);
-        offsets[l / 2] += (uint32_t)start[l];
+/* `squares` has each lane's sum of squared weights in the latest blocks, of which `block` is the last. */
+static void fit_runs_ending_at(int64_t block, int32_t squares[LONGEST][LANES], Runs *fits) {
+    int32_t total[LANES] = {0};
+    fits[block].all = 0;
+    for (int back = 0; back < LONGEST && back <= block; back++) {
+        int32_t most = 1;
+        for (int l = 0; l < LANES; l++) total[l] += squares[(block - back) % LONGEST][l], most = MAX(most, total[l]);
+        fits[block - back].of[back] = MIN(32767, 32767 * 32767 / 4 / most);
     }
 }
 
-static void add_step(Packer *s, const int8_t *w, int top, int segment, int start) {
-    int lo[LANES], hi[LANES], overflows = 0;
-    for (int l = 0; l < LANES; l++) {
-        int a = w[2 * l], b = w[2 * l + 1];
-        lo[l] = top * (MIN(a, 0) + MIN(b, 0));
-        hi[l] = top * (a + b) - lo[l];
-        overflows |= s->hi[l] + hi[l] - s->lo[l] - lo[l] > 65535;
-    }
-    if (overflows) close_run(s);
-    if (!s->open) {
-        if (s->p->data) s->p->runs[s->runs] = (Run){segment, start, 0};
-        s->open = 1, s->head = s->bytes, s->bytes += STEP, s->runs++;
-        memset(s->lo, 0, sizeof s->lo), memset(s->hi, 0, sizeof s->hi);
-    }
-    for (int l = 0; l < LANES; l++) s->lo[l] += lo[l], s->hi[l] += hi[l];
-    if (s->p->data) memcpy(s->p->data + s->bytes, w, STEP), s->p->runs[s->runs - 1].steps++;
-    s->bytes += STEP;
-}
-
-/* `w` is [panel][segment][step][16][4]; `top` is the largest input code.
- * With p->data NULL, only fills p->panels, whose last entry gives the sizes to allocate. */
-void pack(Packed *p, const int8_t *w, int top) {
-    Packer s = {.p = p};
-    for (;; s.panel++) {
-        p->panels[2 * s.panel] = s.bytes, p->panels[2 * s.panel + 1] = s.runs;
-        if (s.panel * COLS >= p->outputs) return;
-        for (int segment = 0; segment < p->segments; segment++) {
-            for (int k = 0; k < p->length; k += 4, w += STEP) {
-                int saturates = 0;
-                for (int l = 0; l < LANES; l++) {
-                    int pair = (w[2 * l] + w[2 * l + 1]) * top;
-                    saturates |= (pair > 32767) | (pair < -32768);
+/* `w` is [outputs][inputs], padded to whole panels and blocks, and `top` is the largest input code.
+ * With p->excess NULL, the excess steps are only counted, in p->first_excess. */
+void pack(const Packed *p, const int8_t *w, int top) {
+    const int64_t depth = p->blocks * BLOCK;
+    int64_t count = 0;
+    for (int64_t panel = 0; panel * COLS < p->outputs; panel++) {
+        int8_t *step = steps_of(p, panel), rest[STEP];
+        int32_t kept[LANES] = {0}, taken[COLS] = {0}, squares[LONGEST][LANES];
+        memset(lane_sums(p, panel), 0, 2 * LANES);
+        for (int64_t block = 0; block < p->blocks; block++) {
+            int32_t *square = memset(squares[block % LONGEST], 0, sizeof *squares);
+            for (int64_t k = block * BLOCK; k < (block + 1) * BLOCK; k += 4, step += STEP) {
+                for (int n = 0; n < COLS; n++) memcpy(step + 4 * n, w + (panel * COLS + n) * depth + k, 4);
+                if (shed(step, rest, top)) {
+                    for (int i = 0; i < STEP; i++) taken[i / 4] += rest[i];
+                    if (p->excess) memcpy(p->excess + count * STEP, rest, STEP), p->excess_input[count] = k;
+                    count++;
                 }
-                if (!saturates) { add_step(&s, w, top, segment, k); continue; }
-                /* One pair alone could saturate: multiply by its two halves in turn. */
-                int8_t half[STEP], rest[STEP];
-                for (int i = 0; i < STEP; i++) half[i] = w[i] / 2, rest[i] = w[i] - half[i];
-                add_step(&s, half, top, segment, k);
-                close_run(&s);
-                add_step(&s, rest, top, segment, k);
+                for (int l = 0; l < LANES; l++) {
+                    int a = step[2 * l], b = step[2 * l + 1];
+                    kept[l] += a + b, square[l] += a * a + b * b;
+                }
             }
-            close_run(&s);
+            for (int l = 0; l < LANES; l++) lane_sums(p, panel)[(block + 1) * LANES + l] = kept[l];
+            fit_runs_ending_at(block, squares, room(p, panel));
         }
+        int32_t *sums = p->sums + 2 * COLS * panel;
+        for (int n = 0; n < COLS; n++) sums[n] = kept[2 * n] + kept[2 * n + 1] + taken[n], sums[COLS + n] = taken[n];
+        p->first_excess[panel + 1] = count;
     }
 }

@@ -16,7 +16,7 @@ from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
 
-_HEADER, _JOB = struct.Struct("8q"), struct.Struct("20q")  # Packed in c/packed.h, and Job in c/multiply.c
+_HEADER, _JOB = struct.Struct("8q"), struct.Struct("21q")  # Packed in c/packed.h, and Job in c/tile.h
 _AXES = struct.Struct("3q")
 _NOTHING = None, None, None
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3}
@@ -26,7 +26,7 @@ _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3}
 class _Packed:
     geometry: Geometry
     header: bytes
-    overreads: bool  # spans are read four bytes at a time, so the last may end past the input
+    spans: tuple[int, int]  # how many stretches of the input one output reads, and their length
     memory: tuple[Tensor, ...]  # what `header` points into
 
 
@@ -84,24 +84,22 @@ class Avx2(Kernel):
     def pack(self, weight: Tensor, geometry: Geometry, top: int) -> _Packed:
         library = native.library()
         assert library
-        span = geometry.inputs * _merged(geometry)
-        spans = F.pad(weight.movedim(1, -1).reshape(len(weight), -1, span), (0, -span % 4, 0, 0, 0, -len(weight) % 16))
-        outputs, segments, length = spans.shape
-        steps = spans.reshape(outputs // 16, 16, -1).view(torch.int32).transpose(1, 2).contiguous()
-        panels = torch.empty(outputs // 16 + 1, 2, dtype=torch.int64)
-        sizes = geometry.outputs, segments, length
-        library.pack(_HEADER.pack(*sizes, 0, 0, panels.data_ptr(), 0, 0), steps.data_ptr(), top)
-        data_bytes, runs = panels[-1].tolist()
-        memory = (
-            torch.empty(data_bytes, dtype=torch.int8),
-            torch.empty(runs, 3, dtype=torch.int32),
-            panels,
-            torch.zeros(outputs, dtype=torch.int32),
-            spans.flatten(1).sum(1, dtype=torch.int32),
-        )
-        header = _HEADER.pack(*sizes, *(tensor.data_ptr() for tensor in memory))
-        library.pack(header, steps.data_ptr(), top)
-        return _Packed(geometry, header, length != span, memory)
+        rows, span = weight.movedim(1, -1).flatten(1), geometry.inputs * _merged(geometry)
+        outputs, inputs = rows.shape
+        rows = F.pad(rows, (0, -inputs % 32, 0, -outputs % 16)).contiguous()
+        panels, blocks = len(rows) // 16, rows.shape[1] // 32
+        panel_bytes = 64 * (8 * blocks + blocks + 1 + math.ceil(blocks / 8))  # steps, lane sums and room
+        first_excess = rows.new_zeros(panels + 1, dtype=torch.int64)
+        memory = rows.new_empty(panels, panel_bytes), rows.new_empty(panels, 32, dtype=torch.int32), first_excess
+
+        def fill(*excess: Tensor | None) -> bytes:
+            header = _HEADER.pack(outputs, blocks, panel_bytes, *map(native.address, (*memory, *excess)))
+            library.pack(header, rows.data_ptr(), top)
+            return header
+
+        header, count = fill(None, None), int(first_excess[-1])
+        excess = rows.new_empty(count, 64), rows.new_empty(count, dtype=torch.int32)
+        return _Packed(geometry, fill(*excess) if count else header, (inputs // span, span), (*memory, *excess))
 
     def run(self, packed: _Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
         library, g, values, threads = native.library(), packed.geometry, x.values.contiguous(), torch.get_num_threads()
@@ -110,14 +108,13 @@ class Avx2(Kernel):
         if g.size:
             w = _windows(g, values.shape)
             shape, places = w.shape, (w.starts.data_ptr(), w.spans.data_ptr())
-            if packed.overreads or any(g.padding):
-                source, values = values, values.new_empty(w.padded_bytes + 4)
+            if any(g.padding):
+                source, values = values, values.new_empty(w.padded_bytes)
                 library.pad(
                     source.data_ptr(), values.data_ptr(), shape[0], w.size, w.margin, x.zero.data_ptr(), threads
                 )
         else:
             shape, places = (*values.shape[:-1], g.outputs), (0, 0)
-            values = F.pad(values.flatten(), (0, 4)) if packed.overreads else values
         added: tuple[Tensor | None, ...] = _NOTHING
         if isinstance(residual, Codes):
             added = residual.values.contiguous(), residual.scale, residual.zero
@@ -128,7 +125,8 @@ class Avx2(Kernel):
         tensors = values, x.scale, x.zero, *added, out, out_scale, out_zero, scale, bias, factor
         job = _JOB.pack(
             *places, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors], out.numel() // g.outputs,
-            g.inputs, x.scale.numel() > 1, _ACTIVATIONS[activation], encoder.top if encoder else 0, threads,
+            *packed.spans, x.scale.numel() > 1, _ACTIVATIONS[activation], encoder.top if encoder else 0, threads,
         )  # fmt: skip
-        library.multiply(packed.header, job)
+        if not library.multiply(packed.header, job):
+            raise MemoryError
         return out if out_scale is None or out_zero is None else Codes(out, out_scale, out_zero)

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import KERNELS, candidates
 from autoq.quant.kernels.base import NO_TAIL, Tail
+from autoq.quant.layers.base import is_capturing
 from autoq.quant.layers.products import WeightOnlyProduct, fold
 
 
@@ -76,6 +77,14 @@ class Int8Product(WeightOnlyProduct):
             return weight
         return (g.by_group(weight) * self.factor.reshape(g.groups, 1, -1, 1)).reshape(weight.shape)
 
+    def forward(self, input: Tensor) -> Tensor:
+        if is_capturing() or self.geometry.size or type(input) is not Tensor:
+            return super().forward(input)
+        # Each multiply leaves the caches cold, so the usual call takes as few steps through Python as it can.
+        with torch._C.DisableTorchFunction():
+            y = self._eager(input)
+            return y if input.dtype is torch.float32 else y.to(input.dtype)
+
     def multiply(self, x: Tensor) -> Tensor:
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             return self._traceable(x)
@@ -87,22 +96,22 @@ class Int8Product(WeightOnlyProduct):
         g = self.geometry
         if not x.numel():
             return g.apply(x.float(), torch.zeros(g.weight_shape, dtype=torch.float32))
+        if not g.size:
+            return cast(Tensor, self.run(self.encode(x)))
         # A convolution's windows overlap, so its "token" is a whole image or clip.
-        parts = x.split(1) if g.dims and self.choice.per_token else (x,)
-        ys: list[Any] = [self.run(self.encode(part)) for part in parts]
-        y = ys[0] if len(ys) == 1 else torch.cat(ys)
-        return y.movedim(-1, 1) if g.dims else y
+        ys: list[Any] = [self.run(self.encode(part)) for part in (x.split(1) if self.choice.per_token else (x,))]
+        return (ys[0] if len(ys) == 1 else torch.cat(ys)).movedim(-1, 1)
 
     def encode(self, x: Tensor) -> Codes:
         letter, self.inbox.letter = self.inbox.letter, None
         if letter is not None and letter[0] is x and letter[1] == _version(x):
             return letter[2]
         g = self.geometry
-        if not x.is_cpu or x.shape[1 if g.dims else -1] != g.inputs:
+        if not x.is_cpu or x.shape[1 if g.size else -1] != g.inputs:
             raise RuntimeError(
                 f"expected {g.inputs} input channels on the CPU, got shape {list(x.shape)} on {x.device}"
             )
-        codes = self.encoder(x.detach().movedim(1, -1) if g.dims else x.detach())
+        codes = self.encoder(x.movedim(1, -1) if g.size else x)
         for box in self.outboxes:
             box.letter = x, _version(x), codes
         return codes
@@ -149,7 +158,5 @@ def _compiled(x: Tensor, handle: int) -> Tensor:
 @_compiled.register_fake
 def _(x: Tensor, handle: int) -> Tensor:
     g = _BY_HANDLE[handle].geometry
-    if not g.dims:
-        return x.new_empty((*x.shape[:-1], g.outputs), dtype=torch.float32)
-    size = g.output_size(tuple(n + 2 * p for n, p in zip(x.shape[2:], g.padding, strict=True)))
-    return x.new_empty((x.shape[0], *size, g.outputs), dtype=torch.float32).movedim(-1, 1)
+    y = x.new_empty(g.output_shape((x.movedim(1, -1) if g.dims else x).shape), dtype=torch.float32)
+    return y.movedim(-1, 1) if g.dims else y
