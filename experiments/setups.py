@@ -7,6 +7,7 @@ from pathlib import Path
 
 from autoq.config import Config
 from autoq.config_file import read_config
+from autoq.measure.reference import Reference
 from autoq.search.bench import Bench
 from autoq.search.listener import Audience
 from autoq.tasks.job import tuner_for
@@ -42,6 +43,10 @@ def bench_for(given: Config) -> Iterator[Bench]:
 class Keeping(Tuner):
     """Keeps its bench, so that a benchmark can score other models against the same float results."""
 
+    holdout: Reference | None = None  # the float model's results on the same rows, if they are known
+
     def _bench(self, audience: Audience) -> Bench:
         self.bench = super()._bench(audience)
+        if self.holdout:
+            self.bench.holdout = self.holdout
         return self.bench

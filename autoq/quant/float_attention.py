@@ -81,9 +81,14 @@ def attend(
     return out
 
 
-class _Redirect(TorchFunctionMode):
+class Redirect(TorchFunctionMode):
+    """While it is entered, `replacement` is called for torch's attention."""
+
+    def __init__(self, replacement: Callable[..., Tensor]) -> None:
+        self.replacement = replacement
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (attend if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+        return (self.replacement if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
 
 
 class Attending:
@@ -99,5 +104,5 @@ class Attending:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_capturing():
             return type(self.module).forward(self.module, *args, **kwargs)
-        with _Redirect():
+        with Redirect(attend):
             return type(self.module).forward(self.module, *args, **kwargs)

@@ -11,14 +11,18 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.discovery import copy_of
+from autoq.quant.float_attention import Redirect
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear import Products
 from autoq.quant.onnx_model import Signature
+from autoq.quant.survey import first_input
+from autoq.runtimes.onnx_rows import keep_read_tokens
 from autoq.runtimes.tracing import Flat, layout_of
 
 OPSET = 20
@@ -30,7 +34,7 @@ def has_onnx_form(layer: Layer) -> bool:
 
 
 def _placeholder(name: str, module: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
-    x = args[0] if args else next(iter(kwargs.values()))
+    x = first_input(args, kwargs)
     return torch.onnx.ops.symbolic(
         f"{DOMAIN}::Layer",
         [x],
@@ -41,12 +45,45 @@ def _placeholder(name: str, module: nn.Module, args: tuple, kwargs: dict, output
     )
 
 
+def layer_at(placeholder: onnx.NodeProto) -> str:
+    return onnx.helper.get_node_attr_value(placeholder, "layer").decode().removeprefix("/")
+
+
+def _lean_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    **others: Any,
+) -> Tensor:
+    """The exporter's own form reshapes the keys through three nodes, and searches every weight for NaN."""
+    if dropout_p or is_causal or any(others.values()):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **others)
+    scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    # What is made from the mask alone is the same in every layer, and is computed once.
+    added = torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask
+    sees = (added > -torch.inf).any(-1, keepdim=True)  # a row that sees no key gives zeros
+    return (scores + torch.where(sees, added, 0.0)).softmax(-1) @ value * sees.to(value.dtype)
+
+
+class _Lean(Flat):
+    def forward(self, *inputs: Tensor) -> Any:
+        with Redirect(_lean_attention):
+            return super().forward(*inputs)
+
+
 def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, Signature]:
     if size_of(builder.prepared) >= 2**31:
         raise InputError("the model's weights take 2 GiB or more, which is the limit of one ONNX file")
     if any(p.is_floating_point() and p.dtype != torch.float32 for p in builder.prepared.parameters()):
         raise InputError("the ONNX runtimes take float32 models only; convert the model with .float()")
-    flat = Flat(copy_of(builder.prepared, share=True), builder.caller, batches[0])
+    flat = _Lean(copy_of(builder.prepared, share=True), builder.caller, batches[0])
     inputs, shapes = flat.example(batches)
     output = flat.call([tensor.clone() for tensor in inputs])
     for name, layer in builder.layers.items():
@@ -76,6 +113,8 @@ def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, S
         logging.disable(disabled)
     assert program
     model = program.model_proto
+    linears = {name for name, layer in builder.layers.items() if isinstance(layer.source, nn.Linear)}
+    keep_read_tokens(model.graph, lambda node: node.domain == DOMAIN and layer_at(node) in linears)
     # The exporter's notes hold stack traces, with the user's paths.
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.initializer):
         del part.metadata_props[:]

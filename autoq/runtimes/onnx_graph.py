@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from autoq.runtimes.onnx_export import DOMAIN
+from autoq.runtimes.onnx_export import DOMAIN, layer_at
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Graph:
         return relu.output[0] if relu else name
 
     def _site(self, node: onnx.NodeProto, convolutions: set[str]) -> Site:
-        layer = helper.get_node_attr_value(node, "layer").decode().removeprefix("/")
+        layer = layer_at(node)
         site = Site(layer, node.input[0], node.output[0], helper.get_node_attr_value(node, "rank"))
         norm = self.only_reader(node.output[0], "BatchNormalization")
         if layer not in convolutions or norm is None or not self._constants.keys() >= set(norm.input[1:]):

@@ -33,10 +33,6 @@ _RANGE_BATCHES = 8  # for the tensors that are no layer's input
 _EXPORTS: "WeakKeyDictionary[Builder, tuple[Graph, Signature]]" = WeakKeyDictionary()  # both runtimes use one
 
 
-def _is_convolution(layer: Layer) -> bool:
-    return isinstance(layer.source, nn.Conv1d | nn.Conv2d | nn.Conv3d)
-
-
 def _serialized(
     writer: Writer, inputs: Iterable[Any], outputs: Iterable[Any], more: onnx.ModelProto | None = None
 ) -> bytes:
@@ -59,7 +55,7 @@ class OnnxBased(Runtime):
         if builder not in _EXPORTS:
             model, signature = export(builder, [example, *batches])
             _EXPORTS[builder] = (
-                Graph(model, {n for n, layer in builder.layers.items() if _is_convolution(layer)}),
+                Graph(model, {n for n, layer in builder.layers.items() if layer.is_convolution}),
                 signature,
             )
         self.graph, self.signature = _EXPORTS[builder]
@@ -79,7 +75,7 @@ class OnnxBased(Runtime):
     def _calibrate(self, flat: Flat, batches: Sequence[Any]) -> dict[str, tuple[float, float]]:
         """Runs the float graph: checks it against the model, and records the ranges that the options need."""
         graph, layers = self.graph, self.builder.layers
-        made = [site.output for site in graph.sites if _is_convolution(layers[site.layer])]
+        made = [site.output for site in graph.sites if layers[site.layer].is_convolution]
         names = {graph.after_relu(name) for name in made + [node.output[0] for node in graph.residual_adds]}
         watched = sorted(names | {name for node in graph.attention_products for name in node.input})
         writer = self._write(Plan(dict.fromkeys(layers, SKIP)))
@@ -108,7 +104,7 @@ class OnnxBased(Runtime):
             return False
         if isinstance(layer.source, nn.Embedding):
             return True
-        return choice.mode == "static" or (choice.mode == "dynamic" and not _is_convolution(layer))
+        return choice.mode == "static" or (choice.mode == "dynamic" and not layer.is_convolution)
 
     def ranges(self) -> list[bool | str]:
         return ["weights"] if saturates() else [False]

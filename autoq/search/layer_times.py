@@ -42,8 +42,8 @@ def shares(builder: Builder, example: Any) -> dict[str, Share]:
 
     def leave(name: str, module: nn.Module, args: tuple, output: Any) -> None:
         runs[-1][name] += time.perf_counter()
-        if isinstance(builder.layers[name].source, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
-            work[name] += next(tensors_in(output)).numel() * math.prod(builder.layers[name].shape[1:])
+        if (layer := builder.layers[name]).is_convolution or isinstance(layer.source, nn.Linear):
+            work[name] += next(tensors_in(output)).numel() * math.prod(layer.shape[1:])
 
     modules = {name: layer.module for name, layer in builder.layers.items()}
     totals = []

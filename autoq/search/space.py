@@ -93,7 +93,6 @@ def parse_rules(rules: Sequence[Mapping[str, Any]] | None) -> list[Rule]:
 
 def _defaults(layer: Layer, runtime: Runtime, objective: str) -> dict[str, list[Any]]:
     linear = isinstance(layer.source, nn.Linear)
-    convolution = isinstance(layer.source, nn.Conv1d | nn.Conv2d | nn.Conv3d)
     # Weight-only saves memory and costs time, and bf16 is slow without hardware for it.
     extra = ["weight_only"] * (objective == "size") + ["bf16"] * machine.has_bf16()
     return {
@@ -102,7 +101,7 @@ def _defaults(layer: Layer, runtime: Runtime, objective: str) -> dict[str, list[
         "reduce_range": runtime.ranges(),
         "symmetric": [False],
         "per_channel": [True],
-        "per_token": [False] if convolution else [True, False],
+        "per_token": [False] if layer.is_convolution else [True, False],
         "smooth": [None, 0.5, 0.75] if linear else [None],
     }
 

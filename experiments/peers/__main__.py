@@ -10,6 +10,7 @@ import torch
 
 import autoq
 from autoq import runtimes
+from autoq.config import Config
 from autoq.measure.latency import interleave
 from autoq.quant import machine
 from autoq.search.bench import Bench
@@ -33,20 +34,19 @@ class Scores:
         self.file.write_text(json.dumps(self.known, indent=1))
 
 
-def tune(name: str, data: Path, folder: Path, scores: Scores, overrides: list[str]) -> Bench:
-    """One search over all runtimes. From the others than the winner, it delivers the best trial within budget."""
-    tuner = tuner_for(setups.config(name, data, "runtime=auto", f"output={folder}", *overrides), progress=True)
-    tuner.__class__ = setups.Keeping
+def tune(config: Config, shared: Bench, folder: Path, scores: Scores) -> None:
+    """A search on one runtime. If that delivers nothing, its best trial still gets a row."""
+    tuner = tuner_for(config, progress=True)
+    tuner.__class__, tuner.holdout = setups.Keeping, shared.holdout
     result = tuner.tune()
     print(result)
-    standings = tuner.bench.standings(tuner.bench.study.trials())
-    for runtime in runtimes.installed():
-        own = [t for t in standings.trials if t.runtime == runtime and t.origin != "float" and t.status != "failed"]
+    if result.verdict == "missed":
+        standings = tuner.bench.standings(tuner.bench.study.trials())
+        own = [t for t in standings.trials if t.origin != "float" and t.status != "failed"]
         best = standings.best([t for t in own if standings.within_budget(t)]) or min(own, key=lambda t: t.distortion)
-        picked = result if result.runtime == runtime and result.verdict != "missed" else result.deliver(best.number)
-        picked.save(folder / f"autoq {runtime}")
-        scores.add(f"autoq {runtime}", picked.drop, picked.to_dict()["size_mb"] * 1e6)
-    return tuner.bench
+        result = result.deliver(best.number)
+    result.save(folder / f"autoq {config.runtime}")
+    scores.add(f"autoq {config.runtime}", result.drop, result.to_dict()["size_mb"] * 1e6)
 
 
 def entrants(bench: Bench, folder: Path, scores: Scores) -> dict[str, torch.nn.Module]:
@@ -100,6 +100,7 @@ def main() -> None:
     parser = setups.arguments(__doc__)
     parser.add_argument("models", nargs="*", default=list(CASES))
     parser.add_argument("--set", action="append", default=[], help="a config override for autoq's search")
+    parser.add_argument("--runtime", action="append", help="tune autoq on this runtime only")
     parser.add_argument("--build-only", action="store_true", help="build and score, but do not time")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -107,11 +108,13 @@ def main() -> None:
     for name in args.models:
         folder = args.cache / f"peers-{name}"
         scores = Scores(folder)
-        tuned = all(f"autoq {runtime}" in scores.known for runtime in runtimes.installed())
-        searched = None if tuned else tune(name, args.data, folder, scores, args.set)
-        with setups.bench_for(setups.config(name, args.data)) as fresh:
-            models = entrants(searched or fresh, folder, scores)
-            ratios += [] if args.build_only else race(name, fresh, models, scores)
+        with setups.bench_for(setups.config(name, args.data)) as bench:
+            for runtime in args.runtime or runtimes.installed():
+                if f"autoq {runtime}" not in scores.known:
+                    overrides = f"runtime={runtime}", f"output={folder / runtime}", *args.set
+                    tune(setups.config(name, args.data, *overrides), bench, folder, scores)
+            models = entrants(bench, folder, scores)
+            ratios += [] if args.build_only else race(name, bench, models, scores)
     if ratios:
         print(f"\nGeometric mean over {len(ratios)} cases: {np.exp(np.log(ratios).mean()):.2f}×, on {machine.cpu()}")
 

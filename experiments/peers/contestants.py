@@ -54,10 +54,7 @@ class OnOpenVino(nn.Module):
 
 
 def _is_convolutional(bench: Bench) -> bool:
-    return (
-        sum(isinstance(layer.source, nn.Conv2d) for layer in bench.builder.layers.values())
-        > len(bench.builder.layers) / 2
-    )
+    return sum(layer.is_convolution for layer in bench.builder.layers.values()) > len(bench.builder.layers) / 2
 
 
 def _with_linears(bench: Bench) -> nn.Module:
@@ -84,6 +81,28 @@ def export_float(bench: Bench, folder: Path) -> Path:
             verbose=False,
         )
     return file
+
+
+def _with_mask(model: nn.Module, args: tuple, kwargs: dict[str, Tensor]) -> tuple[tuple, dict[str, Tensor]]:
+    """Without one, transformers looks for packed sequences, which the TorchScript exporter cannot follow."""
+    return args, ({"attention_mask": torch.ones_like(kwargs["input_ids"])} if "input_ids" in kwargs else {}) | kwargs
+
+
+def _fused_transformer(bench: Bench, file: Path) -> None:
+    """ONNX Runtime's optimizer finds attention only as the TorchScript exporter writes its eager form."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = _with_linears(bench)
+    model.set_attn_implementation("eager")
+    model.register_forward_pre_hook(_with_mask, with_kwargs=True)
+    flat, config = Flat(model, bench.settings.caller, bench.example), model.config
+    inputs, (shapes,) = flat.example([bench.example, bench.splits.first])
+    axes = {name: {axis: f"axis_{axis}" for axis in free} for name, free in zip(flat.names, shapes, strict=True)}
+    torch.onnx.export(flat, inputs, file, input_names=flat.names, dynamic_axes=axes, opset_version=17, dynamo=False)
+    kind = config.model_type if config.model_type in ("gpt2", "vit") else "bert"
+    optimized = optimize_model(str(file), kind, config.num_attention_heads, config.hidden_size, opt_level=0)
+    del optimized.model.graph.value_info[:]
+    optimized.save_model_to_file(str(file))
 
 
 def _saved_size(model: nn.Module) -> int:
@@ -147,7 +166,6 @@ def torch_fx_static(bench: Bench, folder: Path) -> Entry:
 def onnxruntime_int8(bench: Bench, folder: Path) -> Entry:
     """Static for convolutional networks; for transformers, its transformer optimizer and then dynamic."""
     from onnxruntime import quantization as q
-    from onnxruntime.transformers.optimizer import optimize_model
 
     class Reader(q.CalibrationDataReader):
         batches: Iterator[Any] = map(arrays, bench.splits.calibration)
@@ -162,12 +180,7 @@ def onnxruntime_int8(bench: Bench, folder: Path) -> Entry:
             q.quant_pre_process(export_float(bench, folder), ready, skip_symbolic_shape=True)
             q.quantize_static(ready, file, Reader(), activation_type=q.QuantType.QUInt8, **common)
         else:
-            kind = bench.builder.float_model.config.model_type
-            optimized = optimize_model(
-                str(export_float(bench, folder)), kind if kind in ("gpt2", "vit") else "bert", opt_level=0
-            )
-            del optimized.model.graph.value_info[:]
-            optimized.save_model_to_file(str(ready))
+            _fused_transformer(bench, ready)
             kinds = ["MatMul", "Attention", "Gather", "EmbedLayerNormalization"]
             q.quantize_dynamic(
                 ready, file, op_types_to_quantize=kinds, extra_options={"DefaultTensorType": 1}, **common

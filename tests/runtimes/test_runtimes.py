@@ -7,6 +7,7 @@ import pytest
 import small
 import torch
 from quant.hard_models import CASES
+from torch import nn
 
 import autoq
 from autoq import runtimes
@@ -106,6 +107,45 @@ def test_the_file_is_standard_and_stores_tied_weights_once():
         21,
         100,
     )
+
+
+class Picker(nn.Module):
+    """Attends, then reads one token. `also` reads all tokens of the sum, and so keeps the layer before it whole."""
+
+    def __init__(self, token, also):
+        super().__init__()
+        self.token, self.also = token, also
+        self.out, self.last, self.norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8)
+
+    def forward(self, x, keep):
+        mixed = nn.functional.scaled_dot_product_attention(*[x[:, None]] * 3, keep[:, None])[:, 0]
+        summed = self.out(mixed) + x + x.mean(1, keepdim=True)
+        picked = self.norm(self.last(summed).relu() + summed)[:, self.token]
+        return picked + summed.mean(1) if self.also else picked
+
+
+@pytest.mark.parametrize("runtime", ONNX)
+@pytest.mark.parametrize(("token", "also", "cut"), [(0, False, 2), (-1, False, 2), (0, True, 1), (1, False, 0)])
+def test_layers_are_given_only_the_token_that_is_read(runtime, token, also, cut):
+    def batch(rows, length):
+        keep = torch.rand(rows, length, length) < 0.7
+        keep[0] = False  # these rows see no key at all
+        return {"x": torch.randn(rows, length, 8), "keep": keep}
+
+    model, batches = Picker(token, also), [batch(4, 6), batch(2, 5)]
+    builder = Builder(model, Caller())
+    builder.calibrate(batches, [])
+    found = runtimes.runtime_class(runtime)(builder)
+    with torch.no_grad():
+        found.start(batches, batches[0])
+    built, other = found.build(builder.expand(autoq.Choice("skip"))), batch(3, 9)
+    torch.testing.assert_close(built(**other), model(**other), atol=1e-5, rtol=1e-4)
+    graph = onnx.load_from_string(built.graph)
+    graph.graph.output.extend(onnx.ValueInfoProto(name=site.output) for site in found.graph.sites)
+    _, *outputs = onnxruntime.InferenceSession(graph.SerializeToString()).run(
+        None, {k: v.numpy() for k, v in other.items()}
+    )
+    assert [y.shape[1] for y in outputs] == [9] * (2 - cut) + [1] * cut
 
 
 @pytest.mark.parametrize("runtime", [*ONNX, "auto"])

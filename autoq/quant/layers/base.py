@@ -31,6 +31,10 @@ class Layer:
         return type(self.module).__name__
 
     @property
+    def is_convolution(self) -> bool:
+        return isinstance(self.source, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(max(self.source.parameters(), key=Tensor.dim).shape)
 
