@@ -141,6 +141,15 @@ class Survey:
         container = isinstance(self.model.get_submodule(name), nn.Sequential | nn.ModuleList | nn.ModuleDict)
         return self._caller_of(name) if name and container else name
 
+    def residual_readers(self) -> set[str]:
+        """The convolutions whose input is also added on further down. That sum then reads their codes too."""
+        found = set()
+        for name, steps in self.programs.items():
+            fused = [step for step in steps if step.op == "layer"]
+            added = {slot for step in fused for slot in step.args[1:]}
+            found |= {f"{name}.{step.target}".removeprefix(".") for step in fused if step.args[0] in added}
+        return {name for name in found if name in self.layers and self.layers[name].is_convolution}
+
     def inputs_of(self, names: Collection[str]) -> dict[str, Tensor]:
         """What each of these modules is first called with on the example, where that is one tensor."""
         found: dict[str, Tensor] = {}

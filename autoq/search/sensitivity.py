@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -19,7 +19,9 @@ from autoq.errors import one_line
 from autoq.measure.distortion import Distortion
 from autoq.quant.batches import cloned, map_tensors, tensors_in
 from autoq.quant.builder import Builder, size_of
-from autoq.quant.choice import SKIP, Choice
+from autoq.quant.choice import SKIP, Choice, input_top
+from autoq.quant.codes import Encoder
+from autoq.quant.statistics import Statistics
 from autoq.quant.survey import watching
 from autoq.search.space import cost_class
 
@@ -34,6 +36,7 @@ class _Call:
     args: tuple
     kwargs: dict
     gradients: Sequence[Tensor | None] | None = None
+    input_gradient: Tensor | None = None  # where the input is also a residual
 
 
 def _trace(
@@ -42,10 +45,14 @@ def _trace(
     """Each layer's inputs and output gradients, the distortion's denominator, and why there are no gradients."""
     calls: dict[str, list[_Call]] = defaultdict(list)
     anchors: list[tuple[_Call, list[Tensor]]] = []
+    residuals: list[tuple[_Call, Tensor]] = []
+    readers = builder.survey.residual_readers()
     held, size, failure = 0, 0.0, None
 
     def enter(name: str, args: tuple, kwargs: dict) -> None:
         calls[name].append(_Call(cloned(args), cloned(kwargs)))
+        if name in readers and args and args[0].requires_grad:
+            residuals.append((calls[name][-1], args[0]))
 
     def leave(name: str, module: nn.Module, args: tuple, output: Any) -> Any:
         nonlocal held
@@ -68,17 +75,19 @@ def _trace(
             stack.enter_context(module.register_forward_hook(partial(leave, name), prepend=True))
         for batch in islice(batches, _MOST_BATCHES):
             anchors.clear()
+            residuals.clear()
             try:
                 projection, more = distortion.probe(builder.caller(builder.prepared, batch), random)
-                found = iter(
-                    torch.autograd.grad(projection, [z for _, zeros in anchors for z in zeros], allow_unused=True)
-                )
+                wanted = [z for _, zeros in anchors for z in zeros] + [x for _, x in residuals]
+                found = iter(torch.autograd.grad(projection, wanted, allow_unused=True))
             except RuntimeError as error:
                 failure = one_line(error)
                 break
             size += more
             for call, zeros in anchors:
                 call.gradients = list(islice(found, len(zeros)))
+            for call, _ in residuals:
+                call.input_gradient = next(found)
             if held > _MOST_BYTES:
                 break
         if failure:
@@ -99,13 +108,34 @@ def _effect(built: nn.Module, call: _Call, expected: list[Tensor], channel: int)
     ]
     if call.gradients is None:
         return sum(float(e.square().sum()) for e in errors) / max(sum(float(t.square().sum()) for t in expected), 1e-30)
-    total = 0.0
-    for error, gradient in zip(errors, call.gradients, strict=True):
-        if gradient is not None and error.numel():
-            tokens = torch.atleast_1d(error.mul_(gradient).sum(channel))
-            # Summing a row's tokens first catches errors that pull together; keeping them apart is less noisy.
-            total += float(tokens.square().sum() + tokens.reshape(len(tokens), -1).sum(1).square().sum()) / 2
-    return total
+    pairs = zip(errors, call.gradients, strict=True)
+    return sum(
+        _weighed(error, gradient, channel) for error, gradient in pairs if gradient is not None and error.numel()
+    )
+
+
+def _weighed(error: Tensor, gradient: Tensor, channel: int) -> float:
+    tokens = torch.atleast_1d(error.mul_(gradient).sum(channel))
+    # Summing a row's tokens first catches errors that pull together; keeping them apart is less noisy.
+    return float(tokens.square().sum() + tokens.reshape(len(tokens), -1).sum(1).square().sum()) / 2
+
+
+def _residual_effects(statistics: Statistics, choices: Sequence[Choice], calls: Sequence[_Call]) -> dict[Choice, float]:
+    """A residual is kept in the codes of the static layer that reads it, so their rounding also bypasses it."""
+    pairs = [(c.args[0].movedim(1, -1), c.input_gradient.movedim(1, -1)) for c in calls if c.input_gradient is not None]
+
+    @cache
+    def effect(observer: str, top: int, symmetric: bool) -> float:
+        encoder = Encoder(
+            top, symmetric, False, None, *statistics.observer(observer, None, None).qparams(top, symmetric)
+        )
+        return sum(_weighed(encoder(x).decode() - x, gradient, -1) for x, gradient in pairs)
+
+    return {
+        c: effect(c.observer, input_top(c), bool(c.symmetric))
+        for c in choices
+        if pairs and c.observer and c.smooth is None
+    }
 
 
 def _kind(choice: Choice) -> tuple[Any, ...]:
@@ -127,8 +157,8 @@ def measure_harm(
         )
         if not choices or layer.family is None:
             continue
-        statistics, cache = builder.survey.statistics.get(name), builder.caches[name]
-        own = {choice: layer.family.estimate(layer, choice, statistics, cache) for choice in choices}
+        statistics, kept = builder.survey.statistics.get(name), builder.caches[name]
+        own = {choice: layer.family.estimate(layer, choice, statistics, kept) for choice in choices}
         best = {_kind(choice): choice for choice in sorted(choices, key=own.__getitem__, reverse=True)}
         traced = calls.pop(name, [])
         expected = [_floats(layer.module.forward(*call.args, **call.kwargs)) for call in traced]
@@ -142,5 +172,8 @@ def measure_harm(
             if choice != leader:
                 effect, _, stored = harm[name][str(leader)]
                 harm[name][str(choice)] = effect * max(1.001, own[choice] / max(own[leader], 1e-30)), False, stored
-        cache.pop("weights", None)
+        for choice, effect in (_residual_effects(statistics, choices, traced) if statistics else {}).items():
+            own_effect, measured, stored = harm[name][str(choice)]
+            harm[name][str(choice)] = own_effect + effect / size, measured, stored
+        kept.pop("weights", None)
     return harm, failure

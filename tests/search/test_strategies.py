@@ -54,6 +54,22 @@ def test_the_search_ends_when_the_front_stops_moving():
     assert len(result.trials) < 60 and result.to_dict()["search_ended_because"] == "the front stopped moving"
 
 
+def test_the_profile_counts_the_rounding_of_a_residual():
+    block, batches = small.Block(16, 16), [torch.randn(8, 16, 8, 8) for _ in range(8)]
+    block.second.weight.data *= 1e-3  # so what `first` computes hardly matters, but its codes do
+    model = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 1), block).eval()
+    space = [{"mode": "static", "observer": "minmax", "reduce_range": True}]
+    rows = (
+        small.tuner(model, calibration=batches[:4], validation=batches[4:], holdout=None, space=space, trials=2)
+        .tune()
+        .profile
+    )
+    predicted = rows.set_index("layer")["distortion"]["1.first"]
+    plan = dict.fromkeys(rows["layer"], autoq.Choice("static", "minmax", False))
+    quantized = autoq.quantize(model, plan | {"1.first": autoq.Choice("static", "minmax", True)}, batches)
+    assert 0.5 < predicted / relative_error(quantized(batches[0]), model(batches[0])) ** 2 < 2
+
+
 def test_the_profile_predicts_each_layers_real_distortion():
     model, data = small.mlp(), small.data()
     rows = (
