@@ -25,11 +25,16 @@ def state_of(model: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(model.parameters(), model.buffers())
 
 
+def _alias(tensor: Tensor) -> Tensor:
+    """`.to()` changes a parameter in place, so each copy has its own, on the same memory."""
+    return copy.copy(tensor) if type(tensor) is nn.Parameter and not tensor.is_inference() else tensor
+
+
 def copy_of(model: nn.Module, share: bool = False) -> nn.Module:
-    """A copy in eval mode, on the CPU. With `share`, it has its own modules but the same tensors."""
+    """A copy in eval mode, on the CPU. With `share`, it has its own modules but the same tensors' memory."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InputError(f"model: expected an ordinary torch.nn.Module, found {type(model).__name__}")
-    memo: dict[int, Any] = {id(tensor): tensor for tensor in state_of(model)} if share else {}
+    memo: dict[int, Any] = {id(tensor): _alias(tensor) for tensor in state_of(model)} if share else {}
     for module in model.modules():
         # weight_norm and pruning keep a computed tensor as an attribute, which deepcopy refuses.
         memo |= {id(v): v.detach() for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf}

@@ -104,7 +104,7 @@ class Avx2(Kernel):
     def run(self, packed: _Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
         library, g, values, threads = native.library(), packed.geometry, x.values.contiguous(), torch.get_num_threads()
         assert library
-        residual, activation, encoder = tail
+        residual, activation, encoder, _ = tail
         if g.size:
             w = _windows(g, values.shape)
             shape, places = w.shape, (w.starts.data_ptr(), w.spans.data_ptr())
