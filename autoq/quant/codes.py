@@ -40,6 +40,11 @@ class Encoder:
     scale: Tensor | None = None
     zero: Tensor | None = None
 
+    @property
+    def mode(self) -> int:
+        """As `quantize` in c/codes.c takes it."""
+        return 0 if self.scale is not None else 1 + self.per_token
+
     def __call__(self, x: Tensor) -> Codes:
         if x.is_cuda:
             return self._on_gpu(x.detach().contiguous())
@@ -51,13 +56,13 @@ class Encoder:
         width = x.shape[-1]
         rows = x.numel() // width
         values = torch.empty_like(x, dtype=torch.uint8)
-        scale, zero, mode = self.scale, self.zero, 0
+        scale, zero = self.scale, self.zero
         if scale is None or zero is None:
-            count, mode = (rows, 2) if self.per_token else (1, 1)
+            count = rows if self.per_token else 1
             scale, zero = x.new_empty(count), x.new_empty(count, dtype=torch.int32)
         library.quantize(
             x.data_ptr(), values.data_ptr(), rows, width, native.address(self.factor), scale.data_ptr(),
-            zero.data_ptr(), mode, self.top, self.symmetric, torch.get_num_threads(),
+            zero.data_ptr(), self.mode, self.top, self.symmetric, torch.get_num_threads(),
         )  # fmt: skip
         return Codes(values, scale, zero)
 

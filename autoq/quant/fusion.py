@@ -1,15 +1,17 @@
 """Runs captured programs: batch norm folded, activations fused, and tensors kept in int8 between layers."""
 
+import itertools
 import operator
 from collections import defaultdict
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from autoq.quant.capture import Slot, Step
+from autoq.quant.chain import Chain, Link, can_link
 from autoq.quant.codes import Codes, Encoder
 from autoq.quant.float_attention import attend
 from autoq.quant.geometry import Geometry
@@ -38,8 +40,7 @@ class Program:
     def __init__(
         self, module: nn.Module, steps: list[Step], int8_residuals: bool = False, attends: bool = False
     ) -> None:
-        self.module = module
-        self.steps = steps
+        self.module, self.argument, steps = module, steps[0].name, steps[1:]
         names = {step.target for step in steps if step.op in ("layer", "call_module")} | {
             s.norm for s in steps if s.norm
         }
@@ -61,6 +62,23 @@ class Program:
                 readers[name].append(step)
         self.last_reader = {name: found[-1].name for name, found in readers.items()}
         self.next_layer = {s.name: self._next_layer(s, readers) for s in steps if s.op == "layer"}
+        self.stretches = [
+            self._stretch(dims, list(group), readers) for dims, group in itertools.groupby(steps, self._dims)
+        ]
+
+    def _dims(self, step: Step) -> int | None:
+        """Neighbouring steps with the same number here can be chained."""
+        layer: Any = self.parts[step.target] if step.op == "layer" else None
+        return layer.geometry.dims if can_link(layer) else None
+
+    def _stretch(
+        self, dims: int | None, steps: list[Step], readers: dict[str, list[Step]]
+    ) -> tuple[Chain | None, list[Step]]:
+        if dims is None:
+            return None, steps
+        names, parts = {step.name for step in steps}, cast(dict[Any, Any], self.parts)
+        links = [Link(step, parts[step.target], parts.get(step.norm), self.next_layer[step.name]) for step in steps]
+        return Chain(links, {name for name in names if any(r.name not in names for r in readers[name])}), steps
 
     def _next_layer(self, step: Step, readers: dict[str, list[Step]]) -> Int8Product | None:
         """The layer in whose codes `step` can write its result, if everything that reads it can read those."""
@@ -90,28 +108,29 @@ class Program:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_capturing() or kwargs or len(args) != 1 or not isinstance(args[0], Tensor) or not self._holds():
             return type(self.module).forward(self.module, *args, **kwargs)
-        values: dict[str, Any] = {}
-
-        def fetch(item: Any) -> Any:
-            return values[item.name] if isinstance(item, Slot) else item
-
-        for step in self.steps:
-            if step.op == "placeholder":
-                values[step.name] = args[0]
+        values: dict[str, Any] = {self.argument: args[0]}
+        for chain, steps in self.stretches:
+            if chain and chain.run(values):
+                self._forget(values, chain.inputs, steps)
                 continue
-            if step.op == "layer":
-                read = [item.name for item in step.args]
-                result = self._layer(step, *(values[name] for name in read))
-            else:
-                read = step.reads
-                inputs, named = fx.node.map_aggregate((step.args, step.kwargs), fetch)
-                if step.op == "output":
-                    return _plain(inputs[0])
-                result = self._call(step, inputs, named)
-            for name in read:
-                if self.last_reader[name] == step.name:
-                    values.pop(name, None)
-            values[step.name] = result
+            for step in steps:
+                if step.op == "layer":
+                    read = [item.name for item in step.args]
+                    values[step.name] = self._layer(step, *(values[name] for name in read))
+                else:
+                    read = step.reads
+                    inputs, named = fx.node.map_aggregate(
+                        (step.args, step.kwargs), lambda item: values[item.name] if isinstance(item, Slot) else item
+                    )
+                    if step.op == "output":
+                        return _plain(inputs[0])
+                    values[step.name] = self._call(step, inputs, named)
+                self._forget(values, read, [step])
+
+    def _forget(self, values: dict[str, Any], read: list[str], done: list[Step]) -> None:
+        for name in read:
+            if any(step.name == self.last_reader[name] for step in done):
+                values.pop(name, None)
 
     def _call(self, step: Step, inputs: Any, named: Any) -> Any:
         if step.op == "call_module":

@@ -55,6 +55,7 @@ def _load() -> tuple[ctypes.CDLL | None, str | None]:
     loaded.rescale.argtypes = [pointer, count, count, pointer, pointer, pointer, pointer, flag]
     loaded.pad.argtypes = [pointer, pointer, count, ctypes.c_char_p, ctypes.c_char_p, pointer, flag]
     loaded.attend.argtypes = [ctypes.c_char_p, pointer]
+    loaded.run_chain.argtypes = [pointer, count, pointer]
     return loaded, None
 
 

@@ -19,7 +19,7 @@ from autoq.search.bench import Bench
 from autoq.search.standings import MOST_FINALISTS, Standings
 from autoq.search.trial import Trial
 
-_RETIMING = 6.0
+_RETIMING = 15.0
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,17 @@
+import copy
+from random import Random
+
 import pytest
 import small
 import torch
 from torch import nn
 
 import autoq
+from autoq.quant import native
+from autoq.quant.batches import Caller
+from autoq.quant.builder import Builder
+from autoq.quant.chain import Chain
+from autoq.quant.kernels.avx2 import Avx2
 from autoq.quant.layers.int8 import Int8Product
 from autoq.quant.survey import relative_error
 
@@ -12,7 +20,7 @@ STATIC = autoq.Choice("static", "minmax")
 
 @pytest.fixture
 def encodings(monkeypatch):
-    """The shapes of the float tensors that layers encoded for themselves."""
+    """The shapes of the float tensors that layers encoded for themselves, going step by step."""
     seen, encode = [], Int8Product.encode
 
     def counting(layer, x):
@@ -23,6 +31,7 @@ def encodings(monkeypatch):
         return codes
 
     monkeypatch.setattr(Int8Product, "encode", counting)
+    monkeypatch.setattr(Chain, "run", lambda *_: False)
     return seen
 
 
@@ -114,3 +123,46 @@ def test_float_layers_on_the_packed_kernel_compute_the_same():
     assert relative_error(packed(batches[0]), model(batches[0])) < 1e-5
     autoq.save(packed, "saved")
     assert torch.equal(autoq.load("saved", model)(batches[0]), packed(batches[0]))
+
+
+def tapering():
+    return nn.Sequential(nn.Linear(16, 70), nn.GELU(), nn.Linear(70, 33), nn.ReLU(), nn.Linear(33, 4)).eval()
+
+
+def grouped():
+    layers = nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 3, groups=4), nn.Conv2d(8, 8, 3, 2, 1), nn.Conv2d(8, 4, 1)
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+
+
+@pytest.mark.skipif(native.library() is None, reason="no native library")
+@pytest.mark.parametrize("make", [small.resnet, tapering, grouped])
+@pytest.mark.parametrize("seed", range(6))
+def test_steps_run_in_one_call_give_exactly_what_they_give_one_by_one(monkeypatch, make, seed):
+    monkeypatch.setattr(Avx2, "is_fast", lambda _: True)
+    model, random = make(), Random(seed)
+    batches = [torch.randn(3, *((n, 16) if make is tapering else (3, n, 14 - n))) for n in (8, 5, 8)]
+    choices = [STATIC] * 3 + [autoq.Choice("dynamic"), autoq.Choice("static", reduce_range=False, smooth=0.5)]
+    choices += [autoq.Choice("skip"), autoq.Choice("dynamic", per_token=False, symmetric=True)]
+    names = autoq.plan_of(autoq.quantize(model, autoq.Choice("skip")))
+    quantized = autoq.quantize(model, {name: random.choice(choices) for name in names}, batches)
+    calls, run = [], native.library().run_chain
+    monkeypatch.setattr(native.library(), "run_chain", lambda *args: calls.append(args) or run(*args))
+    found = [copy.deepcopy(quantized)(x) for x in batches]
+    assert calls
+    monkeypatch.setattr(Chain, "run", lambda *_: False)
+    for x, y in zip(batches, found, strict=True):
+        assert torch.equal(quantized(x), y) and quantized(x).stride() == y.stride()
+
+
+def test_a_fused_model_follows_a_loaded_state():
+    x = torch.randn(16, 16)
+    quantized, other = (autoq.quantize(small.mlp(seed), STATIC, [x]) for seed in (0, 1))
+    quantized(x)
+    quantized.load_state_dict(other.state_dict())
+    assert torch.equal(quantized(x), other(x))
+
+
+def test_converting_one_model_leaves_those_that_share_its_memory():
+    builder = Builder(small.resnet(), Caller())
+    builder.build(builder.expand(autoq.Choice("skip"))).half()
+    assert {parameter.dtype for parameter in builder.float_model.parameters()} == {torch.float32}

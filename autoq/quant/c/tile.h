@@ -15,7 +15,7 @@ typedef struct {
     void *out;
     const float *out_scale; /* NULL: it is float */
     const int32_t *out_zero;
-    const float *scale, *bias, *factor; /* per output */
+    const float *factor, *scale, *bias; /* per output */
     int64_t rows, spans, span, per_token, activation, out_top, threads;
 } Job;
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -11,19 +12,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from autoq.quant import native
-from autoq.quant.codes import Codes
+from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
 
 _HEADER, _JOB = struct.Struct("8q"), struct.Struct("21q")  # Packed in c/packed.h, and Job in c/tile.h
 _AXES = struct.Struct("3q")
-_NOTHING = None, None, None
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3}
 
 
 @dataclass(frozen=True)
-class _Packed:
+class Packed:
     geometry: Geometry
     header: bytes
     spans: tuple[int, int]  # how many stretches of the input one output reads, and their length
@@ -36,7 +36,7 @@ def _merged(g: Geometry) -> int:
 
 
 @dataclass(frozen=True)
-class _Windows:
+class Windows:
     """How a convolution reads inputs of one shape."""
 
     starts: Tensor  # of each output position's window, in the padded input
@@ -48,7 +48,7 @@ class _Windows:
 
 
 @lru_cache(maxsize=256)
-def _windows(g: Geometry, shape: tuple[int, ...]) -> _Windows:
+def windows(g: Geometry, shape: tuple[int, ...]) -> Windows:
     batch, *spatial, _ = shape
     padded = [n + 2 * p for n, p in zip(spatial, g.padding, strict=True)]
     size = g.output_size(tuple(padded))
@@ -64,9 +64,30 @@ def _windows(g: Geometry, shape: tuple[int, ...]) -> _Windows:
         _AXES.pack(*[missing] * (3 - g.dims), *given[:-1], given[-1] * g.inputs)
         for missing, given in ((1, spatial), (0, g.padding))
     )
-    return _Windows(
+    return Windows(
         starts.flatten(), starts.new_tensor(spans[:: _merged(g)]), (batch, *size, g.outputs), batch * whole, *axes
     )
+
+
+def job(
+    packed: Packed,
+    w: Windows | None,
+    places: Iterable[int],
+    scale: Tensor,
+    bias: Tensor,
+    rows: int,
+    per_token: bool,
+    activation: str | None,
+    encoder: Encoder | None,
+    threads: int,
+) -> bytes:
+    """`places` has the addresses of the input and the residual, each with its scale and zero, and of the output."""
+    reading = (w.starts.data_ptr(), w.spans.data_ptr()) if w else (0, 0)
+    writing = map(native.address, (encoder.scale, encoder.zero, encoder.factor)) if encoder else (0, 0, 0)
+    return _JOB.pack(
+        *reading, *places, *writing, scale.data_ptr(), bias.data_ptr(), rows, *packed.spans, per_token,
+        _ACTIVATIONS[activation], encoder.top if encoder else 0, threads,
+    )  # fmt: skip
 
 
 class Avx2(Kernel):
@@ -81,7 +102,7 @@ class Avx2(Kernel):
     def is_fast(self) -> bool:
         return onednn.saturates() or onednn.OneDnn().why_missing() is not None
 
-    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> _Packed:
+    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> Packed:
         library = native.library()
         assert library
         rows, span = weight.movedim(1, -1).flatten(1), geometry.inputs * _merged(geometry)
@@ -99,34 +120,26 @@ class Avx2(Kernel):
 
         header, count = fill(None, None), int(first_excess[-1])
         excess = rows.new_empty(count, 64), rows.new_empty(count, dtype=torch.int32)
-        return _Packed(geometry, fill(*excess) if count else header, (inputs // span, span), (*memory, *excess))
+        return Packed(geometry, fill(*excess) if count else header, (inputs // span, span), (*memory, *excess))
 
-    def run(self, packed: _Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
+    def run(self, packed: Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
         library, g, values, threads = native.library(), packed.geometry, x.values.contiguous(), torch.get_num_threads()
         assert library
         residual, activation, encoder, _ = tail
-        if g.size:
-            w = _windows(g, values.shape)
-            shape, places = w.shape, (w.starts.data_ptr(), w.spans.data_ptr())
-            if any(g.padding):
-                source, values = values, values.new_empty(w.padded_bytes)
-                library.pad(
-                    source.data_ptr(), values.data_ptr(), shape[0], w.size, w.margin, x.zero.data_ptr(), threads
-                )
-        else:
-            shape, places = (*values.shape[:-1], g.outputs), (0, 0)
-        added: tuple[Tensor | None, ...] = _NOTHING
+        w = windows(g, values.shape) if g.size else None
+        shape = w.shape if w else (*values.shape[:-1], g.outputs)
+        if w and any(g.padding):
+            source, values = values, values.new_empty(w.padded_bytes)
+            library.pad(source.data_ptr(), values.data_ptr(), shape[0], w.size, w.margin, x.zero.data_ptr(), threads)
+        added: tuple[Tensor | None, ...] = None, None, None
         if isinstance(residual, Codes):
             added = residual.values.contiguous(), residual.scale, residual.zero
         elif residual is not None:
             added = residual.float().contiguous(), None, None
         out = values.new_empty(shape) if encoder else scale.new_empty(shape)
-        out_scale, out_zero, factor = (encoder.scale, encoder.zero, encoder.factor) if encoder else _NOTHING
-        tensors = values, x.scale, x.zero, *added, out, out_scale, out_zero, scale, bias, factor
-        job = _JOB.pack(
-            *places, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors], out.numel() // g.outputs,
-            *packed.spans, x.scale.numel() > 1, _ACTIVATIONS[activation], encoder.top if encoder else 0, threads,
-        )  # fmt: skip
-        if not library.multiply(packed.header, job):
+        places = [0 if tensor is None else tensor.data_ptr() for tensor in (values, *x[1:], *added, out)]
+        rows, per_token = out.numel() // g.outputs, x.scale.numel() > 1
+        work = job(packed, w, places, scale, bias, rows, per_token, activation, encoder, threads)
+        if not library.multiply(packed.header, work):
             raise MemoryError
-        return out if out_scale is None or out_zero is None else Codes(out, out_scale, out_zero)
+        return Codes(out, encoder.scale, encoder.zero) if encoder else out  # type: ignore[arg-type]

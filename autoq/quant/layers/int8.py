@@ -12,7 +12,7 @@ from autoq.quant.choice import Choice, input_top
 from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import KERNELS, candidates, pick
-from autoq.quant.kernels.base import NO_TAIL, Tail
+from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
 from autoq.quant.layers.base import is_capturing
 from autoq.quant.layers.products import WeightOnlyProduct, fold
 
@@ -129,7 +129,8 @@ class Int8Product(WeightOnlyProduct):
             box.letter = x, _version(x), codes
         return codes
 
-    def run(self, x: Codes, norm: nn.Module | None = None, tail: Tail = NO_TAIL) -> Tensor | Codes:
+    def ready(self, norm: nn.Module | None) -> tuple[Kernel, Any, Tensor, Tensor]:
+        """The kernel and its packed weight, then the scale and bias with `norm` folded in."""
         ready = self.derived.get(norm)
         if ready is None:
             scale, bias, top = self.scale, self.offset, input_top(self.choice)
@@ -140,7 +141,10 @@ class Int8Product(WeightOnlyProduct):
             if (self.kernel, top) not in packs:
                 packs[self.kernel, top] = KERNELS[self.kernel].pack(self.qweight, self.geometry, top)
             ready = self.derived[norm] = KERNELS[self.kernel], packs[self.kernel, top], scale, bias
-        kernel, packed, scale, bias = ready
+        return ready
+
+    def run(self, x: Codes, norm: nn.Module | None = None, tail: Tail = NO_TAIL) -> Tensor | Codes:
+        kernel, packed, scale, bias = self.ready(norm)
         return kernel.run(packed, x, scale, bias, tail)
 
     def _traceable(self, x: Tensor) -> Tensor:
