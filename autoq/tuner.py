@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from autoq.measure.splits import Splits
 from autoq.measure.turns import Turns
 from autoq.quant import native
 from autoq.quant.batches import Caller, Forward
-from autoq.quant.builder import record_of
+from autoq.quant.builder import amend
 from autoq.quant.kernels import onednn
 from autoq.report.result import Result
 from autoq.report.summary import summarize
@@ -182,7 +181,7 @@ class Tuner:
     def _hand_over(
         self, bench: Bench, outcome: Outcome, audience: Audience, ending: str, tracker: Tracker | None
     ) -> Result:
-        vars(outcome.model)["_autoq"] = replace(record_of(outcome.model), source=self._source)
+        amend(outcome.model, source=self._source)
         check_reload(bench, outcome.model)
         return summarize(bench, outcome, audience.notes, ending, lambda number: self._deliver(number, bench, tracker))
 

@@ -15,7 +15,7 @@ from autoq import runtimes
 from autoq.commands.runs import reopen
 from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors
-from autoq.quant.builder import plan_of, record_of
+from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import Plan
 from autoq.quant.saving import load, save
 from autoq.quant.survey import relative_error
@@ -90,7 +90,7 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
         audience.phase("Calibrating")
         bench.builder.calibrate(bench.splits.calibration, {c.observer for c in plan.values() if c.observer})
         model = _on(bench, runtime, plan)
-        vars(model)["_autoq"] = replace(record_of(model), source=tuner._source)
+        amend(model, source=tuner._source)
         batches = [bench.example, bench.splits.first, next(iter(bench.splits.holdout))]
         audience.phase(f"Writing {output}")
         if kind == "autoq":

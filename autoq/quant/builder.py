@@ -42,6 +42,10 @@ def record_of(model: nn.Module) -> Record:
     return record
 
 
+def amend(model: nn.Module, **changes: Any) -> None:
+    vars(model)["_autoq"] = replace(record_of(model), **changes)
+
+
 def plan_of(model: nn.Module) -> Plan:
     """The plan that a quantized model runs. Layers in float have mode "skip", and their reason in `plan.reasons`."""
     return record_of(model).plan
@@ -194,7 +198,7 @@ class Builder:
                 warnings.warn(f'"{name or "the model"}" runs unfused: fusing it changed its output', stacklevel=2)
                 del module.forward
                 fused.remove(name)
-        vars(model)["_autoq"] = replace(record, rewrites=replace(record.rewrites, captured=fused))
+        amend(model, rewrites=replace(record.rewrites, captured=fused))
         return model
 
 
