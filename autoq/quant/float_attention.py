@@ -69,6 +69,7 @@ def attend(
     (batch, heads, queries, width), keys, threads = query.shape, key.shape[2], torch.get_num_threads()
     mask = None if attn_mask is None else attn_mask.expand(batch, heads, queries, keys)
     out, padded = torch.empty_like(query), math.ceil(keys / 16) * 16
+    out = out if out.stride(3) == 1 else query.new_empty(query.shape)
     scratch = query.new_empty(threads, (2 * padded + 6) * width + 6 * padded)
     views = [
         n for x in (query, key, value, out, mask) for n in ((0,) * 4 if x is None else (x.data_ptr(), *x.stride()[:3]))

@@ -13,6 +13,7 @@ from autoq.quant.layers.base import Layer
 
 class Runtime(ABC):
     name: ClassVar[str]
+    smoothing_costs: ClassVar[bool] = False  # it takes a pass of its own, apart from quantizing
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder

@@ -48,6 +48,7 @@ def _serialized(
 
 
 class OnnxBased(Runtime):
+    smoothing_costs = True
     encodes_convolutions: ClassVar[bool]  # its int8 convolution must write int8, and takes an int32 bias
 
     def start(self, calibration: Iterable[Any], example: Any) -> None:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from torch import nn
 from autoq.measure.latency import interleave
 from autoq.quant.batches import cloned, tensors_in
 from autoq.quant.builder import Builder
-from autoq.quant.choice import SKIP
+from autoq.quant.choice import SKIP, Choice
 from autoq.quant.survey import watching
 from autoq.runtimes.base import Runtime
 from autoq.search.space import Space, cost_class
@@ -29,6 +30,15 @@ _CLEAR_WIN = 0.97  # another kernel must be this much faster to displace the pre
 class Share:
     time: float  # of the float model's whole time
     work: int  # multiplications, for linear layers and convolutions
+
+
+def _timed_class(choice: Choice, smoothing_costs: bool = True) -> str:
+    return cost_class(choice) + " smoothed" * (smoothing_costs and choice.smooth is not None)
+
+
+def time_of(times: Mapping[str, tuple[float, str]], choice: Choice) -> tuple[float, str] | None:
+    """Smoothing never saves time, and is free where it was not timed apart."""
+    return max((times[cls] for cls in (cost_class(choice), _timed_class(choice)) if cls in times), default=None)
 
 
 @torch.no_grad()
@@ -64,12 +74,12 @@ def shares(builder: Builder, example: Any) -> dict[str, Share]:
 @torch.no_grad()
 def time_layers(runtime: Runtime, space: Space, example: Any) -> Times:
     """Times each cost class on each kernel, once for all layers of one shape."""
-    builder = runtime.builder
+    builder, class_of = runtime.builder, partial(_timed_class, smoothing_costs=runtime.smoothing_costs)
     inputs: dict[Any, tuple[str, tuple, dict]] = {}
     calls: dict[str, list[Any]] = defaultdict(list)
 
     def keep(name: str, args: tuple, kwargs: dict) -> None:
-        classes = frozenset(map(cost_class, space.choices[name]))
+        classes = frozenset(map(class_of, space.choices[name]))
         key = repr(builder.layers[name].source), classes, tuple(t.shape for t in tensors_in((args, kwargs)))
         calls[name].append(key)
         if key not in inputs:
@@ -79,7 +89,7 @@ def time_layers(runtime: Runtime, space: Space, example: Any) -> Times:
         builder.caller(builder.prepared, example)
     timed: dict[Any, dict[tuple[str, str], float]] = {}
     for key, (name, args, kwargs) in inputs.items():
-        typical = {cost_class(choice): choice for choice in reversed((SKIP, *space.choices[name]))}
+        typical = {class_of(choice): choice for choice in reversed((SKIP, *space.choices[name]))}
         entrants = {
             (cls, kernel): call
             for cls, choice in typical.items()

@@ -11,10 +11,10 @@ from autoq.measure.distortion import Distortion
 from autoq.quant.builder import Builder
 from autoq.quant.choice import SKIP, Plan
 from autoq.runtimes.base import Runtime
-from autoq.search.layer_times import Share, Times, shares, time_layers
+from autoq.search.layer_times import Share, Times, shares, time_layers, time_of
 from autoq.search.listener import Listener
 from autoq.search.sensitivity import Harm, measure_harm
-from autoq.search.space import Space, cost_class
+from autoq.search.space import Space
 
 _SIZE_WORTH = 0.03  # saving all of a model's bytes is worth this share of its time: enough to break ties
 
@@ -71,7 +71,7 @@ class Profiler:
                 float_ms, _ = times[name].get("skip", (0.0, ""))
                 for choice in choices:
                     distortion, measured, size = self._harm[name][str(choice)]
-                    (ms, kernel), mb = times[name].get(cost_class(choice), (0.0, "")), size / 1e6
+                    (ms, kernel), mb = time_of(times[name], choice) or (0.0, ""), size / 1e6
                     what = {
                         "runtime": runtime,
                         "layer": name,
@@ -90,7 +90,7 @@ class Profiler:
         """Adds the kernel that timed fastest for each layer, and the reason for each layer in float."""
         times, kernels, reasons = self.times(runtime), {}, {}
         for name, choice in plan.items():
-            if timed := times[name].get(cost_class(choice)):
+            if timed := time_of(times[name], choice):
                 kernels[name] = timed[1]
             if choice == SKIP:
                 reasons[name] = self.spaces[runtime].reasons.get(name) or self._why_float(times[name])

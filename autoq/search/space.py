@@ -159,7 +159,7 @@ def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
 
 
 def cost_class(choice: Choice) -> str:
-    """Choices of one class take the same time: they differ only in the numbers they multiply."""
+    """Choices of one class multiply in the same time: they differ only in the numbers."""
     if choice.mode not in INT8_MODES:
         return str(choice.mode)
     return f"{choice.mode}{' per-token' if choice.per_token else ''}{' 7-bit' if choice.reduce_range else ''}"

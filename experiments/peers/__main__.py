@@ -71,7 +71,7 @@ def race(name: str, bench: Bench, models: dict[str, torch.nn.Module], scores: Sc
     budget, columns = bench.settings.budget, []
     for shape in CASES[name]:
         calls = [bench.settings.caller.bind(model, shaped(bench.example, shape)) for model in models.values()]
-        seconds = interleave(calls, 60, (7, 101), settle=True)
+        seconds = interleave(calls, 45, (7, 101), settle=True)
         columns.append(dict(zip(models, np.median(seconds / seconds[0], 1) * np.median(seconds[0]) * 1e3, strict=True)))
     print(f"\n| {name} | {' | '.join('×'.join(map(str, shape)) for shape in CASES[name])} | drop | MB |")
     print("|---" * (len(columns) + 3) + "|")

@@ -54,6 +54,11 @@ def test_its_output_lies_in_memory_as_torchs_does(calls):
     assert len(calls) == 3
 
 
+def test_queries_may_overlap_in_memory():
+    q, k = torch.randn(1, 2, 24).unfold(2, 16, 1), heads(1, 2, 7, 16)
+    torch.testing.assert_close(attend(q, k, k), F.scaled_dot_product_attention(q.contiguous(), k, k))
+
+
 def test_nan_is_passed_on():
     q, k, v = (heads(1, 1, 8, 16) for _ in range(3))
     q[0, 0, 2, 5] = torch.nan

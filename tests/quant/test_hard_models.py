@@ -1,11 +1,13 @@
 import copy
 import pickle
+import shutil
 
 import pytest
 import small
 import torch
 from quant.hard_models import CASES, Around
 from torch import nn
+from torch._dynamo.utils import counters
 
 import autoq
 from autoq.quant.batches import Caller, tensors_in
@@ -198,3 +200,14 @@ def test_torch_compile_sees_no_graph_break(name):
         quantized, batch = quantized.encoder, lambda n: torch.randn(n, 5, 128)
     compiled, x = torch.compile(quantized, fullgraph=True, backend="aot_eager"), batch(3)
     assert relative_error(run(compiled, x), run(quantized, x)) < 0.02
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+def test_a_plan_with_compile_runs_on_the_real_compiler_and_reloads():
+    model, batch = small.bert(num_attention_heads=2), small.tokens(2, 9)
+    plain = autoq.quantize(model, autoq.Choice("dynamic"), [batch])
+    autoq.save(autoq.quantize(model, autoq.Plan(autoq.plan_of(plain), {"compile": True}), [batch]), "saved")
+    counters.clear()
+    with torch.no_grad():
+        assert relative_error(autoq.load("saved", model)(**batch), plain(**batch)) < 0.02
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]

@@ -15,6 +15,8 @@ from autoq.quant.batches import Caller, named_tensors
 from autoq.quant.builder import Builder
 from autoq.quant.onnx_model import import_openvino
 from autoq.quant.survey import relative_error
+from autoq.search.layer_times import time_layers, time_of
+from autoq.search.space import Space
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ONNX = ["onnxruntime", "openvino"]
@@ -93,6 +95,16 @@ def test_what_is_offered_runs_on_integer_kernels(runtime, name):
     assert plans
     for plan in plans:
         assert operators(runtime, found.build(autoq.Plan(plan, found.options)).graph) == [True] * len(layers), plan
+
+
+@pytest.mark.parametrize("runtime", runtimes.RUNTIMES)
+def test_smoothing_is_timed_where_it_takes_a_pass_of_its_own(runtime):
+    found, batch = started(runtime, "single_linear")
+    (times,) = time_layers(found, Space.of(found, [], "latency"), batch(2)).values()
+    assert any("smoothed" in cls for cls in times) == (runtime in ONNX)
+    smoothed, plain = autoq.Choice("static", smooth=0.5), {"static": (2.0, runtime)}
+    assert [time_of(plain | {"static smoothed": (ms, runtime)}, smoothed)[0] for ms in (1.0, 3.0)] == [2.0, 3.0]
+    assert time_of(plain, smoothed) == (2.0, runtime)
 
 
 def test_the_file_is_standard_and_stores_tied_weights_once():
