@@ -11,22 +11,15 @@ from autoq.quant.observers import fit_range
 
 
 class Codes(NamedTuple):
-    """Activations as uint8, channels last; on a GPU, as int8 and less 128.
-
-    `scale` and `zero` hold one value, or one for each row.
-    """
+    """Activations as uint8, channels last. `scale` and `zero` hold one value, or one for each row."""
 
     values: Tensor
     scale: Tensor
     zero: Tensor
 
-    def centred(self, dtype: torch.dtype) -> Tensor:
-        """Rows of codes less their zero points."""
-        zero = self.zero - 128 if self.values.dtype == torch.int8 else self.zero
-        return self.values.reshape(-1, self.values.shape[-1]).to(dtype) - zero[:, None]
-
     def decode(self) -> Tensor:
-        return (self.centred(torch.float32) * self.scale[:, None]).reshape(self.values.shape)
+        rows = self.values.reshape(-1, self.values.shape[-1]).float()
+        return ((rows - self.zero[:, None]) * self.scale[:, None]).reshape(self.values.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +39,6 @@ class Encoder:
         return 0 if self.scale is not None else 1 + self.per_token
 
     def __call__(self, x: Tensor) -> Codes:
-        if x.is_cuda:
-            return self._on_gpu(x.detach().contiguous())
         library = native.library()
         if library is None:
             return self.portable(x.detach())
@@ -64,19 +55,6 @@ class Encoder:
             x.data_ptr(), values.data_ptr(), rows, width, native.address(self.factor), scale.data_ptr(),
             zero.data_ptr(), self.mode, self.top, self.symmetric, torch.get_num_threads(),
         )  # fmt: skip
-        return Codes(values, scale, zero)
-
-    def _on_gpu(self, x: Tensor) -> Codes:
-        from autoq.quant import triton_int8
-
-        scale, zero = self.scale, self.zero
-        if self.per_token:
-            rows = x.numel() // x.shape[-1]
-            scale, zero = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.int32)
-        elif scale is None or zero is None:
-            low, high = (x if self.factor is None else x * self.factor).aminmax()
-            scale, zero = fit_range(low.float()[None], high.float()[None], self.top, self.symmetric)
-        values = triton_int8.encode(x, self.factor, scale, zero, self.top, self.per_token, self.symmetric)
         return Codes(values, scale, zero)
 
     def portable(self, x: Tensor) -> Codes:

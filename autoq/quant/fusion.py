@@ -27,11 +27,10 @@ def _takes_codes(layer: Any) -> bool:
     return isinstance(layer, Int8Product) and layer.geometry.pads_plainly and layer.choice.mode == "static"
 
 
-def _to_float(value: Any, layer: Int8Product) -> Any:
+def _to_float(value: Any, dims: int) -> Any:
     if not isinstance(value, Codes):
         return value
-    decoded = value.decode().to(_fused_dtype(layer))
-    return decoded.movedim(-1, 1) if layer.geometry.dims else decoded
+    return value.decode().movedim(-1, 1) if dims else value.decode()
 
 
 class Program:
@@ -150,9 +149,8 @@ class Program:
             y = _fused(layer, x, norm, added, step.activation, taker.encoder if taker else None)
             if y is not None:
                 return y
-            added = tuple(_to_float(other, layer) for other in added)
-        folds = norm and x.is_cpu
-        if folds and isinstance(layer, PackedFloatProduct) and layer.geometry.pads_plainly and _is_batch(x, layer):
+            added = tuple(_to_float(other, layer.geometry.dims) for other in added)
+        if isinstance(layer, PackedFloatProduct) and norm and layer.geometry.pads_plainly and _is_batch(x, layer):
             y = layer.multiply(x, norm)
             y = y if layer.channels_last else y.contiguous()
         else:
@@ -169,13 +167,9 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
-def _fused_dtype(layer: Any) -> torch.dtype:
-    return torch.float32 if layer.placed_on.type == "cpu" else layer.float_dtype
-
-
 def _is_batch(x: Tensor, layer: Any) -> bool:
     dims = layer.geometry.dims
-    return x.dtype == _fused_dtype(layer) and x.numel() > 0 and (not dims or x.dim() == dims + 2)
+    return x.dtype == torch.float32 and x.numel() > 0 and (not dims or x.dim() == dims + 2)
 
 
 @lru_cache(maxsize=256)
@@ -192,7 +186,7 @@ def _fused(
     encoder: Encoder | None,
 ) -> Any:
     """The whole step in the layer's kernel, or None if this call does not fit it."""
-    g, dtype = layer.geometry, _fused_dtype(layer)
+    g = layer.geometry
     if not isinstance(x, Codes):
         if not _is_batch(x, layer) or (g.dims and layer.choice.per_token):
             return None
@@ -200,17 +194,17 @@ def _fused(
     residual, fits = added[0] if added else None, True
     if added:
         shape = _output_shape(g, x.values.shape)
-        if isinstance(residual, Tensor) and residual.dtype == dtype and residual.dim() == len(shape):
+        if isinstance(residual, Tensor) and residual.dtype == torch.float32 and residual.dim() == len(shape):
             residual = residual.detach().movedim(1, -1) if g.dims else residual.detach()
             fits = residual.shape == shape
         else:
             fits = isinstance(residual, Codes) and residual.values.shape == shape
-    y: Any = layer.run(x, norm, Tail(residual, activation, encoder, dtype) if fits else Tail())
+    y: Any = layer.run(x, norm, Tail(residual, activation, encoder) if fits else Tail())
     if isinstance(y, Codes):
         return y
     if g.dims:
         y = y.movedim(-1, 1) if layer.channels_last else y.movedim(-1, 1).contiguous()
     if not fits:  # a sum that broadcasts
-        y = y + _to_float(added[0], layer)
+        y = y + _to_float(added[0], g.dims)
         y = ACTIVATIONS[activation](y) if activation else y
-    return y if dtype is torch.float32 else y.to(dtype)
+    return y

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import small
@@ -7,7 +5,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 import autoq
 from autoq.measure.latency import threads
@@ -17,27 +14,8 @@ from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import KERNELS
 from autoq.quant.kernels.base import Tail
 
-
-class ThroughGpu:
-    """Takes and returns tensors on the CPU."""
-
-    def __init__(self, kernel):
-        self.kernel, self.name, self.supports = kernel, kernel.name, kernel.supports
-
-    def pack(self, weight, *others):
-        return self.kernel.pack(weight.cuda(), *others)
-
-    def run(self, packed, *args):
-        args = tree_map_only(torch.Tensor, torch.Tensor.cuda, args)
-        args = tree_map_only(Encoder, lambda e: replace(e, scale=e.scale.cuda(), zero=e.zero.cuda()), args)
-        found = tree_map_only(torch.Tensor, torch.Tensor.cpu, self.kernel.run(packed, *args))
-        return found._replace(values=found.values.view(torch.uint8) ^ 128) if isinstance(found, Codes) else found
-
-
 each_kernel = pytest.mark.parametrize(
-    "kernel",
-    [k if k.device == "cpu" else ThroughGpu(k) for k in KERNELS.values() if not k.why_missing()],
-    ids=lambda k: k.name,
+    "kernel", [k for k in KERNELS.values() if not k.why_missing()], ids=lambda k: k.name
 )
 
 

@@ -125,7 +125,7 @@ class Avx2(Kernel):
     def run(self, packed: Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
         library, g, values, threads = native.library(), packed.geometry, x.values.contiguous(), torch.get_num_threads()
         assert library
-        residual, activation, encoder, _ = tail
+        residual, activation, encoder = tail
         w = windows(g, values.shape) if g.size else None
         shape = w.shape if w else (*values.shape[:-1], g.outputs)
         if w and any(g.padding):

@@ -25,7 +25,6 @@ class Tail(NamedTuple):
     residual: Tensor | Codes | None = None
     activation: str | None = None
     encoder: Encoder | None = None  # a static one: the next layer's
-    dtype: torch.dtype = torch.float32  # that a float result is wanted in; a kernel may still return float32
 
     def apply(self, y: Tensor) -> Tensor | Codes:
         if self.residual is not None:
@@ -42,7 +41,6 @@ class Kernel(ABC):
     """Multiplies uint8 inputs by int8 weights, exactly. Inputs and outputs are channels last."""
 
     name: str
-    device = "cpu"
 
     def why_missing(self) -> str | None:
         return None

@@ -48,7 +48,7 @@ def _product(
     g, ops = packed.geometry, torch.ops.onednn
     x = values.movedim(-1, 1) if g.dims else values
     first, *others = packed.weights(x, scale, x_scale, zero)
-    residual, activation, encoder, _ = tail
+    residual, activation, encoder = tail
     adds = residual is not None
     fuses = not others and (not g.dims or activation in (None, "relu")) and not (adds and g.dims != 2)
     # oneDNN clamps to 0..255 and takes one scale, and adds in place into a tensor of the output's type.

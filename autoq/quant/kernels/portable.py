@@ -1,6 +1,5 @@
-"""Exact on any device, and slower than float."""
+"""Exact on any CPU, and slower than float."""
 
-import torch
 from torch import Tensor
 
 from autoq.quant.codes import Codes
@@ -23,7 +22,7 @@ class Portable(Kernel):
         self, packed: tuple[Tensor, Geometry], x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL
     ) -> Tensor | Codes:
         weight, geometry = packed
-        centred = x.centred(torch.float64).reshape(x.values.shape)
+        centred = (x.values.reshape(-1, geometry.inputs).double() - x.zero[:, None]).reshape(x.values.shape)
         if geometry.dims:
             sums = geometry.apply(centred.movedim(-1, 1), weight.double()).movedim(1, -1)
         else:

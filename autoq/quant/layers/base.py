@@ -70,8 +70,8 @@ class LazyWeight(Tensor):
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, shape: tuple[int, ...], layer: "QuantLayer", decode: Any) -> "LazyWeight":
-        weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.float_dtype, device=layer.placed_on)
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, decode: Any) -> "LazyWeight":
+        weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         weight.decode = decode
         return weight
 
@@ -86,8 +86,6 @@ class LazyWeight(Tensor):
 
 class QuantLayer(nn.Module):
     """Stands in for a float layer: floats in, floats out. All it knows is in its state dict."""
-
-    placed_on = torch.device("cpu")
 
     def __init__(self, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
         super().__init__()
@@ -107,19 +105,13 @@ class QuantLayer(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         # `.half()` and the like change what the layer presents itself as. Kernels need the scales as they are.
-        probe = fn(torch.empty(0, dtype=self.float_dtype, device=self.placed_on))
-        if probe.device != self.placed_on:
-            self._move(probe.device)
+        probe = fn(torch.empty(0, dtype=self.float_dtype))
+        if probe.device.type != "cpu":
+            raise RuntimeError(f"autoq's layers run on the CPU, and cannot move to {probe.device}")
         self.float_dtype = probe.dtype
         for child in self.children():
             child._apply(fn)
         return self
-
-    def _move(self, device: torch.device) -> None:
-        if device.type not in ("cpu", "cuda"):
-            raise RuntimeError(f"autoq's layers run on the CPU or a CUDA GPU, and cannot move to {device}")
-        super()._apply(lambda tensor: tensor.to(device), recurse=False)
-        self.placed_on, self.derived = device, {}
 
     def extra_repr(self) -> str:
         return f"{self.choice}, kernel={self.kernel}"

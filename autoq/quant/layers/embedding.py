@@ -27,7 +27,7 @@ class QuantEmbedding(QuantLayer):
 
     @property
     def weight(self) -> Tensor:
-        return self._table() if is_capturing() else LazyWeight(self.qweight.shape, self, self._table)
+        return self._table() if is_capturing() else LazyWeight(self.qweight.shape, self.float_dtype, self._table)
 
     def _rows(self, index: Tensor) -> Tensor:
         rows = F.embedding(index, self.qweight).float()
@@ -45,7 +45,7 @@ class QuantEmbeddingBag(QuantEmbedding):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         # Decode only the rows in use, into a small table whose row 0 stands for padding.
         table = F.pad(self._rows(input.reshape(-1)), (0, 0, 1, 0))
-        index = torch.arange(1, input.numel() + 1, dtype=input.dtype, device=input.device).reshape(input.shape)
+        index = torch.arange(1, input.numel() + 1, dtype=input.dtype).reshape(input.shape)
         if self.padding_idx is not None:
             index = index.masked_fill(input == self.padding_idx, 0)
         return F.embedding_bag(

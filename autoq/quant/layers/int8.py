@@ -1,7 +1,6 @@
 """A linear layer or convolution on an integer kernel: eager, compiled or exported."""
 
 import itertools
-import warnings
 import weakref
 from typing import Any, cast
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from autoq.quant.choice import Choice, input_top
 from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels import KERNELS, candidates, pick
+from autoq.quant.kernels import KERNELS, candidates
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
 from autoq.quant.layers.base import is_capturing
 from autoq.quant.layers.products import WeightOnlyProduct, fold
@@ -57,19 +56,9 @@ class Int8Product(WeightOnlyProduct):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.kernel = pick(self.geometry, self.kernel, self.placed_on.type)  # it may be unpickled on another CPU
+        if self.kernel not in (*candidates(self.geometry), "portable"):  # unpickled on another CPU
+            self.kernel = candidates(self.geometry)[0]
         self._register()
-
-    def _move(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            if why := KERNELS["cuda"].why_missing():
-                raise RuntimeError(f"autoq's int8 layers cannot move to {device}: {why}")
-            if not KERNELS["cuda"].supports(self.geometry):
-                warnings.warn("on a GPU, int8 grouped convolutions run on the slow portable kernel", stacklevel=1)
-        if self.placed_on.type == "cpu":
-            self.cpu_kernel = self.kernel
-        super()._move(device)
-        self.kernel = pick(self.geometry, self.cpu_kernel, device.type)
 
     def _encoder(self) -> Encoder:
         c = self.choice
@@ -106,13 +95,11 @@ class Int8Product(WeightOnlyProduct):
     def _eager(self, x: Tensor) -> Tensor:
         g = self.geometry
         if not x.numel():
-            return g.apply(x.float(), self.scale.new_zeros(g.weight_shape))
-        tail = NO_TAIL if x.dtype is torch.float32 else Tail(dtype=x.dtype)
+            return g.apply(x.float(), torch.zeros(g.weight_shape, dtype=torch.float32))
         if not g.size:
-            return cast(Tensor, self.run(self.encode(x), None, tail))
+            return cast(Tensor, self.run(self.encode(x)))
         # A convolution's windows overlap, so its "token" is a whole image or clip.
-        parts = x.split(1) if self.choice.per_token else (x,)
-        ys: list[Any] = [self.run(self.encode(part), None, tail) for part in parts]
+        ys: list[Any] = [self.run(self.encode(part)) for part in (x.split(1) if self.choice.per_token else (x,))]
         return (ys[0] if len(ys) == 1 else torch.cat(ys)).movedim(-1, 1)
 
     def encode(self, x: Tensor) -> Codes:
@@ -120,9 +107,9 @@ class Int8Product(WeightOnlyProduct):
         if letter is not None and letter[0] is x and letter[1] == _version(x):
             return letter[2]
         g = self.geometry
-        if x.device != self.placed_on or x.shape[1 if g.size else -1] != g.inputs:
+        if not x.is_cpu or x.shape[1 if g.size else -1] != g.inputs:
             raise RuntimeError(
-                f"expected {g.inputs} input channels on {self.placed_on}, got shape {list(x.shape)} on {x.device}"
+                f"expected {g.inputs} input channels on the CPU, got shape {list(x.shape)} on {x.device}"
             )
         codes = self.encoder(x.movedim(1, -1) if g.size else x)
         for box in self.outboxes:
@@ -156,7 +143,7 @@ class Int8Product(WeightOnlyProduct):
             centred = (codes.values.double() - codes.zero[:, None]).reshape(x.shape).movedim(-1, 1)
             sums = g.apply(centred, self.qweight.double()).float().movedim(1, -1)
             return (sums * self.scale * codes.scale.reshape(-1, *[1] * (g.dims + 1)) + self.offset).movedim(-1, 1)
-        kernel = KERNELS["int_mm" if "int_mm" in candidates(g, self.placed_on.type) else "portable"]
+        kernel = KERNELS["int_mm" if "int_mm" in candidates(g) else "portable"]
         codes = encoder.portable(x.movedim(1, -1) if g.dims else x)
         y: Any = kernel.run(kernel.pack(self.qweight, g, encoder.top), codes, self.scale, self.offset)
         return y.movedim(-1, 1) if g.dims else y
@@ -165,7 +152,7 @@ class Int8Product(WeightOnlyProduct):
 @torch.library.custom_op("autoq::int8_product", mutates_args=())
 def _compiled(x: Tensor, handle: int) -> Tensor:
     layer = _BY_HANDLE[handle]
-    y = layer._eager(x).float()
+    y = layer._eager(x)
     # A compiled graph reuses buffers without marking them as changed, so codes must not outlive this call.
     for box in layer.outboxes:
         box.letter = None

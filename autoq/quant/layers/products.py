@@ -46,7 +46,9 @@ class Product(QuantLayer):
     def weight(self) -> Tensor:
         if is_capturing():
             return self._presented()
-        return LazyWeight(self.geometry.weight_shape[:: -1 if self.transposed else 1], self, self._presented)
+        return LazyWeight(
+            self.geometry.weight_shape[:: -1 if self.transposed else 1], self.float_dtype, self._presented
+        )
 
     @property
     def bias(self) -> Tensor | None:
@@ -105,7 +107,7 @@ class PackedFloatProduct(Product):
         return self.fweight
 
     def multiply(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
-        if norm is None and (is_capturing() or x.is_cuda or not x.numel()):
+        if norm is None and (is_capturing() or not x.numel()):
             return super().multiply(x)
         g, ops = self.geometry, torch.ops.mkldnn
         if norm not in self.derived:
