@@ -127,7 +127,7 @@ class Avx2(Kernel):
         assert library
         residual, activation, encoder = tail
         w = windows(g, values.shape) if g.size else None
-        shape = w.shape if w else (*values.shape[:-1], g.outputs)
+        shape = w.shape if w else g.output_shape(values.shape)
         if w and any(g.padding):
             source, values = values, values.new_empty(w.padded_bytes)
             library.pad(source.data_ptr(), values.data_ptr(), shape[0], w.size, w.margin, x.zero.data_ptr(), threads)
@@ -137,7 +137,7 @@ class Avx2(Kernel):
         elif residual is not None:
             added = residual.float().contiguous(), None, None
         out = values.new_empty(shape) if encoder else scale.new_empty(shape)
-        places = [0 if tensor is None else tensor.data_ptr() for tensor in (values, *x[1:], *added, out)]
+        places = map(native.address, (values, x.scale, x.zero, *added, out))
         rows, per_token = out.numel() // g.outputs, x.scale.numel() > 1
         work = job(packed, w, places, scale, bias, rows, per_token, activation, encoder, threads)
         if not library.multiply(packed.header, work):
