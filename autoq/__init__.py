@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from autoq.measure.metrics import Metric as Metric
     from autoq.quant.builder import plan_of as plan_of
     from autoq.quant.builder import quantize as quantize
+    from autoq.quant.calibration.observers import HistogramObserver as HistogramObserver
+    from autoq.quant.calibration.observers import MinMaxObserver as MinMaxObserver
+    from autoq.quant.calibration.observers import MovingAverageObserver as MovingAverageObserver
+    from autoq.quant.calibration.observers import PercentileObserver as PercentileObserver
     from autoq.quant.choice import Choice as Choice
     from autoq.quant.choice import Plan as Plan
     from autoq.quant.layers.registry import register_layer as register_layer
-    from autoq.quant.observers import HistogramObserver as HistogramObserver
-    from autoq.quant.observers import MinMaxObserver as MinMaxObserver
-    from autoq.quant.observers import MovingAverageObserver as MovingAverageObserver
-    from autoq.quant.observers import PercentileObserver as PercentileObserver
-    from autoq.quant.saving import load as load
-    from autoq.quant.saving import save as save
+    from autoq.quant.storage.saving import load as load
+    from autoq.quant.storage.saving import save as save
     from autoq.report.result import Result as Result
     from autoq.search.strategy import Search as Search
     from autoq.search.strategy import Strategy as Strategy
@@ -38,8 +38,13 @@ _NAMES = {
     "quant.builder": ["plan_of", "quantize"],
     "quant.choice": ["Choice", "Plan"],
     "quant.layers.registry": ["register_layer"],
-    "quant.observers": ["HistogramObserver", "MinMaxObserver", "MovingAverageObserver", "PercentileObserver"],
-    "quant.saving": ["load", "save"],
+    "quant.calibration.observers": [
+        "HistogramObserver",
+        "MinMaxObserver",
+        "MovingAverageObserver",
+        "PercentileObserver",
+    ],
+    "quant.storage.saving": ["load", "save"],
     "report.result": ["Result"],
     "search.strategy": ["Search", "Strategy"],
     "search.trial": ["Trial"],

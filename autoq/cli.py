@@ -130,7 +130,7 @@ def tune(
     began = time.monotonic()
     with _command(as_json):
         settings = _config(config, overrides)
-        from autoq.measure.turns import Turns
+        from autoq.measure.timing_lock import Turns
 
         with Turns(settings.storage).working():  # importing and loading are work that would disturb a timing
             from autoq.commands import runs

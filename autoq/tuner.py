@@ -16,11 +16,11 @@ from autoq.measure.budget import Budget
 from autoq.measure.latency import Latency, threads
 from autoq.measure.metrics import Metric, scoring_for
 from autoq.measure.splits import Splits
-from autoq.measure.turns import Turns
-from autoq.quant import native
+from autoq.measure.timing_lock import Turns
 from autoq.quant.batches import Caller, Forward
 from autoq.quant.builder import amend
 from autoq.quant.kernels import onednn
+from autoq.quant.kernels.native import library as native
 from autoq.report.result import Result
 from autoq.report.summary import summarize
 from autoq.report.terminal import listening

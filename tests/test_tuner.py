@@ -44,7 +44,7 @@ def clock(monkeypatch):
         }
 
     monkeypatch.setattr(bench.Bench, "_race", race)
-    monkeypatch.setattr("autoq.search.profiler.time_layers", layers)
+    monkeypatch.setattr("autoq.search.profile.profiler.time_layers", layers)
     return table
 
 

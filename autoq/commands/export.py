@@ -16,9 +16,9 @@ from autoq.commands.runs import reopen
 from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors
 from autoq.quant.builder import amend, plan_of, record_of
+from autoq.quant.calibration.calibration import relative_error
 from autoq.quant.choice import Plan
-from autoq.quant.saving import load, save
-from autoq.quant.survey import relative_error
+from autoq.quant.storage.saving import load, save
 from autoq.runtimes.tracing import Flat
 from autoq.search.bench import Bench
 from autoq.tasks.job import check_output, tuner_for

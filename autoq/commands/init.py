@@ -50,7 +50,7 @@ _FACTORY = "  # Returns a mapping from calibration, validation and (optionally) 
 
 
 def _for_factory(name: str, folder: Path) -> tuple[dict[str, str], str]:
-    from autoq.quant.sources import function_named
+    from autoq.quant.storage.sources import function_named
 
     function = function_named(name)
     place, _, attribute = name.rpartition(":")

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from autoq.config import Config
 from autoq.quant.choice import FIELDS, Choice
 from autoq.report.terminal import console
-from autoq.search.layer_times import shares
+from autoq.search.profile.layer_times import shares
 from autoq.tasks.job import tuner_for
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from autoq.config import Config
 from autoq.measure.latency import Timing, interleave
-from autoq.quant import folder, machine
-from autoq.quant.saving import load
+from autoq.quant import machine
+from autoq.quant.storage import folder
+from autoq.quant.storage.saving import load
 from autoq.search.verdict import grade
 from autoq.tasks.job import tuner_for
 

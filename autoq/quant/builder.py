@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from autoq.errors import InputError, nearest
-from autoq.quant import float_attention
 from autoq.quant.batches import Caller, Forward
-from autoq.quant.capture import Step
+from autoq.quant.calibration.calibration import Rewrites, Survey, relative_error
 from autoq.quant.choice import SKIP, Choice, Plan
 from autoq.quant.discovery import copy_of, find_layers, prepare, state_of, swap
-from autoq.quant.fusion import Program
+from autoq.quant.fusion import float_attention
+from autoq.quant.fusion.capture import Step
+from autoq.quant.fusion.program import Program
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.int8 import Int8Product
 from autoq.quant.layers.products import Product
-from autoq.quant.survey import Rewrites, Survey, relative_error
 
 UNREACHED = "calibration never ran it"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from autoq.errors import InputError
-from autoq.quant.observers import OBSERVERS
+from autoq.quant.calibration.observers import OBSERVERS
 
 MODES = ("skip", "static", "dynamic", "weight_only", "bf16")
 INT8_MODES = ("static", "dynamic")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from autoq.quant.batches import named_tensors
-from autoq.quant.saving import load
+from autoq.quant.storage.saving import load
 
 
 class Served:

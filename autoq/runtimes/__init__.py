@@ -9,8 +9,8 @@ from autoq.runtimes.base import Runtime
 # Each runtime's module and class, and the packages that must be there before the module is imported.
 RUNTIMES = {
     "torch": ("eager", "Torch", ()),
-    "onnxruntime": ("onnx_runtimes", "OnnxRuntime", ("onnx", "onnxscript", "onnxruntime")),
-    "openvino": ("onnx_runtimes", "OpenVino", ("onnx", "onnxscript", "openvino")),
+    "onnxruntime": ("onnx.runtimes", "OnnxRuntime", ("onnx", "onnxscript", "onnxruntime")),
+    "openvino": ("onnx.runtimes", "OpenVino", ("onnx", "onnxscript", "openvino")),
 }
 
 

@@ -16,17 +16,17 @@ from autoq.measure.latency import Timing, interleave
 from autoq.measure.metrics import default_scoring
 from autoq.measure.reference import Reference
 from autoq.measure.splits import Splits, raw_bytes
-from autoq.measure.turns import Turns
+from autoq.measure.timing_lock import Turns
 from autoq.quant.batches import cloned, tensors_in
 from autoq.quant.builder import Builder, plan_of, size_of
 from autoq.quant.choice import SKIP, Plan
 from autoq.quant.discovery import state_of
 from autoq.runtimes import runtime_class
 from autoq.search.listener import Listener
-from autoq.search.profiler import Profiler
+from autoq.search.profile.profiler import Profiler
+from autoq.search.ranking import Standings
 from autoq.search.settings import Settings
 from autoq.search.space import Space
-from autoq.search.standings import Standings
 from autoq.search.study import Study
 from autoq.search.trial import Trial
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from autoq.quant.choice import INT8_MODES, Choice, Plan, digest, is_float
 from autoq.search.bench import Bench
-from autoq.search.standings import Standings
+from autoq.search.ranking import Standings
 from autoq.search.strategy import Search
 from autoq.search.trial import Trial
 from autoq.search.verdict import seconds_needed

@@ -7,8 +7,8 @@ from autoq.measure.budget import Budget
 from autoq.measure.latency import Latency
 from autoq.measure.metrics import Scoring
 from autoq.quant.batches import Caller
+from autoq.search.ranking import OBJECTIVES
 from autoq.search.space import Rule
-from autoq.search.standings import OBJECTIVES
 from autoq.search.strategy import Strategy
 
 

@@ -8,8 +8,8 @@ import pandas as pd
 
 from autoq.errors import InputError, nearest
 from autoq.quant.choice import SKIP, Choice, Plan
+from autoq.search.ranking import Standings
 from autoq.search.space import closest
-from autoq.search.standings import Standings
 from autoq.search.trial import Trial
 
 DEFAULT_TRIALS = 30

@@ -14,9 +14,9 @@ from autoq.measure.budget import Budget
 from autoq.measure.reference import Score
 from autoq.quant.batches import tensors_in
 from autoq.quant.choice import is_float
-from autoq.quant.saving import load, save
+from autoq.quant.storage.saving import load, save
 from autoq.search.bench import Bench
-from autoq.search.standings import MOST_FINALISTS, Standings
+from autoq.search.ranking import MOST_FINALISTS, Standings
 from autoq.search.trial import Trial
 
 _RETIMING = 15.0

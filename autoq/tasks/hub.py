@@ -3,7 +3,7 @@
 from typing import Any
 
 from autoq.errors import InputError, one_line
-from autoq.quant.sources import require
+from autoq.quant.storage.sources import require
 
 
 def pretrained(name: str | None, cls: str, **options: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from autoq.config import Config
 from autoq.errors import InputError, one_line
-from autoq.quant.sources import require
+from autoq.quant.storage.sources import require
 from autoq.tasks.base import Task
 from autoq.tasks.labels import read_labels
 from autoq.tasks.tables import read_table

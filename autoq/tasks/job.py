@@ -19,7 +19,7 @@ from autoq.measure.budget import Budget
 from autoq.measure.latency import Latency
 from autoq.measure.metrics import Metric, scoring_for
 from autoq.quant.batches import map_tensors, rows_of
-from autoq.quant.sources import function_named
+from autoq.quant.storage.sources import function_named
 from autoq.search.space import parse_rules
 from autoq.search.strategy import strategy_for
 from autoq.tasks.base import Task

@@ -17,7 +17,7 @@ from autoq.quant.batches import inputs_of
 from autoq.quant.builder import size_of
 from autoq.quant.discovery import swap
 from autoq.quant.layers.registry import linear_of
-from autoq.quant.onnx_model import SESSIONS, import_openvino, saturates
+from autoq.quant.storage.onnx_model import SESSIONS, import_openvino, saturates
 from autoq.runtimes.tracing import Flat
 from autoq.search.bench import Bench
 

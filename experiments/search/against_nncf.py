@@ -11,7 +11,7 @@ import numpy as np
 import autoq
 from autoq.measure.latency import interleave
 from autoq.quant.batches import inputs_of
-from autoq.quant.onnx_model import import_openvino
+from autoq.quant.storage.onnx_model import import_openvino
 from experiments import setups
 from experiments.peers.contestants import OnOpenVino, arrays, export_float
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from autoq.measure.latency import interleave
-from autoq.quant.observers import OBSERVERS
-from autoq.search.standings import pareto
+from autoq.quant.calibration.observers import OBSERVERS
+from autoq.search.ranking import pareto
 from autoq.search.study import open_storage
 from autoq.search.trial import Trial, from_json
 from autoq.tasks.job import tuner_for

@@ -5,7 +5,7 @@ import numpy as np
 from autoq import Budget
 from autoq.measure.bounds import Paired
 from autoq.measure.metrics import METRICS
-from autoq.search.standings import MOST_FINALISTS
+from autoq.search.ranking import MOST_FINALISTS
 
 BUDGET = Budget(absolute=0.01)
 TRIALS, VALIDATION_ROWS = 20, 256

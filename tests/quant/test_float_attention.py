@@ -11,9 +11,10 @@ from torch.nn import functional as F
 
 import autoq
 from autoq.measure.latency import threads
-from autoq.quant import float_attention, native
-from autoq.quant.float_attention import attend
-from autoq.quant.survey import relative_error
+from autoq.quant.calibration.calibration import relative_error
+from autoq.quant.fusion import float_attention
+from autoq.quant.fusion.float_attention import attend
+from autoq.quant.kernels.native import library as native
 
 pytestmark = pytest.mark.skipif(native.library() is None, reason="no native library")
 

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 import autoq
-from autoq.quant import native
 from autoq.quant.batches import Caller
 from autoq.quant.builder import Builder
-from autoq.quant.chain import Chain
+from autoq.quant.calibration.calibration import relative_error
+from autoq.quant.fusion.chain import Chain
 from autoq.quant.kernels.avx2 import Avx2
+from autoq.quant.kernels.native import library as native
 from autoq.quant.layers.int8 import Int8Product
-from autoq.quant.survey import relative_error
 
 STATIC = autoq.Choice("static", "minmax")
 

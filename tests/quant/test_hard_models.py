@@ -11,8 +11,8 @@ from torch._dynamo.utils import counters
 
 import autoq
 from autoq.quant.batches import Caller, tensors_in
+from autoq.quant.calibration.calibration import relative_error
 from autoq.quant.layers.base import QuantLayer
-from autoq.quant.survey import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 run = torch.no_grad()(Caller().__call__)

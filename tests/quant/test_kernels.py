@@ -8,11 +8,11 @@ from torch import nn
 
 import autoq
 from autoq.measure.latency import threads
-from autoq.quant import native
-from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import KERNELS
 from autoq.quant.kernels.base import Tail
+from autoq.quant.kernels.native import library as native
+from autoq.quant.quantizer import Codes, Encoder
 
 each_kernel = pytest.mark.parametrize(
     "kernel", [k for k in KERNELS.values() if not k.why_missing()], ids=lambda k: k.name

@@ -8,7 +8,7 @@ from torch import nn
 import autoq
 from autoq.quant.batches import Caller, tensors_in
 from autoq.quant.builder import Builder
-from autoq.quant.survey import relative_error
+from autoq.quant.calibration.calibration import relative_error
 
 choices = st.builds(
     autoq.Choice,

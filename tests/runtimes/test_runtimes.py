@@ -13,9 +13,9 @@ import autoq
 from autoq import runtimes
 from autoq.quant.batches import Caller, named_tensors
 from autoq.quant.builder import Builder
-from autoq.quant.onnx_model import import_openvino
-from autoq.quant.survey import relative_error
-from autoq.search.layer_times import time_layers, time_of
+from autoq.quant.calibration.calibration import relative_error
+from autoq.quant.storage.onnx_model import import_openvino
+from autoq.search.profile.layer_times import time_layers, time_of
 from autoq.search.space import Space
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -182,6 +182,6 @@ def test_full_range_from_another_cpu_is_refused_where_it_would_saturate(monkeypa
     found, _ = started("onnxruntime", "single_linear")
     autoq.save(found.build(found.builder.expand(autoq.Choice("static", "minmax", False))), "saved")
     monkeypatch.setattr("autoq.quant.machine.cpu", lambda: "an older CPU")
-    monkeypatch.setattr("autoq.quant.onnx_model.saturates", lambda: True)
+    monkeypatch.setattr("autoq.quant.storage.onnx_model.saturates", lambda: True)
     with pytest.raises(autoq.InputError, match="saturate"):
         autoq.load("saved")

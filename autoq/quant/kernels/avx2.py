@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from autoq.quant import native
-from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
+from autoq.quant.kernels.native import library as native
+from autoq.quant.quantizer import Codes, Encoder
 
 _HEADER, _JOB = struct.Struct("8q"), struct.Struct("21q")  # Packed in c/packed.h, and Job in c/tile.h
 _AXES = struct.Struct("3q")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
+from autoq.quant.quantizer import Codes, Encoder
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,

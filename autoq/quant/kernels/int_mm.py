@@ -5,11 +5,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from autoq.quant.codes import Codes
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail, to_float
 from autoq.quant.machine import has
+from autoq.quant.quantizer import Codes
 
 
 @cache

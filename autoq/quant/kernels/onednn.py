@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from autoq.errors import one_line
-from autoq.quant import native
-from autoq.quant.codes import Codes
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
+from autoq.quant.kernels.native import library as native
+from autoq.quant.quantizer import Codes
 
 _POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
 

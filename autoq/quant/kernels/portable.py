@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from autoq.quant.codes import Codes
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail, to_float
+from autoq.quant.quantizer import Codes
 
 
 class Portable(Kernel):

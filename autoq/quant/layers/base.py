@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import Choice
-from autoq.quant.statistics import Statistics
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
 _HOOK_TABLES = [name for name in _MODULE_STATE if name.startswith("_forward")]

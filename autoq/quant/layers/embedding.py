@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.layers.base import Family, Layer, LazyWeight, QuantLayer, inherit, is_capturing
-from autoq.quant.statistics import Statistics
 
 
 class QuantEmbedding(QuantLayer):

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from autoq.quant.choice import Choice, input_top
-from autoq.quant.codes import Codes, Encoder
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import KERNELS, candidates
 from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
 from autoq.quant.layers.base import is_capturing
 from autoq.quant.layers.products import WeightOnlyProduct, fold
+from autoq.quant.quantizer import Codes, Encoder
 
 
 class Mailbox:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from autoq.quant import kernels
+from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, input_top, weight_top
-from autoq.quant.codes import Encoder, encode_weight
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.base import Family, Layer, inherit
 from autoq.quant.layers.int8 import Int8Product
 from autoq.quant.layers.products import Bf16Product, PackedFloatProduct, Product, WeightOnlyProduct
-from autoq.quant.statistics import Statistics
+from autoq.quant.quantizer import Encoder, encode_weight
 
 _KEPT_WEIGHTS = 3  # variants of one layer's weight that stay packed between builds
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from autoq.quant.choice import SKIP, Choice
-from autoq.quant.codes import decode_weight
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.base import LazyWeight, QuantLayer, is_capturing
+from autoq.quant.quantizer import decode_weight
 
 
 def fold(norm: Any, bias: Tensor) -> tuple[Tensor, Tensor]:

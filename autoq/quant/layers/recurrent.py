@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.layers.base import Family, Layer, QuantLayer, inherit
 from autoq.quant.layers.linear import Products
 from autoq.quant.layers.registry import linear_of
-from autoq.quant.statistics import Statistics
 
 _PRODUCTS = Products()
 

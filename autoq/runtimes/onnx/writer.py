@@ -13,7 +13,7 @@ from autoq.quant.geometry import Geometry
 from autoq.quant.layers.embedding import QuantEmbedding
 from autoq.quant.layers.int8 import Int8Product
 from autoq.quant.layers.products import Bf16Product, WeightOnlyProduct
-from autoq.runtimes.onnx_graph import Site
+from autoq.runtimes.onnx.graph import Site
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

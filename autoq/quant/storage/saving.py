@@ -13,14 +13,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from autoq.errors import InputError, one_line
-from autoq.quant import folder, machine
+from autoq.quant import machine
 from autoq.quant.builder import Record, architecture_of, assemble, record_of
+from autoq.quant.calibration.calibration import Rewrites, capture_all
 from autoq.quant.choice import SKIP, Plan
 from autoq.quant.discovery import copy_of, find_layers, prepare, swap
 from autoq.quant.layers.base import QuantLayer
-from autoq.quant.onnx_model import OnnxModel
-from autoq.quant.sources import architecture_from
-from autoq.quant.survey import Rewrites, capture_all
+from autoq.quant.storage import folder
+from autoq.quant.storage.onnx_model import OnnxModel
+from autoq.quant.storage.sources import architecture_from
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from autoq.errors import InputError
 from autoq.quant import machine
 from autoq.quant.builder import Record
+from autoq.quant.calibration.calibration import Rewrites
 from autoq.quant.choice import INT8_MODES, Plan
-from autoq.quant.sources import require
-from autoq.quant.survey import Rewrites
+from autoq.quant.storage.sources import require
 
 Session = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 

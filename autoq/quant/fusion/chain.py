@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autoq.quant import native
-from autoq.quant.capture import Step
-from autoq.quant.codes import Codes, Encoder
+from autoq.quant.fusion.capture import Step
 from autoq.quant.kernels import avx2
+from autoq.quant.kernels.native import library as native
 from autoq.quant.layers.int8 import Int8Product
+from autoq.quant.quantizer import Codes, Encoder
 
 _QUANTIZE, _PAD, _MULTIPLY = range(3)  # as in c/chain.c
 _BASE = 1 << 56

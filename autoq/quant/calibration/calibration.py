@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from autoq.errors import InputError
 from autoq.quant.batches import Caller, cloned, is_empty, tensors_in
-from autoq.quant.capture import NotCaptured, Step, capture
+from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.discovery import copy_of
-from autoq.quant.fusion import Program
+from autoq.quant.fusion.capture import NotCaptured, Step, capture
+from autoq.quant.fusion.program import Program
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear import Products
-from autoq.quant.statistics import Statistics
 
 
 @dataclass(frozen=True)

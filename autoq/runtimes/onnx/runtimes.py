@@ -17,16 +17,16 @@ from autoq.errors import InputError, one_line
 from autoq.quant import machine
 from autoq.quant.batches import named_tensors
 from autoq.quant.builder import Builder, Record
+from autoq.quant.calibration.calibration import Rewrites, first_input, relative_error
+from autoq.quant.calibration.observers import fit_range
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, Plan
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.int8 import Int8Product
-from autoq.quant.observers import fit_range
-from autoq.quant.onnx_model import SESSIONS, OnnxModel, Signature, saturates
-from autoq.quant.survey import Rewrites, first_input, relative_error
+from autoq.quant.storage.onnx_model import SESSIONS, OnnxModel, Signature, saturates
 from autoq.runtimes.base import Runtime
-from autoq.runtimes.onnx_export import DOMAIN, OPSET, export, has_onnx_form
-from autoq.runtimes.onnx_graph import Graph, Site
-from autoq.runtimes.onnx_writer import Grid, Writer, grid_of
+from autoq.runtimes.onnx.export import DOMAIN, OPSET, export, has_onnx_form
+from autoq.runtimes.onnx.graph import Graph, Site
+from autoq.runtimes.onnx.writer import Grid, Writer, grid_of
 from autoq.runtimes.tracing import Flat
 
 _RANGE_BATCHES = 8  # for the tensors that are no layer's input

@@ -16,13 +16,13 @@ from torch.nn import functional as F
 from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors
 from autoq.quant.builder import Builder, size_of
+from autoq.quant.calibration.calibration import first_input
 from autoq.quant.discovery import copy_of
-from autoq.quant.float_attention import Redirect
+from autoq.quant.fusion.float_attention import Redirect
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear import Products
-from autoq.quant.onnx_model import Signature
-from autoq.quant.survey import first_input
-from autoq.runtimes.onnx_rows import keep_read_tokens
+from autoq.quant.storage.onnx_model import Signature
+from autoq.runtimes.onnx.rows import keep_read_tokens
 from autoq.runtimes.tracing import Flat, layout_of
 
 OPSET = 20

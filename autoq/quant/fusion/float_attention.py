@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from autoq.quant import machine, native
+from autoq.quant import machine
+from autoq.quant.kernels.native import library as native
 from autoq.quant.layers.base import is_capturing
 
 _JOB = struct.Struct("28qd")  # Attention in c/attention.c

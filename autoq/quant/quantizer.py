@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autoq.quant import native
-from autoq.quant.observers import fit_range
+from autoq.quant.calibration.observers import fit_range
+from autoq.quant.kernels.native import library as native
 
 
 class Codes(NamedTuple):

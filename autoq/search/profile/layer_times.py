@@ -16,8 +16,8 @@ from torch import nn
 from autoq.measure.latency import interleave
 from autoq.quant.batches import cloned, tensors_in
 from autoq.quant.builder import Builder
+from autoq.quant.calibration.calibration import watching
 from autoq.quant.choice import SKIP, Choice
-from autoq.quant.survey import watching
 from autoq.runtimes.base import Runtime
 from autoq.search.space import Space, cost_class
 

@@ -11,9 +11,9 @@ from autoq.measure.distortion import Distortion
 from autoq.quant.builder import Builder
 from autoq.quant.choice import SKIP, Plan
 from autoq.runtimes.base import Runtime
-from autoq.search.layer_times import Share, Times, shares, time_layers, time_of
 from autoq.search.listener import Listener
-from autoq.search.sensitivity import Harm, measure_harm
+from autoq.search.profile.layer_times import Share, Times, shares, time_layers, time_of
+from autoq.search.profile.sensitivity import Harm, measure_harm
 from autoq.search.space import Space
 
 _SIZE_WORTH = 0.03  # saving all of a model's bytes is worth this share of its time: enough to break ties

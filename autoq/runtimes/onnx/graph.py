@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from autoq.runtimes.onnx_export import DOMAIN, layer_at
+from autoq.runtimes.onnx.export import DOMAIN, layer_at
 
 
 @dataclass(frozen=True)

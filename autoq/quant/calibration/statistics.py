@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from autoq.errors import InputError
+from autoq.quant.calibration.observers import OBSERVERS, HistogramObserver, MinMaxObserver
 from autoq.quant.geometry import Geometry
-from autoq.quant.observers import OBSERVERS, HistogramObserver, MinMaxObserver
 
 _SAMPLE_ROWS = 384
 _SAMPLE_VALUES = 2**20

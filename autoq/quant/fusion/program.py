@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from autoq.quant.capture import Slot, Step
-from autoq.quant.chain import Chain, Link, can_link
-from autoq.quant.codes import Codes, Encoder
-from autoq.quant.float_attention import attend
+from autoq.quant.fusion.capture import Slot, Step
+from autoq.quant.fusion.chain import Chain, Link, can_link
+from autoq.quant.fusion.float_attention import attend
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import ACTIVATIONS, Tail
 from autoq.quant.layers.base import is_capturing
 from autoq.quant.layers.int8 import Int8Product
 from autoq.quant.layers.products import PackedFloatProduct
+from autoq.quant.quantizer import Codes, Encoder
 
 _PLAIN = (bool, int, float, str, type(None))
 

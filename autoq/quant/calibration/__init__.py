@@ -1,0 +1,1 @@
+"""Watches the float model run, and settles the ranges that codes will cover."""

@@ -1,0 +1,1 @@
+"""Runs whole modules faster than layer by layer."""

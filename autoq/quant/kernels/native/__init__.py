@@ -1,0 +1,1 @@
+"""autoq's own C code."""

@@ -1,0 +1,1 @@
+"""The saved folder, the architectures that it names, and ONNX files."""

@@ -1,0 +1,1 @@
+"""What each choice of each layer costs and harms."""
