@@ -130,9 +130,9 @@ def tune(
     began = time.monotonic()
     with _command(as_json):
         settings = _config(config, overrides)
-        from autoq.measure.timing_lock import Turns
+        from autoq.measure.timing_lock import TimingLock
 
-        with Turns(settings.storage).working():  # importing and loading are work that would disturb a timing
+        with TimingLock(settings.storage).working():  # importing and loading are work that would disturb a timing
             from autoq.commands import runs
 
             tuner = runs.prepare(settings, began)

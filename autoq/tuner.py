@@ -16,7 +16,7 @@ from autoq.measure.budget import Budget
 from autoq.measure.latency import Latency, threads
 from autoq.measure.metrics import Metric, scoring_for
 from autoq.measure.splits import Splits
-from autoq.measure.timing_lock import Turns
+from autoq.measure.timing_lock import TimingLock
 from autoq.quant.batches import Caller, Forward
 from autoq.quant.builder import amend
 from autoq.quant.kernels import onednn
@@ -26,7 +26,7 @@ from autoq.report.summary import summarize
 from autoq.report.terminal import listening
 from autoq.report.tracking import Tracker
 from autoq.search.bench import Bench
-from autoq.search.listener import Audience
+from autoq.search.listener import Listeners
 from autoq.search.loop import Loop
 from autoq.search.settings import Settings
 from autoq.search.space import parse_rules
@@ -83,7 +83,7 @@ class Tuner:
         self._model, self._data = model, (calibration, validation, holdout)
         self._storage = None if storage is None else os.fspath(storage)
         self._tracking_uri, self._experiment, self._progress = tracking_uri, experiment, progress
-        self._turns = Turns(self._storage)
+        self._timing_lock = TimingLock(self._storage)
         self._splits: Splits | None = None
         # Set for a run from a config: the config, how to make the architecture again, and when the command began.
         self._config: dict[str, Any] | None = None
@@ -93,12 +93,12 @@ class Tuner:
     def tune(self) -> Result:
         """Searches, judges the finalists on the holdout, and reports. Ctrl-C ends the search and keeps the rest."""
         deadline = self._deadline()
-        with self._session() as audience:
-            bench, tracker = self._open(audience)
+        with self._session() as listeners:
+            bench, tracker = self._open(listeners)
             try:
-                audience.phase("Scoring the float model on the holdout")
+                listeners.phase("Scoring the float model on the holdout")
                 if warning := too_small(bench):
-                    audience.note(warning)
+                    listeners.note(warning)
                 bench.start()
                 for runtime in bench.runtimes:
                     bench.profile(runtime)
@@ -108,24 +108,24 @@ class Tuner:
                     loop.wait_for_workers()
                 except KeyboardInterrupt:
                     loop.ending = "it was interrupted"
-                    audience.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
-                result = self._hand_over(bench, judge(bench, deadline), audience, loop.ending, tracker)
+                    listeners.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
+                result = self._hand_over(bench, judge(bench, deadline), listeners, loop.ending, tracker)
             except BaseException:
                 if tracker:
                     tracker.abandon()
                 raise
             if time.monotonic() > deadline:
-                audience.note("The run took longer than its timeout: calibration and a verdict cannot be cut short.")
+                listeners.note("The run took longer than its timeout: calibration and a verdict cannot be cut short.")
             if tracker:
-                audience.phase("Logging to MLflow")
+                listeners.phase("Logging to MLflow")
                 tracker.finish(result)
         return result
 
     def work(self) -> int:
         """Only adds trials to the study in `storage`, beside other workers. Returns how many the study then has."""
         deadline = self._deadline()
-        with self._session() as audience:
-            bench, _ = self._open(audience, worker=True)
+        with self._session() as listeners:
+            bench, _ = self._open(listeners, worker=True)
             bench.start()
             Loop(bench, deadline, keeps_time_for_verdict=False).run()
             return len(bench.study.trials())
@@ -134,7 +134,7 @@ class Tuner:
         return (self._began or time.monotonic()) + (self._settings.timeout or math.inf)
 
     @contextmanager
-    def _session(self) -> Iterator[Audience]:
+    def _session(self) -> Iterator[Listeners]:
         """Nothing set here outlives the call."""
         settings = self._settings
         with (
@@ -143,64 +143,66 @@ class Tuner:
             torch.inference_mode(False),
             torch.no_grad(),
             quiet_optuna(),
-            self._turns.working(),
+            self._timing_lock.working(),
             listening(self._progress, settings.budget) as listener,
         ):
             torch.default_generator.manual_seed(0)  # a shuffling loader gives the same rows on resuming
-            yield Audience([listener])
+            yield Listeners([listener])
 
-    def _bench(self, audience: Audience) -> Bench:
-        audience.phase("Reading the data")
+    def _bench(self, listeners: Listeners) -> Bench:
+        listeners.phase("Reading the data")
         self._splits = self._splits or Splits.read(*self._data)
-        return Bench(self._model, self._splits, self._settings, self._turns, audience)
+        return Bench(self._model, self._splits, self._settings, self._timing_lock, listeners)
 
-    def _open(self, audience: Audience, worker: bool = False) -> tuple[Bench, Tracker | None]:
+    def _open(self, listeners: Listeners, worker: bool = False) -> tuple[Bench, Tracker | None]:
         """Everything that can refuse the input, before the long work."""
         settings, tracker = self._settings, None
-        bench = self._bench(audience)
+        bench = self._bench(listeners)
         for space in bench.spaces.values():
             settings.strategy.count_trials(space.choices, {}, settings.trials)
         for leak in bench.splits.leaks():
-            audience.note(leak)
+            listeners.note(leak)
         if "torch" in settings.runtimes and onednn.saturates() and native.why_missing():
-            audience.note(f"autoq's faster kernel for this CPU is not in use: {native.why_missing()}.")
-        audience.phase("Scoring the float model on the validation rows")
+            listeners.note(f"autoq's faster kernel for this CPU is not in use: {native.why_missing()}.")
+        listeners.phase("Scoring the float model on the validation rows")
         identity = bench.identity(torch.get_num_threads())
-        with self._turns.alone():  # workers that start together must not each create the tables and the parent run
+        with (
+            self._timing_lock.alone()
+        ):  # workers that start together must not each create the tables and the parent run
             bench.study = Study(open_storage(self._storage, worker), identity, worker)
             if self._tracking_uri is not None:
-                tracker = Tracker(self._tracking_uri, self._experiment, audience, self._config)
+                tracker = Tracker(self._tracking_uri, self._experiment, listeners, self._config)
                 tracker.begin(bench)
-                audience.listeners.append(tracker)
+                listeners.members.append(tracker)
         for note in bench.study.notes:
-            audience.note(note)
+            listeners.note(note)
         if done := len(bench.study.trials()):
-            audience.phase(f"Going on from {done} stored trials")
+            listeners.phase(f"Going on from {done} stored trials")
         return bench, tracker
 
     def _hand_over(
-        self, bench: Bench, outcome: Outcome, audience: Audience, ending: str, tracker: Tracker | None
+        self, bench: Bench, outcome: Outcome, listeners: Listeners, ending: str, tracker: Tracker | None
     ) -> Result:
         amend(outcome.model, source=self._source)
         check_reload(bench, outcome.model)
-        return summarize(bench, outcome, audience.notes, ending, lambda number: self._deliver(number, bench, tracker))
+        return summarize(bench, outcome, listeners.notes, ending, lambda number: self._deliver(number, bench, tracker))
 
     def _deliver(self, number: int, bench: Bench | None = None, tracker: Tracker | None = None) -> Result:
         """Without a `bench`, from the stored study."""
-        with self._session() as audience:
+        with self._session() as listeners:
             fresh = bench is None
             if bench is None:
-                bench, tracker = self._open(audience)
+                bench, tracker = self._open(listeners)
             trial = next((t for t in bench.study.trials() if t.number == number), None)
             if trial is None or trial.status == "failed":
                 raise InputError(
                     f"trial {number} {'failed' if trial else 'is not in the study'}; see the table of trials"
                 )
-            bench.listener = audience
+            bench.listener = listeners
             if fresh:
                 bench.start()
-            result = self._hand_over(bench, judge_one(bench, trial), audience, "a trial was picked by hand", tracker)
+            result = self._hand_over(bench, judge_one(bench, trial), listeners, "a trial was picked by hand", tracker)
             if tracker:
-                tracker.audience = audience
+                tracker.listeners = listeners
                 tracker.delivered(result)
         return result

@@ -9,7 +9,7 @@ from autoq.config import Config
 from autoq.config_file import read_config
 from autoq.measure.reference import Reference
 from autoq.search.bench import Bench
-from autoq.search.listener import Audience
+from autoq.search.listener import Listeners
 from autoq.tasks.job import tuner_for
 from autoq.tuner import Tuner
 
@@ -36,8 +36,8 @@ def config(name: str, data: Path, *overrides: str) -> Config:
 def bench_for(given: Config) -> Iterator[Bench]:
     """The config's model, data and scoring, on its threads."""
     tuner = tuner_for(given)
-    with tuner._session() as audience:
-        yield tuner._bench(audience)
+    with tuner._session() as listeners:
+        yield tuner._bench(listeners)
 
 
 class Keeping(Tuner):
@@ -45,8 +45,8 @@ class Keeping(Tuner):
 
     holdout: Reference | None = None  # the float model's results on the same rows, if they are known
 
-    def _bench(self, audience: Audience) -> Bench:
-        self.bench = super()._bench(audience)
+    def _bench(self, listeners: Listeners) -> Bench:
+        self.bench = super()._bench(listeners)
         if self.holdout:
             self.bench.holdout = self.holdout
         return self.bench

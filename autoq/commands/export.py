@@ -83,16 +83,16 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
         raise InputError(f"--output: {output} is a folder; name the file to write")
     check_output(output.parent)
     tuner = tuner_for(config, progress=True)
-    with tuner._session() as audience:
-        bench = tuner._bench(audience)
+    with tuner._session() as listeners:
+        bench = tuner._bench(listeners)
         if bench.checksums != json.loads((run / "result.json").read_bytes())["checksums"]:
             raise InputError(f"the model or its calibration data has changed since {run} was tuned; tune it again")
-        audience.phase("Calibrating")
+        listeners.phase("Calibrating")
         bench.builder.calibrate(bench.splits.calibration, {c.observer for c in plan.values() if c.observer})
         model = _on(bench, runtime, plan)
         amend(model, source=tuner._source)
         batches = [bench.example, bench.splits.first, next(iter(bench.splits.holdout))]
-        audience.phase(f"Writing {output}")
+        listeners.phase(f"Writing {output}")
         if kind == "autoq":
             save(model, output)
             loaded, written = load(output, bench.builder.float_model), plan_of(model)

@@ -22,8 +22,8 @@ def _values(choices: Sequence[Choice]) -> dict[str, list[Any]]:
 
 def describe(config: Config) -> dict[str, Any]:
     tuner = tuner_for(config)
-    with tuner._session() as audience:
-        bench = tuner._bench(audience)
+    with tuner._session() as listeners:
+        bench = tuner._bench(listeners)
         found = shares(bench.builder, bench.example)
     runtime, space = next(iter(bench.spaces.items()))
     layers = [

@@ -17,12 +17,12 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
         min_speedup = 1.0 if config.objective == "latency" else 0.0
     manifest, _ = folder.read(saved)
     tuner = tuner_for(config.model_copy(update={"runtime": "torch"}), progress=True)
-    with tuner._session() as audience:
-        bench = tuner._bench(audience)
+    with tuner._session() as listeners:
+        bench = tuner._bench(listeners)
         model, budget = load(saved, bench.builder.float_model), bench.settings.budget
-        audience.phase("Scoring both models on the holdout")
+        listeners.phase("Scoring both models on the holdout")
         score = bench.holdout.score(model)
-        audience.phase("Timing them side by side")
+        listeners.phase("Timing them side by side")
         calls = [bench.settings.caller.bind(m, bench.example) for m in (bench.builder.float_model, model)]
         seconds = interleave(calls, 4.0, (7, 101), settle=manifest["runtime"] != "torch")
     timing = Timing.of(seconds[1], seconds[0])

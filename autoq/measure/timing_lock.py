@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import ReadWriteLock
 
 
-class Turns:
+class TimingLock:
     """Any number of workers may work at once, or one may time. Without a storage there are no other workers."""
 
     def __init__(self, storage: str | None) -> None:

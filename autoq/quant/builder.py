@@ -12,15 +12,15 @@ from torch import nn
 
 from autoq.errors import InputError, nearest
 from autoq.quant.batches import Caller, Forward
-from autoq.quant.calibration.calibration import Rewrites, Survey, relative_error
+from autoq.quant.calibration.calibration import Calibration, Rewrites, relative_error
 from autoq.quant.choice import SKIP, Choice, Plan
 from autoq.quant.discovery import copy_of, find_layers, prepare, state_of, swap
 from autoq.quant.fusion import float_attention
 from autoq.quant.fusion.capture import Step
 from autoq.quant.fusion.program import Program
 from autoq.quant.layers.base import Layer
-from autoq.quant.layers.int8 import Int8Product
-from autoq.quant.layers.products import Product
+from autoq.quant.layers.int8 import Int8Linear
+from autoq.quant.layers.linear import QuantLinear
 
 UNREACHED = "calibration never ran it"
 
@@ -78,20 +78,20 @@ def assemble(
     twin = copy_of(prepared, share=True)
     model = swap(twin, {twin.get_submodule(name): layer for name, layer in built.items()})
     for layer in built.values():
-        if isinstance(layer, Product):
+        if isinstance(layer, QuantLinear):
             layer.channels_last = record.rewrites.channels_last
     for first, *others in record.rewrites.shared:
         leader = built.get(first)
         for other in map(built.get, others):
-            if isinstance(leader, Int8Product) and isinstance(other, Int8Product):
+            if isinstance(leader, Int8Linear) and isinstance(other, Int8Linear):
                 alike = leader.geometry.dims == other.geometry.dims and other.geometry.pads_plainly
-                if alike and leader.encoder.same_as(other.encoder):
+                if alike and leader.quantizer.same_as(other.quantizer):
                     leader.outboxes.append(other.inbox)
     options = record.plan.options
     attends = record.rewrites.attention and float_attention.is_fast()
     for name in record.rewrites.captured:
         module = model.get_submodule(name)
-        if any(isinstance(part, Product) for part in module.modules()):
+        if any(isinstance(part, QuantLinear) for part in module.modules()):
             module.forward = Program(module, programs[name], options.get("int8_residuals", True), bool(attends))
     for module in map(model.get_submodule, record.rewrites.attention if attends and built else ()):
         vars(module).setdefault("forward", float_attention.Attending(module))
@@ -115,21 +115,21 @@ class Builder:
         self.prepared = prepare(copy_of(self.float_model, share=True))
         self.layers = find_layers(self.prepared)
         for name, layer in self.layers.items():
-            if layer.family and not all(p.sum().isfinite() or p.isfinite().all() for p in layer.source.parameters()):
-                self.layers[name] = replace(layer, family=None, reason="its weights hold NaN or infinity")
+            if layer.handler and not all(p.sum().isfinite() or p.isfinite().all() for p in layer.source.parameters()):
+                self.layers[name] = replace(layer, handler=None, reason="its weights hold NaN or infinity")
         self.architecture = architecture_of(self.prepared)
-        self.survey = Survey(self.prepared, self.layers, caller)
+        self.calibration = Calibration(self.prepared, self.layers, caller)
         self.caches: dict[str, dict[Any, Any]] = {name: {} for name in self.layers}
 
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Any], observers: Collection[str]) -> None:
-        self.survey.calibrate(batches, observers)
+        self.calibration.calibrate(batches, observers)
         for name, layer in self.layers.items():
-            if layer.family and layer.module is not layer.source and name in self.survey.called:
+            if layer.handler and layer.module is not layer.source and name in self.calibration.called:
                 self._check_conversion(layer)
 
     def _check_conversion(self, layer: Layer) -> None:
-        statistics = self.survey.statistics.get(layer.name)
+        statistics = self.calibration.statistics.get(layer.name)
         if statistics and statistics.count and not statistics.geometry.dims:
             x = statistics.sample[:4, :, 0].to(layer.source.weight.dtype)
             if relative_error(layer.source(x), layer.module.forward(x)) > 1e-2:
@@ -154,19 +154,19 @@ class Builder:
             wanted |= dict.fromkeys(parts, given[name])
         choices, reasons = {}, {}
         for name, layer in self.layers.items():
-            choices[name] = layer.family.resolve(layer, wanted.get(name, SKIP)) if layer.family else SKIP
+            choices[name] = layer.handler.resolve(layer, wanted.get(name, SKIP)) if layer.handler else SKIP
             if choices[name] == SKIP:
                 reasons[name] = layer.reason or given.reasons.get(name) or "the plan skips it"
         return Plan(choices, given.options, reasons, given.kernels)
 
     def layer(self, name: str, choice: Choice, kernel: str | None = None) -> nn.Module:
         layer = self.layers[name]
-        if layer.family is None or (
-            choice == SKIP and (kernel or "torch") not in layer.family.kernels(layer, SKIP)[1:]
+        if layer.handler is None or (
+            choice == SKIP and (kernel or "torch") not in layer.handler.kernels(layer, SKIP)[1:]
         ):
             return layer.module
-        built = layer.family.blank(layer, choice, kernel)
-        layer.family.fill(built, layer, self.survey.statistics.get(name), self.caches[name])
+        built = layer.handler.blank(layer, choice, kernel)
+        layer.handler.fill(built, layer, self.calibration.statistics.get(name), self.caches[name])
         return built
 
     @torch.no_grad()
@@ -174,14 +174,14 @@ class Builder:
         """`plan` is expanded. A layer whose choice needs statistics that it lacks stays in float."""
         choices, reasons = dict(plan), dict(plan.reasons)
         for name, choice in plan.items():
-            statistics = self.survey.statistics.get(name)
+            statistics = self.calibration.statistics.get(name)
             if needs_calibration(choice) and not (statistics and statistics.count):
                 choices[name], reasons[name] = SKIP, UNREACHED
         layers = {name: self.layer(name, choice, plan.kernels.get(name)) for name, choice in choices.items()}
         built = {name: layer for name, layer in layers.items() if layer is not self.layers[name].module}
         plan = Plan(choices, plan.options, reasons, {name: str(layer.kernel) for name, layer in built.items()})
         return assemble(
-            self.prepared, built, self.survey.programs, Record(plan, self.survey.rewrites, self.architecture)
+            self.prepared, built, self.calibration.programs, Record(plan, self.calibration.rewrites, self.architecture)
         )
 
     @torch.no_grad()
@@ -190,7 +190,7 @@ class Builder:
         model = self.build(plan)
         record = record_of(model)
         fused = [name for name in record.rewrites.captured if isinstance(model.get_submodule(name).forward, Program)]
-        for name, x in (self.survey.inputs_of(fused) if fused else {}).items():
+        for name, x in (self.calibration.inputs_of(fused) if fused else {}).items():
             module, expected = model.get_submodule(name), self.prepared.get_submodule(name).forward(x.clone())
             plain = relative_error(type(module).forward(module, x.clone()), expected)
             # Rounding differs between the two, and adding residuals in int8 is meant to cost a little.

@@ -121,11 +121,11 @@ def is_float(plan: Plan) -> bool:
     return all(choice.mode == "skip" for choice in plan.values())
 
 
-def input_top(choice: Choice) -> int:
+def input_qmax(choice: Choice) -> int:
     """The largest activation code."""
     return 127 if choice.reduce_range is True else 255
 
 
-def weight_top(choice: Choice) -> int:
+def weight_qmax(choice: Choice) -> int:
     """The largest weight code, in size."""
     return 63 if choice.reduce_range == "weights" else 127

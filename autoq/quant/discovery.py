@@ -13,9 +13,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from autoq.errors import InputError, one_line
-from autoq.quant.layers import FAMILIES
+from autoq.quant.layers import HANDLERS
 from autoq.quant.layers.attention import leave_nested_path
-from autoq.quant.layers.base import Family, Layer, QuantLayer, inherit
+from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit
 from autoq.quant.layers.registry import CONVERTERS, Convert
 
 _HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters", "__dict__", "__weakref__"}
@@ -76,12 +76,12 @@ def _settle_weights(module: nn.Module) -> None:
             nn.utils.remove_spectral_norm(module, hook.name)
 
 
-def _lookup(module: nn.Module) -> tuple[Family | Convert | None, str | None]:
+def _lookup(module: nn.Module) -> tuple[LayerHandler | Convert | None, str | None]:
     """What handles the module's nearest known class, and what a subclass changed that rules that out."""
     changed = ["forward"] if "forward" in vars(module) else []
     for cls in type(module).__mro__:
-        family = next((family for family in FAMILIES if cls in family.types), None)
-        handler = CONVERTERS.get(cls) or CONVERTERS.get(f"{cls.__module__}.{cls.__qualname__}") or family
+        own = next((handler for handler in HANDLERS if cls in handler.types), None)
+        handler = CONVERTERS.get(cls) or CONVERTERS.get(f"{cls.__module__}.{cls.__qualname__}") or own
         if handler:
             return handler, f"{type(module).__name__} has its own {changed[0]}()" if changed else None
         if not cls.__module__.startswith("torch.nn.modules."):
@@ -91,13 +91,13 @@ def _lookup(module: nn.Module) -> tuple[Family | Convert | None, str | None]:
     return None, None
 
 
-def _refusal(family: Family, source: nn.Module) -> str | None:
+def _refusal(handler: LayerHandler, source: nn.Module) -> str | None:
     weights = list(source.parameters(recurse=False))
     if any(nn.parameter.is_lazy(weight) or not weight.numel() for weight in weights):
         return "it has no weights"
     if not all(weight.is_floating_point() for weight in weights):
         return "its weights are not real floats"
-    return family.refusal(source)
+    return handler.refusal(source)
 
 
 def prepare(model: nn.Module) -> nn.Module:
@@ -109,9 +109,9 @@ def prepare(model: nn.Module) -> nn.Module:
         _settle_weights(module)
     for module in model.modules():
         handler, changed = _lookup(module)
-        if handler and not changed and not isinstance(handler, Family):
+        if handler and not changed and not isinstance(handler, LayerHandler):
             converted = handler(module).eval()
-            if not isinstance(_lookup(converted)[0], Family):
+            if not isinstance(_lookup(converted)[0], LayerHandler):
                 inherit(converted, module, [*module._parameters, *module._buffers, *module._modules])
                 replacements[module] = converted
         if isinstance(module, nn.TransformerEncoder):
@@ -130,10 +130,10 @@ def find_layers(model: nn.Module) -> dict[str, Layer]:
             continue
         handler, reason = _lookup(module)
         source = module
-        if handler and not reason and not isinstance(handler, Family):
+        if handler and not reason and not isinstance(handler, LayerHandler):
             source = handler(module).eval()
             handler, reason = _lookup(source)
-        if isinstance(handler, Family):
+        if isinstance(handler, LayerHandler):
             reason = reason or _refusal(handler, source)
             layers[name] = Layer(name, module, source, None if reason else handler, reason)
         elif reason or (not module._modules and any(p.dim() > 1 for p in module.parameters())):

@@ -22,8 +22,8 @@ def quantized_layers(trial: Trial) -> int:
 
 
 def _trial_table(outcome: Outcome, delivered: int) -> pd.DataFrame:
-    standings = outcome.standings
-    front = {trial.number for trial in standings.front()}
+    ranking = outcome.ranking
+    front = {trial.number for trial in ranking.front()}
     rows = [
         figures(trial)
         | {
@@ -31,7 +31,7 @@ def _trial_table(outcome: Outcome, delivered: int) -> pd.DataFrame:
             "on_front": trial.number in front,
             "delivered": trial.number == delivered,
         }
-        for trial in standings.trials
+        for trial in ranking.trials
     ]
     return pd.DataFrame(rows).rename(columns={"number": "trial"})
 
@@ -99,15 +99,15 @@ def _why_observed(look: Look, looks: list[Look]) -> list[str]:
 
 
 def _nearest(outcome: Outcome, budget: Budget) -> list[str]:
-    standings, looked = outcome.standings, {look.trial.number: look for look in outcome.looks}
-    tried = [t for t in standings.trials if t.origin != "float"]
+    ranking, looked = outcome.ranking, {look.trial.number: look for look in outcome.looks}
+    tried = [t for t in ranking.trials if t.origin != "float"]
     measured = [t for t in tried if t.status != "failed"]
     if not measured:
         return [f"Every trial failed; the first with {tried[0].error}" if tried else "No quantized plan was tried."]
 
     def rank(trial: Trial) -> tuple[bool, bool, float]:
-        faster = standings.beats_float(trial)
-        return trial.number not in looked, not faster, trial.distortion if faster else standings.cost(trial)
+        faster = ranking.beats_float(trial)
+        return trial.number not in looked, not faster, trial.distortion if faster else ranking.cost(trial)
 
     def describe(trial: Trial) -> str:
         look = looked.get(trial.number)
@@ -138,8 +138,8 @@ def summarize(
     bench: Bench, outcome: Outcome, notes: list[str], ending: str, deliver: Callable[[int], Result]
 ) -> Result:
     settings, look, plan = bench.settings, outcome.chosen, plan_of(outcome.model)
-    budget, standings = settings.budget, outcome.standings
-    trial = look.trial if look else next(t for t in standings.trials if t.origin == "float")
+    budget, ranking = settings.budget, outcome.ranking
+    trial = look.trial if look else next(t for t in ranking.trials if t.origin == "float")
     trials, layers = _trial_table(outcome, trial.number), _layer_table(bench, plan)
     facts: dict[str, Any] = {
         "verdict": look.verdict if look else "missed",
@@ -148,7 +148,7 @@ def summarize(
         "objective": settings.objective,
         "speedup": trial.speedup,
         "speedup_over_best_float": outcome.best_float_ms / trial.latency_ms,
-        "improves_on_float": standings.beats_float(trial),
+        "improves_on_float": ranking.beats_float(trial),
         "latency_ms": trial.latency_ms,
         "float_latency_ms": bench.baseline["eager_ms"],
         "best_float_latency_ms": outcome.best_float_ms,
@@ -198,7 +198,7 @@ def summarize(
         notes=notes,
         _budget=budget,
         _facts=facts,
-        _plans={t.number: t.plan for t in standings.trials},
+        _plans={t.number: t.plan for t in ranking.trials},
         _sentences=sentences,
         _deliver=deliver,
     )

@@ -87,10 +87,10 @@ def _tags(values: Mapping[str, Any]) -> list[RunTag]:
 class Tracker(Listener):
     """A store that fails is left alone until the end, when whatever it lacks is sent again."""
 
-    def __init__(self, uri: str, experiment: str, audience: Listener, config: Mapping[str, Any] | None) -> None:
+    def __init__(self, uri: str, experiment: str, listeners: Listener, config: Mapping[str, Any] | None) -> None:
         file = _sqlite_file(uri)
         self.uri, self.experiment = f"sqlite:///{file}" if file else uri, experiment
-        self.audience, self.config = audience, config
+        self.listeners, self.config = listeners, config
         self.run_id: str | None = None
         self._failed = False
         # A server may come back; any other store that cannot be opened now is a wrong setting.
@@ -121,7 +121,7 @@ class Tracker(Listener):
             if fatal or isinstance(error, InputError):
                 raise InputError(f"tracking: cannot use {masked(self.uri)} ({cause})") from None
             self._failed = True
-            self.audience.note(f"MLflow at {masked(self.uri)} failed ({cause[:150]}). The run goes on without it.")
+            self.listeners.note(f"MLflow at {masked(self.uri)} failed ({cause[:150]}). The run goes on without it.")
 
     @cached_property
     def _client(self) -> Any:
@@ -247,7 +247,7 @@ class Tracker(Listener):
         uri, why_not = log_model(self._client, self._experiment_id, self.run_id, name, result, self.bench)
         result._facts["mlflow"] = {"run_id": self.run_id, "model_uri": uri, "ui": ui_hint(self.uri)}
         if why_not:
-            self.audience.note(f"MLflow has the saved folder but no servable model: {why_not}.")
+            self.listeners.note(f"MLflow has the saved folder but no servable model: {why_not}.")
 
     def abandon(self) -> None:
         if self.run_id:

@@ -10,7 +10,7 @@ from autoq.quant import kernels
 from autoq.quant.builder import size_of
 from autoq.quant.choice import Choice, Plan
 from autoq.quant.layers.base import Layer
-from autoq.quant.layers.products import Product
+from autoq.quant.layers.linear import QuantLinear
 from autoq.runtimes.base import Runtime
 
 
@@ -18,7 +18,7 @@ class Torch(Runtime):
     name = "torch"
 
     def start(self, calibration: Iterable[Any], example: Any) -> None:
-        steps = [step for program in self.builder.survey.programs.values() for step in program]
+        steps = [step for program in self.builder.calibration.programs.values() for step in program]
         if any(step.op == "layer" and step.norm and len(step.args) > 1 for step in steps):
             self.options["int8_residuals"] = True
 
@@ -32,9 +32,13 @@ class Torch(Runtime):
     def layer_calls(self, name: str, choice: Choice, args: tuple, kwargs: dict) -> dict[str, Callable[[], Any]]:
         layer = self.builder.layers[name]
         calls: dict[str, Callable[[], Any]] = {}
-        for kernel in layer.family.kernels(layer, choice) if layer.family else ["torch"]:
+        for kernel in layer.handler.kernels(layer, choice) if layer.handler else ["torch"]:
             built, inputs = self.builder.layer(name, choice, kernel), args
-            if isinstance(built, Product) and built.geometry.dims and self.builder.survey.rewrites.channels_last:
+            if (
+                isinstance(built, QuantLinear)
+                and built.geometry.dims
+                and self.builder.calibration.rewrites.channels_last
+            ):
                 built.channels_last = True
                 inputs = tuple(x.movedim(1, -1).contiguous().movedim(-1, 1) for x in args)
             calls[kernel] = partial(built.forward, *inputs, **kwargs)

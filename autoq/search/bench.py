@@ -16,7 +16,7 @@ from autoq.measure.latency import Timing, interleave
 from autoq.measure.metrics import default_scoring
 from autoq.measure.reference import Reference
 from autoq.measure.splits import Splits, raw_bytes
-from autoq.measure.timing_lock import Turns
+from autoq.measure.timing_lock import TimingLock
 from autoq.quant.batches import cloned, tensors_in
 from autoq.quant.builder import Builder, plan_of, size_of
 from autoq.quant.choice import SKIP, Plan
@@ -24,7 +24,7 @@ from autoq.quant.discovery import state_of
 from autoq.runtimes import runtime_class
 from autoq.search.listener import Listener
 from autoq.search.profile.profiler import Profiler
-from autoq.search.ranking import Standings
+from autoq.search.ranking import Ranking
 from autoq.search.settings import Settings
 from autoq.search.space import Space
 from autoq.search.study import Study
@@ -36,8 +36,10 @@ class Bench:
 
     study: Study  # set before `start`; its name depends on `identity`
 
-    def __init__(self, model: nn.Module, splits: Splits, settings: Settings, turns: Turns, listener: Listener) -> None:
-        self.splits, self.settings, self.turns, self.listener = splits, settings, turns, listener
+    def __init__(
+        self, model: nn.Module, splits: Splits, settings: Settings, timing_lock: TimingLock, listener: Listener
+    ) -> None:
+        self.splits, self.settings, self.timing_lock, self.listener = splits, settings, timing_lock, listener
         self.builder = Builder(model, settings.caller)
         self.scoring = settings.scoring or default_scoring(splits.first)
         self.example = splits.first if settings.latency.example is None else cloned(settings.latency.example)
@@ -94,7 +96,7 @@ class Bench:
     def start(self) -> None:
         self.listener.phase("Calibrating")
         self.builder.calibrate(self.splits.calibration, set().union(*(s.observers() for s in self.spaces.values())))
-        for note in self.builder.survey.notes[:3]:
+        for note in self.builder.calibration.notes[:3]:
             self.listener.note(note)
         for name, runtime in list(self.runtimes.items()):
             self.listener.phase(f"Preparing the {name} runtime")
@@ -121,7 +123,7 @@ class Bench:
     def _once(self, key: str, measure: Callable[[], Any]) -> Any:
         """Measured alone on the host, by the first worker to need it."""
         if self.study.get(key) is None:
-            with self.turns.alone():
+            with self.timing_lock.alone():
                 if self.study.get(key) is None:
                     self.study.set(key, measure())
         return self.study.get(key)
@@ -205,7 +207,7 @@ class Bench:
                 distortion=score.distortion,
                 rows=score.paired.size if score.paired else 0,
             )
-            with self.turns.alone():
+            with self.timing_lock.alone():
                 trial = self.timed(trial, self._steady_timing(model, (3, 3) if score.stopped else (5, 15)))
         except Exception as error:
             trial = replace(trial, status="failed", metric=np.nan, error=one_line(error))
@@ -216,12 +218,12 @@ class Bench:
         best = self.baseline["best"]
         models = [self.runtimes[best].build(self.profiler.complete(best, self.float_plan()))]
         models += [self.runtimes[trial.runtime].build(trial.plan) for trial in trials]
-        with self.turns.alone():
+        with self.timing_lock.alone():
             _, (_, floats, *timings) = self._race(models, seconds, (5, 41))
         retimed = [self.timed(trial, timing) for trial, timing in zip(trials, timings, strict=True)]
         return retimed, self.baseline["eager_ms"] * min(1, floats.median)
 
-    def standings(self, trials: Sequence[Trial], best_float_ms: float | None = None) -> Standings:
+    def ranking(self, trials: Sequence[Trial], best_float_ms: float | None = None) -> Ranking:
         s = self.settings
         best = self.baseline["size_mb"] if s.objective == "size" else best_float_ms or self.baseline["best_ms"]
-        return Standings(trials, s.budget, s.objective, self.scoring.exponent, best)
+        return Ranking(trials, s.budget, s.objective, self.scoring.exponent, best)

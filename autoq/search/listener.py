@@ -16,23 +16,23 @@ class Listener:
         """A trial has finished."""
 
 
-class Audience(Listener):
+class Listeners(Listener):
     """Passes announcements on, and keeps the notes for the report."""
 
     def __init__(self, listeners: Sequence[Listener] = ()) -> None:
-        self.listeners = list(listeners)
+        self.members = list(listeners)
         self.notes: list[str] = []
 
     def phase(self, text: str) -> None:
-        for listener in self.listeners:
+        for listener in self.members:
             listener.phase(text)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-            for listener in self.listeners:
+            for listener in self.members:
                 listener.note(text)
 
     def trial(self, trial: Trial, done: int, most: int, seconds_left: float) -> None:
-        for listener in self.listeners:
+        for listener in self.members:
             listener.trial(trial, done, most, seconds_left)

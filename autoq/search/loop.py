@@ -7,7 +7,7 @@ from functools import partial
 
 from autoq.quant.choice import INT8_MODES, Choice, Plan, digest, is_float
 from autoq.search.bench import Bench
-from autoq.search.ranking import Standings
+from autoq.search.ranking import Ranking
 from autoq.search.strategy import Search
 from autoq.search.trial import Trial
 from autoq.search.verdict import seconds_needed
@@ -42,15 +42,15 @@ class Loop:
             for name, runtime in bench.runtimes.items()
         )
         self.ending = "the strategy had no more plans"
-        self._standings = bench.standings(self.study.trials())
+        self._ranking = bench.ranking(self.study.trials())
 
-    def standings(self) -> Standings:
-        return self._standings
+    def ranking(self) -> Ranking:
+        return self._ranking
 
     def _search(self, runtime: str) -> Search:
         space, options = self.bench.spaces[runtime].choices, self.bench.runtimes[runtime].options
         profile = partial(self.bench.profile, runtime)
-        return Search(runtime, space, options, profile, self.standings, self.settings.seed, self.most)
+        return Search(runtime, space, options, profile, self.ranking, self.settings.seed, self.most)
 
     def run(self) -> None:
         """The float model and the uniform recipes, then the strategy on each runtime that might still win."""
@@ -67,42 +67,42 @@ class Loop:
         self._measure(Trial(0, "torch", "float", self.bench.float_plan()), self.most)
         recipes = [(name, *recipe) for name, search in searches.items() for recipe in _recipes(search)]
         for name, origin, plan in sorted(recipes, key=lambda recipe: [*RECIPES, recipe[1]].index(recipe[1])):
-            if self._seconds_left() > 0 or len(self._standings.trials) < 2:
+            if self._seconds_left() > 0 or len(self._ranking.trials) < 2:
                 self._try(name, searches[name], origin, plan, self.most)
         waiting = sorted(searches, key=self._cheapest)
         while waiting:
             name = waiting.pop(0)
-            best = min(map(self._standings.cost, self._standings.finalists()), default=math.inf)
+            best = min(map(self._ranking.cost, self._ranking.finalists()), default=math.inf)
             if len(searches) > 1 and self._cheapest(name) > 1.15 * best:
                 continue
             rivals = sum(self._cheapest(other) < 1.15 * self._cheapest(name) for other in waiting)
-            done = len(self._standings.trials)
+            done = len(self._ranking.trials)
             share = done + math.ceil((self.most - done) / (1 + rivals))
             until = time.monotonic() + self._seconds_left() / (1 + rivals)
             self._follow(name, searches[name], self.settings.strategy.propose(searches[name]), share, until)
 
     def _cheapest(self, runtime: str) -> float:
-        timed = [t for t in self._standings.trials if t.runtime == runtime and t.status != "failed"]
-        return min(map(self._standings.cost, timed), default=math.inf)
+        timed = [t for t in self._ranking.trials if t.runtime == runtime and t.status != "failed"]
+        return min(map(self._ranking.cost, timed), default=math.inf)
 
     def _trial_seconds(self) -> float:
-        recent = [trial.seconds for trial in self._standings.trials if trial.seconds][-5:]
+        recent = [trial.seconds for trial in self._ranking.trials if trial.seconds][-5:]
         return max(recent, default=self.bench.validation.seconds)
 
     def _seconds_left(self) -> float:
         """For starting further trials."""
-        kept = seconds_needed(self.bench, self._standings.trials) if self.keeps_time_for_verdict else 0
+        kept = seconds_needed(self.bench, self._ranking.trials) if self.keeps_time_for_verdict else 0
         return self.deadline - time.monotonic() - kept - self._trial_seconds()
 
     def _why_stop(self, runtime: str, most: int, until: float) -> str | None:
-        if len(self._standings.trials) >= most:
+        if len(self._ranking.trials) >= most:
             return "it reached its number of trials"
         if self._seconds_left() <= 0 or time.monotonic() > until:
             return "its time was up"
-        own = [t for t in self._standings.trials if t.runtime == runtime and t.origin == self.settings.strategy_name]
+        own = [t for t in self._ranking.trials if t.runtime == runtime and t.origin == self.settings.strategy_name]
         patience = self.settings.patience
         watched = own[-patience:] if patience and len(own) >= patience and not self.settings.strategy.exhaustive else []
-        if watched and not any(map(self._standings.moved_front, watched)):
+        if watched and not any(map(self._ranking.moved_front, watched)):
             return "the front stopped moving"
         return None
 
@@ -112,7 +112,7 @@ class Loop:
         repeats, proposals = 0, iter(plans)
         while not (ending := self._why_stop(runtime, most, until)):
             proposal = next(proposals, None)
-            if proposal is None or repeats > _MOST_REPEATS + len(self._standings.trials):
+            if proposal is None or repeats > _MOST_REPEATS + len(self._ranking.trials):
                 ending = "the strategy had no more plans"
                 break
             repeats = 0 if self._try(runtime, search, self.settings.strategy_name, proposal, most) else repeats + 1
@@ -133,20 +133,20 @@ class Loop:
         if number is not None:
             try:
                 trial = self.bench.measure(Trial(number, draft.runtime, draft.origin, draft.plan))
-                self.study.finish(trial, self._standings.cost(trial))
+                self.study.finish(trial, self._ranking.cost(trial))
             except BaseException:
                 self.study.release(number)
                 raise
-        self._standings = self.bench.standings(self.study.trials())
+        self._ranking = self.bench.ranking(self.study.trials())
         if trial:
-            done = len(self._standings.trials)
+            done = len(self._ranking.trials)
             left = min(self._seconds_left(), (self.most - done) * self._trial_seconds())
             self.bench.listener.trial(
-                trial, done, self.most, max(0, left) + seconds_needed(self.bench, self._standings.trials)
+                trial, done, self.most, max(0, left) + seconds_needed(self.bench, self._ranking.trials)
             )
         return trial is not None
 
     def wait_for_workers(self) -> None:
-        with self.bench.turns.resting():
+        with self.bench.timing_lock.resting():
             while self.study.others_running() and self._seconds_left() + self._trial_seconds() > 0:
                 time.sleep(0.2)

@@ -23,7 +23,7 @@ def pareto(trials: Sequence[Trial], cost: Callable[[Trial], float], loss: Callab
 
 
 @dataclass(frozen=True)
-class Standings:
+class Ranking:
     trials: Sequence[Trial]
     budget: Budget
     objective: str

@@ -122,7 +122,7 @@ class Space:
     def of(cls, runtime: Runtime, rules: Sequence[Rule], objective: str) -> "Space":
         builder = runtime.builder
         selections = [(rule, rule.select(builder)) for rule in rules]
-        calibrated = builder.survey.example is not None
+        calibrated = builder.calibration.example is not None
         choices, reasons = {}, {}
         for name, layer in builder.layers.items():
             values, reason = _defaults(layer, runtime, objective), None
@@ -133,10 +133,10 @@ class Space:
                         f"{rule.place} skips it" if values["mode"] == ["skip"] and "mode" in rule.values else reason
                     )
             offered: list[Choice] = []
-            if layer.family is None or (calibrated and name not in builder.survey.called):
+            if layer.handler is None or (calibrated and name not in builder.calibration.called):
                 reason = layer.reason or UNREACHED
             else:
-                resolved = dict.fromkeys(layer.family.resolve(layer, choice) for choice in _product(values))
+                resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in _product(values))
                 offered = [choice for choice in resolved if choice == SKIP or runtime.offers(layer, choice)]
             choices[name] = tuple(offered) or (SKIP,)
             if choices[name] == (SKIP,):

@@ -8,7 +8,7 @@ import pandas as pd
 
 from autoq.errors import InputError, nearest
 from autoq.quant.choice import SKIP, Choice, Plan
-from autoq.search.ranking import Standings
+from autoq.search.ranking import Ranking
 from autoq.search.space import closest
 from autoq.search.trial import Trial
 
@@ -24,11 +24,11 @@ class Search:
         space: Mapping[str, tuple[Choice, ...]],
         options: Mapping[str, bool],
         profile: Callable[[], pd.DataFrame],
-        standings: Callable[[], Standings],
+        ranking: Callable[[], Ranking],
         seed: int,
         max_trials: int,
     ) -> None:
-        self._runtime, self._profile, self._standings = runtime, profile, standings
+        self._runtime, self._profile, self._ranking = runtime, profile, ranking
         self.space = space
         self.options = options
         self.seed = seed
@@ -42,7 +42,7 @@ class Search:
     @property
     def trials(self) -> list[Trial]:
         """Those finished so far, by any worker. The first is the float model."""
-        return [t for t in self._standings().trials if t.runtime == self._runtime or t.origin == "float"]
+        return [t for t in self._ranking().trials if t.runtime == self._runtime or t.origin == "float"]
 
     def plan(self, choices: Mapping[str, Choice] | Choice, options: Mapping[str, bool] | None = None) -> Plan:
         """The plan in the space that is closest to `choices`. Layers left out stay in float, where they may."""
@@ -66,14 +66,14 @@ class Search:
 
     def cost(self, trial: Trial) -> float:
         """What the objective minimises: milliseconds or megabytes."""
-        return self._standings().cost(trial)
+        return self._ranking().cost(trial)
 
     def within_budget(self, trial: Trial) -> bool:
-        return self._standings().within_budget(trial)
+        return self._ranking().within_budget(trial)
 
     def distortion_limit(self) -> float:
         """The distortion at which, going by the trials so far, the budget runs out."""
-        return self._standings().distortion_limit()
+        return self._ranking().distortion_limit()
 
 
 class Strategy(ABC):

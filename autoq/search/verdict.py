@@ -16,7 +16,7 @@ from autoq.quant.batches import tensors_in
 from autoq.quant.choice import is_float
 from autoq.quant.storage.saving import load, save
 from autoq.search.bench import Bench
-from autoq.search.ranking import MOST_FINALISTS, Standings
+from autoq.search.ranking import MOST_FINALISTS, Ranking
 from autoq.search.trial import Trial
 
 _RETIMING = 15.0
@@ -37,7 +37,7 @@ class Look:
 
 @dataclass(frozen=True)
 class Outcome:
-    standings: Standings
+    ranking: Ranking
     best_float_ms: float
     looks: list[Look]
     chosen: Look | None  # None if the float model is delivered
@@ -114,20 +114,20 @@ def _shipped(bench: Bench, trial: Trial) -> tuple[Trial, nn.Module]:
     return trial, bench.runtimes[trial.runtime].deliver(trial.plan)
 
 
-def _float_outcome(bench: Bench, standings: Standings, best_float_ms: float, looks: list[Look]) -> Outcome:
+def _float_outcome(bench: Bench, ranking: Ranking, best_float_ms: float, looks: list[Look]) -> Outcome:
     reasons = dict.fromkeys(bench.builder.layers, "no plan that improves on float kept the budget")
     reasons |= next(iter(bench.spaces.values())).reasons
     return Outcome(
-        standings, best_float_ms, looks, None, bench.builder.deliver(replace(bench.float_plan(), reasons=reasons))
+        ranking, best_float_ms, looks, None, bench.builder.deliver(replace(bench.float_plan(), reasons=reasons))
     )
 
 
-def _retimed(bench: Bench, trials: Sequence[Trial]) -> tuple[Standings, list[Trial], float]:
+def _retimed(bench: Bench, trials: Sequence[Trial]) -> tuple[Ranking, list[Trial], float]:
     """The standings with `trials` timed again, those trials, and the best float's milliseconds."""
     bench.listener.phase("Timing the finalists side by side")
     again, best_float_ms = bench.retime(trials, _retiming(bench)) if trials else ([], bench.baseline["best_ms"])
     newer = {trial.number: trial for trial in again}
-    return bench.standings([newer.get(t.number, t) for t in bench.study.trials()], best_float_ms), again, best_float_ms
+    return bench.ranking([newer.get(t.number, t) for t in bench.study.trials()], best_float_ms), again, best_float_ms
 
 
 def judge(bench: Bench, deadline: float) -> Outcome:
@@ -135,10 +135,10 @@ def judge(bench: Bench, deadline: float) -> Outcome:
     study, trials = bench.study, bench.study.trials()
     planned = [trial for number in study.get("finalists", []) for trial in trials if trial.number == number]
     repeated = bool(planned) and study.get("trials_when_judged") == len(trials)
-    fresh = [] if repeated else [trial for trial in bench.standings(trials).shortlist() if trial not in planned]
-    standings, again, best_float_ms = _retimed(bench, planned + fresh)
-    finalists = [] if repeated else standings.finalists(among=again)
-    finalists += [t for t in again[: len(planned)] if standings.beats_float(t) and t not in finalists]
+    fresh = [] if repeated else [trial for trial in bench.ranking(trials).shortlist() if trial not in planned]
+    ranking, again, best_float_ms = _retimed(bench, planned + fresh)
+    finalists = [] if repeated else ranking.finalists(among=again)
+    finalists += [t for t in again[: len(planned)] if ranking.beats_float(t) and t not in finalists]
     if finalists and not planned:
         study.set("finalists", [trial.number for trial in finalists])
         study.set("trials_when_judged", len(trials))
@@ -161,18 +161,18 @@ def judge(bench: Bench, deadline: float) -> Outcome:
         if verdict == "certified" or (chosen and (bench.scoring.evaluate or too_small(bench))):
             break
     if chosen is None:
-        return _float_outcome(bench, standings, best_float_ms, looks)
-    return Outcome(standings, best_float_ms, looks, *chosen)
+        return _float_outcome(bench, ranking, best_float_ms, looks)
+    return Outcome(ranking, best_float_ms, looks, *chosen)
 
 
 def judge_one(bench: Bench, trial: Trial) -> Outcome:
     """Delivers the trial that the user picked, whatever its verdict."""
     if is_float(trial.plan):
-        return _float_outcome(bench, bench.standings(bench.study.trials()), bench.baseline["best_ms"], [])
-    standings, (trial,), best_float_ms = _retimed(bench, [trial])
+        return _float_outcome(bench, bench.ranking(bench.study.trials()), bench.baseline["best_ms"], [])
+    ranking, (trial,), best_float_ms = _retimed(bench, [trial])
     trial, model = _shipped(bench, trial)
     look = _look(bench, trial, model)
-    return Outcome(standings, best_float_ms, [look], look, model)
+    return Outcome(ranking, best_float_ms, [look], look, model)
 
 
 @torch.no_grad()

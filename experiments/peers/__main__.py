@@ -41,9 +41,9 @@ def tune(config: Config, shared: Bench, folder: Path, scores: Scores) -> None:
     result = tuner.tune()
     print(result)
     if result.verdict == "missed":
-        standings = tuner.bench.standings(tuner.bench.study.trials())
-        own = [t for t in standings.trials if t.origin != "float" and t.status != "failed"]
-        best = standings.best([t for t in own if standings.within_budget(t)]) or min(own, key=lambda t: t.distortion)
+        ranking = tuner.bench.ranking(tuner.bench.study.trials())
+        own = [t for t in ranking.trials if t.origin != "float" and t.status != "failed"]
+        best = ranking.best([t for t in own if ranking.within_budget(t)]) or min(own, key=lambda t: t.distortion)
         result = result.deliver(best.number)
     result.save(folder / f"autoq {config.runtime}")
     scores.add(f"autoq {config.runtime}", result.drop, result.to_dict()["size_mb"] * 1e6)

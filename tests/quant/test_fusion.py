@@ -13,7 +13,7 @@ from autoq.quant.calibration.calibration import relative_error
 from autoq.quant.fusion.chain import Chain
 from autoq.quant.kernels.avx2 import Avx2
 from autoq.quant.kernels.native import library as native
-from autoq.quant.layers.int8 import Int8Product
+from autoq.quant.layers.int8 import Int8Linear
 
 STATIC = autoq.Choice("static", "minmax")
 
@@ -21,7 +21,7 @@ STATIC = autoq.Choice("static", "minmax")
 @pytest.fixture
 def encodings(monkeypatch):
     """The shapes of the float tensors that layers encoded for themselves, going step by step."""
-    seen, encode = [], Int8Product.encode
+    seen, encode = [], Int8Linear.encode
 
     def counting(layer, x):
         waiting = layer.inbox.letter
@@ -30,7 +30,7 @@ def encodings(monkeypatch):
             seen.append(x.shape)
         return codes
 
-    monkeypatch.setattr(Int8Product, "encode", counting)
+    monkeypatch.setattr(Int8Linear, "encode", counting)
     monkeypatch.setattr(Chain, "run", lambda *_: False)
     return seen
 

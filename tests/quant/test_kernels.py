@@ -10,9 +10,9 @@ import autoq
 from autoq.measure.latency import threads
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import KERNELS
-from autoq.quant.kernels.base import Tail
+from autoq.quant.kernels.base import Epilogue
 from autoq.quant.kernels.native import library as native
-from autoq.quant.quantizer import Codes, Encoder
+from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 each_kernel = pytest.mark.parametrize(
     "kernel", [k for k in KERNELS.values() if not k.why_missing()], ids=lambda k: k.name
@@ -54,14 +54,17 @@ def test_sums_are_exact(kernel, data):
     geometry = Geometry.of(layer)
     if not kernel.supports(geometry):
         geometry = Geometry(inputs + 1, outputs + 1)
-    top, most = data.draw(st.sampled_from([(255, 127), (255, 63), (127, 127)]))
+    qmax, most = data.draw(st.sampled_from([(255, 127), (255, 63), (127, 127)]))
     extreme = data.draw(st.sampled_from([None, 0.0, 0.5, 1.0]))
     weight = draw_codes(geometry.weight_shape, -most, most, extreme, torch.int8)
     shape = data.draw(st.integers(1, 14)), *[4] * geometry.dims, geometry.inputs
-    values = draw_codes(shape, 0, top, data.draw(st.sampled_from([None, 0.5, 1.0])), torch.uint8)
-    zero = data.draw(st.integers(0, top))
-    codes, ones = Codes(values, torch.ones(1), torch.tensor([zero], dtype=torch.int32)), torch.ones(geometry.outputs)
-    found = kernel.run(kernel.pack(weight, geometry, top), codes, ones, 0 * ones)
+    values = draw_codes(shape, 0, qmax, data.draw(st.sampled_from([None, 0.5, 1.0])), torch.uint8)
+    zero = data.draw(st.integers(0, qmax))
+    codes, ones = (
+        QuantizedTensor(values, torch.ones(1), torch.tensor([zero], dtype=torch.int32)),
+        torch.ones(geometry.outputs),
+    )
+    found = kernel.run(kernel.pack(weight, geometry, qmax), codes, ones, 0 * ones)
     assert torch.equal(found, exact(values, zero, weight, geometry).float())
 
 
@@ -70,7 +73,7 @@ def test_sums_are_exact(kernel, data):
 def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(kernel, zero):
     """Equal inputs and equal weights are where the Cauchy-Schwarz bound is tight."""
     values = torch.arange(256, dtype=torch.uint8).repeat_interleave(6)[:, None].repeat(1, 160)
-    codes, ones = Codes(values, torch.ones(1), torch.tensor([zero], dtype=torch.int32)), torch.ones(16)
+    codes, ones = QuantizedTensor(values, torch.ones(1), torch.tensor([zero], dtype=torch.int32)), torch.ones(16)
     for size in (*range(1, 18), 31, 32, 33, 63, 64, 65, 127):
         weight = torch.tensor([size, -size] * 8, dtype=torch.int8)[:, None].repeat(1, 160)
         found = kernel.run(kernel.pack(weight, Geometry(160, 16), 255), codes, ones, 0 * ones)
@@ -87,7 +90,7 @@ def test_threads_share_out_rows_with_their_own_zero_points(kernel, count, shape)
     weight = (torch.randn(outputs, inputs) * torch.linspace(1, 45, outputs)[:, None]).clamp(-127, 127).to(torch.int8)
     packed, ones = kernel.pack(weight, Geometry(inputs, outputs), 255), torch.ones(outputs)
     with threads(count):
-        found = kernel.run(packed, Codes(values, torch.ones(rows), zero[:, 0]), ones, 0 * ones)
+        found = kernel.run(packed, QuantizedTensor(values, torch.ones(rows), zero[:, 0]), ones, 0 * ones)
     assert torch.equal(found.double(), (values.double() - zero) @ weight.double().T)
 
 
@@ -100,15 +103,17 @@ def test_a_fused_tail_is_the_same_as_a_separate_one(kernel, layer, activation, r
     geometry = Geometry.of(layer)
     if not kernel.supports(geometry):
         geometry = Geometry(20, 37)
-    x = Encoder(255, per_token=not geometry.dims and not encodes)(torch.randn(7, *[5] * geometry.dims, 20))
+    x = Quantizer(255, per_token=not geometry.dims and not encodes)(torch.randn(7, *[5] * geometry.dims, 20))
     packed = kernel.pack(torch.randint(-63, 64, geometry.weight_shape, dtype=torch.int8), geometry, 255)
     scale, bias = torch.rand(37) / 200, torch.randn(37)
     plain = kernel.run(packed, x, scale, bias)
-    added = {None: None, "float": torch.randn_like(plain), "codes": Encoder(255)(torch.randn_like(plain))}[residual]
-    encoder = Encoder(255, scale=torch.tensor([0.04]), zero=torch.tensor([90], dtype=torch.int32)) if encodes else None
+    added = {None: None, "float": torch.randn_like(plain), "codes": Quantizer(255)(torch.randn_like(plain))}[residual]
+    quantizer = (
+        Quantizer(255, scale=torch.tensor([0.04]), zero=torch.tensor([90], dtype=torch.int32)) if encodes else None
+    )
     found, expected = (
-        kernel.run(packed, x, scale, bias, Tail(added, activation, encoder)),
-        Tail(added, activation, encoder).apply(plain),
+        kernel.run(packed, x, scale, bias, Epilogue(added, activation, quantizer)),
+        Epilogue(added, activation, quantizer).apply(plain),
     )
     if encodes:
         assert (found.values.int() - expected.values.int()).abs().max() <= 1
@@ -119,9 +124,12 @@ def test_a_fused_tail_is_the_same_as_a_separate_one(kernel, layer, activation, r
 
 @pytest.mark.skipif(native.library() is None, reason="no native library")
 @given(st.integers(1, 70), st.booleans(), st.booleans(), st.booleans(), st.sampled_from([127, 255]))
-def test_the_one_pass_encoder_gives_torchs_codes(width, symmetric, per_token, smooth, top):
-    encoder, x = Encoder(top, symmetric, per_token, torch.rand(width) if smooth else None), torch.randn(9, width) * 5
-    assert all(torch.equal(a, b) for a, b in zip(encoder(x), encoder.portable(x), strict=True))
+def test_the_one_pass_encoder_gives_torchs_codes(width, symmetric, per_token, smooth, qmax):
+    quantizer, x = (
+        Quantizer(qmax, symmetric, per_token, torch.rand(width) if smooth else None),
+        torch.randn(9, width) * 5,
+    )
+    assert all(torch.equal(a, b) for a, b in zip(quantizer(x), quantizer.portable(x), strict=True))
 
 
 @pytest.mark.parametrize("environment", [{}, {"CC": "false"}], ids=["compiler", "no-compiler"])

@@ -48,7 +48,7 @@ def test_a_layer_is_the_float_operation_on_dequantized_values(made, choice):
     padded = x if geometry.pads_plainly else geometry.pad(x)
     parts = padded.split(1) if geometry.dims and quantized.choice.per_token else [padded]
     last = [part.movedim(1, -1) if geometry.dims else part for part in parts]
-    decoded = torch.cat([quantized.encoder.portable(part).decode() for part in last])
+    decoded = torch.cat([quantized.quantizer.portable(part).decode() for part in last])
     decoded = decoded if quantized.factor is None else decoded / quantized.factor
     expected = geometry.apply(
         decoded.movedim(-1, 1) if geometry.dims else decoded, quantized.float_weight(), quantized.offset
@@ -144,7 +144,7 @@ def test_calibration_memory_is_flat():
     def kept(batches):
         builder = Builder(small.mlp(), Caller())
         builder.calibrate((torch.randn(512, 16) for _ in range(batches)), ["histogram", "minmax"])
-        held = [(s, [o.state_dict() for o in s.observers.values()]) for s in builder.survey.statistics.values()]
+        held = [(s, [o.state_dict() for o in s.observers.values()]) for s in builder.calibration.statistics.values()]
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(held))
 
     assert kept(40) == kept(4) > 0

@@ -8,10 +8,10 @@ from autoq.quant.calibration.observers import OBSERVERS
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def squared_error(x, observer, top):
+def squared_error(x, observer, qmax):
     scale, zero = observer.calculate_qparams()
-    zero = zero + (top + 1) // 2 * (getattr(observer, "dtype", None) == torch.qint8)
-    return (((x / scale).round() + zero).clamp(0, top).sub(zero) * scale - x).square().mean()
+    zero = zero + (qmax + 1) // 2 * (getattr(observer, "dtype", None) == torch.qint8)
+    return (((x / scale).round() + zero).clamp(0, qmax).sub(zero) * scale - x).square().mean()
 
 
 def test_a_histogram_widens_without_losing_counts():
@@ -26,7 +26,7 @@ def test_a_histogram_widens_without_losing_counts():
 @pytest.mark.parametrize("reduce_range", [False, True])
 @pytest.mark.parametrize("shape", [lambda x: x, torch.relu, lambda x: x**3, lambda x: x + 5])
 def test_ranges_match_torchs_or_have_less_error(name, symmetric, reduce_range, shape):
-    batches, top = [shape(torch.randn(4000)) for _ in range(3)], 127 if reduce_range else 255
+    batches, qmax = [shape(torch.randn(4000)) for _ in range(3)], 127 if reduce_range else 255
     mine = getattr(autoq, f"{name}Observer")(symmetric=symmetric, reduce_range=reduce_range)
     scheme = torch.per_tensor_symmetric if symmetric else torch.per_tensor_affine
     other = getattr(theirs, f"{name}{'MinMax' * (name == 'MovingAverage')}Observer")(
@@ -37,7 +37,7 @@ def test_ranges_match_torchs_or_have_less_error(name, symmetric, reduce_range, s
     torch.testing.assert_close((mine.min_val, mine.max_val), (other.min_val, other.max_val))
     x = torch.cat(batches)
     # The search for a range assumes evenly spread rounding errors, which a sample meets within a few percent.
-    assert squared_error(x, mine, top) <= squared_error(x, other, top) * (1.03 if name == "Histogram" else 1.001)
+    assert squared_error(x, mine, qmax) <= squared_error(x, other, qmax) * (1.03 if name == "Histogram" else 1.001)
 
 
 def test_a_percentile_ignores_a_stray_value():

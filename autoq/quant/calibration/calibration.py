@@ -20,7 +20,7 @@ from autoq.quant.fusion.capture import NotCaptured, Step, capture
 from autoq.quant.fusion.program import Program
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.base import Layer
-from autoq.quant.layers.linear import Products
+from autoq.quant.layers.linear_handler import LinearHandler
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class _CallWatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Survey:
+class Calibration:
     """One pass over the calibration batches, which serves every choice."""
 
     def __init__(self, model: nn.Module, layers: dict[str, Layer], caller: Caller) -> None:
@@ -91,7 +91,7 @@ class Survey:
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Any], observers: Collection[str]) -> None:
         for name, layer in self.layers.items():
-            if layer.family and (statistics := layer.family.statistics(layer, observers)):
+            if layer.handler and (statistics := layer.handler.statistics(layer, observers)):
                 self.statistics[name] = statistics
         number, calls = 0, _CallWatch()
         recent: deque[tuple[Tensor, int, str]] = deque(maxlen=4)
@@ -188,7 +188,7 @@ def capture_all(
 ) -> tuple[dict[str, list[Step]], dict[str, str]]:
     """The outermost modules that can be captured (or `only` those), and why those around them cannot."""
     scratch = copy_of(model, share=True)
-    products = [layer for layer in layers.values() if isinstance(layer.family, Products)]
+    products = [layer for layer in layers.values() if isinstance(layer.handler, LinearHandler)]
     dims = {scratch.get_submodule(layer.name): Geometry.of(layer.source).dims for layer in products}
     programs, refused = {}, {}
     covered: set[nn.Module] = set()

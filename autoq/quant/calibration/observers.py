@@ -6,14 +6,14 @@ from torch import Tensor, nn
 from autoq.errors import InputError
 
 
-def fit_range(low: Tensor, high: Tensor, top: int, symmetric: bool) -> tuple[Tensor, Tensor]:
-    """The scale and zero point that map a range, widened to include zero, onto the codes 0..top."""
+def fit_range(low: Tensor, high: Tensor, qmax: int, symmetric: bool) -> tuple[Tensor, Tensor]:
+    """The scale and zero point that map a range, widened to include zero, onto the codes 0..qmax."""
     low, high = low.clamp(max=0), high.clamp(min=0)
     if symmetric:
-        scale = (torch.maximum(-low, high) / (top / 2)).clamp(min=1e-30)
-        return scale, torch.full_like(scale, (top + 1) // 2, dtype=torch.int32)
-    scale = ((high - low) / top).clamp(min=1e-30)
-    return scale, (-low / scale).round().clamp(max=top).to(torch.int32)
+        scale = (torch.maximum(-low, high) / (qmax / 2)).clamp(min=1e-30)
+        return scale, torch.full_like(scale, (qmax + 1) // 2, dtype=torch.int32)
+    scale = ((high - low) / qmax).clamp(min=1e-30)
+    return scale, (-low / scale).round().clamp(max=qmax).to(torch.int32)
 
 
 class MinMaxObserver(nn.Module):
@@ -42,15 +42,15 @@ class MinMaxObserver(nn.Module):
         self.min_val = torch.minimum(self.min_val, low)
         self.max_val = torch.maximum(self.max_val, high)
 
-    def covered(self, top: int, symmetric: bool) -> tuple[Tensor, Tensor]:
+    def covered(self, qmax: int, symmetric: bool) -> tuple[Tensor, Tensor]:
         return self.min_val, self.max_val
 
-    def qparams(self, top: int, symmetric: bool) -> tuple[Tensor, Tensor]:
+    def qparams(self, qmax: int, symmetric: bool) -> tuple[Tensor, Tensor]:
         """For any scheme, so that one calibration serves them all."""
         if self.min_val > self.max_val:
             raise InputError("the observer has seen no values; call it on a tensor first")
-        low, high = self.covered(top, symmetric)
-        scale, zero = fit_range(low.double(), high.double(), top, symmetric)
+        low, high = self.covered(qmax, symmetric)
+        scale, zero = fit_range(low.double(), high.double(), qmax, symmetric)
         if low == 0 == high:
             scale = torch.tensor(torch.finfo(torch.float32).eps)
         return scale.float().reshape(1), zero.reshape(1)
@@ -115,7 +115,7 @@ class HistogramObserver(MinMaxObserver):
                 self.histogram += torch.histc(part.double() if end - start > 1e30 else part, self.bins, start, end)
         self.zeros += x.numel() - x.count_nonzero()
 
-    def covered(self, top: int, symmetric: bool) -> tuple[Tensor, Tensor]:
+    def covered(self, qmax: int, symmetric: bool) -> tuple[Tensor, Tensor]:
         edges = self.edges()
         centres, counts = (edges[1:] + edges[:-1]) / 2, self.histogram.clone()
         # An exact zero, such as half of what follows a ReLU, has a code of its own and so no error.
@@ -134,7 +134,7 @@ class HistogramObserver(MinMaxObserver):
             high = edges.abs().max() * shares[None, :]
             low = -high
         (low_error, low_count), (high_error, high_count) = clipping(low, False), clipping(high, True)
-        rounding = (counts.sum() - low_count - high_count) * ((high - low) / top) ** 2 / 12
+        rounding = (counts.sum() - low_count - high_count) * ((high - low) / qmax) ** 2 / 12
         low, high = torch.broadcast_tensors(low, high)
         best = (low_error + high_error + rounding).argmin()
         return low.reshape(-1)[best], high.reshape(-1)[best]
@@ -151,7 +151,7 @@ class PercentileObserver(HistogramObserver):
             raise InputError(f"percentile: {percentile} is not above 50 and at most 100")
         self.percentile = percentile
 
-    def covered(self, top: int, symmetric: bool) -> tuple[Tensor, Tensor]:
+    def covered(self, qmax: int, symmetric: bool) -> tuple[Tensor, Tensor]:
         edges, below = self.edges(), self.below()
         tail = below[-1] * (1 - self.percentile / 100)
         first = torch.searchsorted(below, tail, right=True) - 1

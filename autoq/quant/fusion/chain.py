@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from autoq.quant.fusion.capture import Step
 from autoq.quant.kernels import avx2
 from autoq.quant.kernels.native import library as native
-from autoq.quant.layers.int8 import Int8Product
-from autoq.quant.quantizer import Codes, Encoder
+from autoq.quant.layers.int8 import Int8Linear
+from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 _QUANTIZE, _PAD, _MULTIPLY = range(3)  # as in c/chain.c
 _BASE = 1 << 56
@@ -27,9 +27,9 @@ _MOST_SHAPES = 32
 
 class Link(NamedTuple):
     step: Step
-    layer: Int8Product
+    layer: Int8Linear
     norm: nn.Module | None
-    taker: Int8Product | None  # in whose codes the result is written
+    taker: Int8Linear | None  # in whose codes the result is written
 
 
 class _Value(NamedTuple):
@@ -43,7 +43,7 @@ class _Value(NamedTuple):
 
 
 def can_link(layer: Any) -> bool:
-    if not isinstance(layer, Int8Product) or layer.kernel != "avx2":
+    if not isinstance(layer, Int8Linear) or layer.kernel != "avx2":
         return False
     return layer.geometry.pads_plainly and not (layer.geometry.dims and layer.choice.per_token)
 
@@ -54,7 +54,7 @@ class _Script:
     def __init__(self, threads: int) -> None:
         self.threads, self.calls, self.scratch = threads, 0, 0
         self.words = array("q")
-        self.outputs: list[tuple[str, tuple[int, ...], Encoder | None]] = []
+        self.outputs: list[tuple[str, tuple[int, ...], Quantizer | None]] = []
         self.kept: list[Any] = []  # what `words` points into
         self._bases, self._used = 1, dict[int, int]()
 
@@ -78,34 +78,38 @@ class _Script:
         self.words.extend((kind, len(words), *words))
         self.calls += 1
 
-    def encode(self, x: _Value, encoder: Encoder) -> _Value:
+    def encode(self, x: _Value, quantizer: Quantizer) -> _Value:
         size, width = math.prod(x.shape), x.shape[-1]
-        rows, data, scale, zero = size // width, self.take(size), *map(native.address, (encoder.scale, encoder.zero))
+        rows, data, scale, zero = (
+            size // width,
+            self.take(size),
+            *map(native.address, (quantizer.scale, quantizer.zero)),
+        )
         if not scale:
             scale, zero = self.take(4 * rows), self.take(4 * rows)
-        settings = encoder.mode, encoder.top, encoder.symmetric, self.threads
-        self._call(_QUANTIZE, x.data, data, rows, width, native.address(encoder.factor), scale, zero, *settings)
-        return _Value(x.shape, data, scale, zero, encoder.per_token)
+        settings = quantizer.mode, quantizer.qmax, quantizer.symmetric, self.threads
+        self._call(_QUANTIZE, x.data, data, rows, width, native.address(quantizer.factor), scale, zero, *settings)
+        return _Value(x.shape, data, scale, zero, quantizer.per_token)
 
     def multiply(self, link: Link, x: _Value, residual: _Value | None, leaves: bool) -> _Value:
         _, packed, scale, bias = ready = link.layer.ready(link.norm)
-        g, encoder = link.layer.geometry, link.taker.encoder if link.taker else None
+        g, quantizer = link.layer.geometry, link.taker.quantizer if link.taker else None
         shape, data, windows = g.output_shape(x.shape), x.data, avx2.windows(g, x.shape) if g.dims else None
         if windows and any(g.padding):
             data, axes = self.take(windows.padded_bytes), struct.unpack("6q", windows.size + windows.margin)
             self._call(_PAD, x.data, data, shape[0], x.zero, self.threads, *axes)
-        out = self.outside() if leaves else self.take(math.prod(shape) * (1 if encoder else 4))
+        out = self.outside() if leaves else self.take(math.prod(shape) * (1 if quantizer else 4))
         added = (residual.data, residual.scale, residual.zero) if residual else (0, 0, 0)
         job = avx2.job(
             packed, windows, (data, x.scale, x.zero, *added, out), scale, bias, math.prod(shape[:-1]), x.per_token,
-            link.step.activation, encoder, self.threads,
+            link.step.activation, quantizer, self.threads,
         )  # fmt: skip
         self._call(_MULTIPLY, *array("q", packed.header + job))
-        self.kept += ready, windows, encoder, link.layer.encoder
-        self.outputs += [(link.step.name, shape, encoder)] * leaves
-        if encoder is None:
+        self.kept += ready, windows, quantizer, link.layer.quantizer
+        self.outputs += [(link.step.name, shape, quantizer)] * leaves
+        if quantizer is None:
             return _Value(shape, out)
-        return _Value(shape, out, native.address(encoder.scale), native.address(encoder.zero))
+        return _Value(shape, out, native.address(quantizer.scale), native.address(quantizer.zero))
 
 
 class Chain:
@@ -132,7 +136,7 @@ class Chain:
             fits = x.shape[-1] == g.inputs and all(other.shape == g.output_shape(x.shape) for other in added)
             if not (fits and 0 not in x.shape and can_link(link.layer)):
                 return None
-            x = x if x.scale else script.encode(x, link.layer.encoder)
+            x = x if x.scale else script.encode(x, link.layer.quantizer)
             values[link.step.name] = script.multiply(link, x, next(iter(added), None), link.step.name in self.wanted)
             later = {name for other in self.links[place + 1 :] for name in other.step.reads}
             script.free_all_but([value for name, value in values.items() if name in later])
@@ -143,7 +147,7 @@ class Chain:
         tensors: list[Tensor] = []
         shapes = []
         for x in map(values.get, self.inputs):
-            if isinstance(x, Codes) and x.values.is_cpu:
+            if isinstance(x, QuantizedTensor) and x.values.is_cpu:
                 tensors += x.values.contiguous(), x.scale, x.zero
                 shapes.append((x.values.shape, True))
             elif (
@@ -171,9 +175,9 @@ class Chain:
         bases = array("q", [0, *map(Tensor.data_ptr, held)])
         if not library.run_chain(script.words.buffer_info()[0], script.calls, bases.buffer_info()[0]):
             raise MemoryError
-        for (name, _, encoder), y in zip(script.outputs, outputs, strict=True):
-            if encoder and encoder.scale is not None and encoder.zero is not None:
-                values[name] = Codes(y, encoder.scale, encoder.zero)
+        for (name, _, quantizer), y in zip(script.outputs, outputs, strict=True):
+            if quantizer and quantizer.scale is not None and quantizer.zero is not None:
+                values[name] = QuantizedTensor(y, quantizer.scale, quantizer.zero)
             else:
                 y = y.movedim(-1, 1) if self.dims else y
                 values[name] = y if self.links[0].layer.channels_last else y.contiguous()

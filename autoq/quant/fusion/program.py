@@ -14,21 +14,21 @@ from autoq.quant.fusion.capture import Slot, Step
 from autoq.quant.fusion.chain import Chain, Link, can_link
 from autoq.quant.fusion.float_attention import attend
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels.base import ACTIVATIONS, Tail
+from autoq.quant.kernels.base import ACTIVATIONS, Epilogue
 from autoq.quant.layers.base import is_capturing
-from autoq.quant.layers.int8 import Int8Product
-from autoq.quant.layers.products import PackedFloatProduct
-from autoq.quant.quantizer import Codes, Encoder
+from autoq.quant.layers.int8 import Int8Linear
+from autoq.quant.layers.linear import PackedFloatLinear
+from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 _PLAIN = (bool, int, float, str, type(None))
 
 
 def _takes_codes(layer: Any) -> bool:
-    return isinstance(layer, Int8Product) and layer.geometry.pads_plainly and layer.choice.mode == "static"
+    return isinstance(layer, Int8Linear) and layer.geometry.pads_plainly and layer.choice.mode == "static"
 
 
 def _to_float(value: Any, dims: int) -> Any:
-    if not isinstance(value, Codes):
+    if not isinstance(value, QuantizedTensor):
         return value
     return value.decode().movedim(-1, 1) if dims else value.decode()
 
@@ -79,19 +79,19 @@ class Program:
         links = [Link(step, parts[step.target], parts.get(step.norm), self.next_layer[step.name]) for step in steps]
         return Chain(links, {name for name in names if any(r.name not in names for r in readers[name])}), steps
 
-    def _next_layer(self, step: Step, readers: dict[str, list[Step]]) -> Int8Product | None:
+    def _next_layer(self, step: Step, readers: dict[str, list[Step]]) -> Int8Linear | None:
         """The layer in whose codes `step` can write its result, if everything that reads it can read those."""
         layer = self.parts[step.target]
-        if not isinstance(layer, Int8Product):
+        if not isinstance(layer, Int8Linear):
             return None
         dims, value, takers = layer.geometry.dims, Slot(step.name), []
         for reader in readers[step.name]:
             taker: Any = self.parts[reader.target] if reader.op == "layer" else None
-            if not isinstance(taker, Int8Product) or taker.geometry.dims != dims:
+            if not isinstance(taker, Int8Linear) or taker.geometry.dims != dims:
                 return None
             if reader.args[0] == value:
                 takers.append(taker)
-        if not takers or not all(_takes_codes(t) and t.encoder.same_as(takers[0].encoder) for t in takers):
+        if not takers or not all(_takes_codes(t) and t.quantizer.same_as(takers[0].quantizer) for t in takers):
             return None
         added = any(value in reader.args[1:] for reader in readers[step.name])
         if added and not (self.int8_residuals and dims and takers[0].factor is None):
@@ -144,13 +144,13 @@ class Program:
 
     def _layer(self, step: Step, x: Any, *added: Any) -> Any:
         layer, norm = self.parts[step.target], self.parts.get(step.norm)
-        if isinstance(layer, Int8Product):
+        if isinstance(layer, Int8Linear):
             taker = self.next_layer[step.name]
-            y = _fused(layer, x, norm, added, step.activation, taker.encoder if taker else None)
+            y = _fused(layer, x, norm, added, step.activation, taker.quantizer if taker else None)
             if y is not None:
                 return y
             added = tuple(_to_float(other, layer.geometry.dims) for other in added)
-        if isinstance(layer, PackedFloatProduct) and norm and layer.geometry.pads_plainly and _is_batch(x, layer):
+        if isinstance(layer, PackedFloatLinear) and norm and layer.geometry.pads_plainly and _is_batch(x, layer):
             y = layer.multiply(x, norm)
             y = y if layer.channels_last else y.contiguous()
         else:
@@ -178,16 +178,16 @@ def _output_shape(g: Geometry, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _fused(
-    layer: Int8Product,
+    layer: Int8Linear,
     x: Any,
     norm: nn.Module | None,
     added: tuple[Any, ...],
     activation: str | None,
-    encoder: Encoder | None,
+    quantizer: Quantizer | None,
 ) -> Any:
     """The whole step in the layer's kernel, or None if this call does not fit it."""
     g = layer.geometry
-    if not isinstance(x, Codes):
+    if not isinstance(x, QuantizedTensor):
         if not _is_batch(x, layer) or (g.dims and layer.choice.per_token):
             return None
         x = layer.encode(x if g.pads_plainly else g.pad(x))
@@ -198,9 +198,9 @@ def _fused(
             residual = residual.detach().movedim(1, -1) if g.dims else residual.detach()
             fits = residual.shape == shape
         else:
-            fits = isinstance(residual, Codes) and residual.values.shape == shape
-    y: Any = layer.run(x, norm, Tail(residual, activation, encoder) if fits else Tail())
-    if isinstance(y, Codes):
+            fits = isinstance(residual, QuantizedTensor) and residual.values.shape == shape
+    y: Any = layer.run(x, norm, Epilogue(residual, activation, quantizer) if fits else Epilogue())
+    if isinstance(y, QuantizedTensor):
         return y
     if g.dims:
         y = y.movedim(-1, 1) if layer.channels_last else y.movedim(-1, 1).contiguous()

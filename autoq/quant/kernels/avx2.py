@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
-from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
+from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
 from autoq.quant.kernels.native import library as native
-from autoq.quant.quantizer import Codes, Encoder
+from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 _HEADER, _JOB = struct.Struct("8q"), struct.Struct("21q")  # Packed in c/packed.h, and Job in c/tile.h
 _AXES = struct.Struct("3q")
@@ -78,15 +78,15 @@ def job(
     rows: int,
     per_token: bool,
     activation: str | None,
-    encoder: Encoder | None,
+    quantizer: Quantizer | None,
     threads: int,
 ) -> bytes:
     """`places` has the addresses of the input and the residual, each with its scale and zero, and of the output."""
     reading = (w.starts.data_ptr(), w.spans.data_ptr()) if w else (0, 0)
-    writing = map(native.address, (encoder.scale, encoder.zero, encoder.factor)) if encoder else (0, 0, 0)
+    writing = map(native.address, (quantizer.scale, quantizer.zero, quantizer.factor)) if quantizer else (0, 0, 0)
     return _JOB.pack(
         *reading, *places, *writing, scale.data_ptr(), bias.data_ptr(), rows, *packed.spans, per_token,
-        _ACTIVATIONS[activation], encoder.top if encoder else 0, threads,
+        _ACTIVATIONS[activation], quantizer.qmax if quantizer else 0, threads,
     )  # fmt: skip
 
 
@@ -102,7 +102,7 @@ class Avx2(Kernel):
     def is_fast(self) -> bool:
         return onednn.saturates() or onednn.OneDnn().why_missing() is not None
 
-    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> Packed:
+    def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> Packed:
         library = native.library()
         assert library
         rows, span = weight.movedim(1, -1).flatten(1), geometry.inputs * _merged(geometry)
@@ -115,31 +115,33 @@ class Avx2(Kernel):
 
         def fill(*excess: Tensor | None) -> bytes:
             header = _HEADER.pack(outputs, blocks, panel_bytes, *map(native.address, (*memory, *excess)))
-            library.pack(header, rows.data_ptr(), top)
+            library.pack(header, rows.data_ptr(), qmax)
             return header
 
         header, count = fill(None, None), int(first_excess[-1])
         excess = rows.new_empty(count, 64), rows.new_empty(count, dtype=torch.int32)
         return Packed(geometry, fill(*excess) if count else header, (inputs // span, span), (*memory, *excess))
 
-    def run(self, packed: Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
+    def run(
+        self, packed: Packed, x: QuantizedTensor, scale: Tensor, bias: Tensor, epilogue: Epilogue = NO_EPILOGUE
+    ) -> Tensor | QuantizedTensor:
         library, g, values, threads = native.library(), packed.geometry, x.values.contiguous(), torch.get_num_threads()
         assert library
-        residual, activation, encoder = tail
+        residual, activation, quantizer = epilogue
         w = windows(g, values.shape) if g.size else None
         shape = w.shape if w else g.output_shape(values.shape)
         if w and any(g.padding):
             source, values = values, values.new_empty(w.padded_bytes)
             library.pad(source.data_ptr(), values.data_ptr(), shape[0], w.size, w.margin, x.zero.data_ptr(), threads)
         added: tuple[Tensor | None, ...] = None, None, None
-        if isinstance(residual, Codes):
+        if isinstance(residual, QuantizedTensor):
             added = residual.values.contiguous(), residual.scale, residual.zero
         elif residual is not None:
             added = residual.float().contiguous(), None, None
-        out = values.new_empty(shape) if encoder else scale.new_empty(shape)
+        out = values.new_empty(shape) if quantizer else scale.new_empty(shape)
         places = map(native.address, (values, x.scale, x.zero, *added, out))
         rows, per_token = out.numel() // g.outputs, x.scale.numel() > 1
-        work = job(packed, w, places, scale, bias, rows, per_token, activation, encoder, threads)
+        work = job(packed, w, places, scale, bias, rows, per_token, activation, quantizer, threads)
         if not library.multiply(packed.header, work):
             raise MemoryError
-        return Codes(out, encoder.scale, encoder.zero) if encoder else out  # type: ignore[arg-type]
+        return QuantizedTensor(out, quantizer.scale, quantizer.zero) if quantizer else out  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from autoq.quant.geometry import Geometry
-from autoq.quant.quantizer import Codes, Encoder
+from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -19,22 +19,22 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Tail(NamedTuple):
+class Epilogue(NamedTuple):
     """What follows a product, in this order, and so can be done while its result is still in registers."""
 
-    residual: Tensor | Codes | None = None
+    residual: Tensor | QuantizedTensor | None = None
     activation: str | None = None
-    encoder: Encoder | None = None  # a static one: the next layer's
+    quantizer: Quantizer | None = None  # a static one: the next layer's
 
-    def apply(self, y: Tensor) -> Tensor | Codes:
+    def apply(self, y: Tensor) -> Tensor | QuantizedTensor:
         if self.residual is not None:
-            y = y + (self.residual.decode() if isinstance(self.residual, Codes) else self.residual)
+            y = y + (self.residual.decode() if isinstance(self.residual, QuantizedTensor) else self.residual)
         if self.activation:
             y = ACTIVATIONS[self.activation](y)
-        return self.encoder(y) if self.encoder else y
+        return self.quantizer(y) if self.quantizer else y
 
 
-NO_TAIL = Tail()
+NO_EPILOGUE = Epilogue()
 
 
 class Kernel(ABC):
@@ -53,15 +53,17 @@ class Kernel(ABC):
         return True
 
     @abstractmethod
-    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> Any:
-        """Lays the weight out for `run`, for input codes up to `top`."""
+    def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> Any:
+        """Lays the weight out for `run`, for input codes up to `qmax`."""
 
     @abstractmethod
-    def run(self, packed: Any, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
-        """`tail` applied to `(x - zero) @ weight * x.scale * scale + bias`."""
+    def run(
+        self, packed: Any, x: QuantizedTensor, scale: Tensor, bias: Tensor, epilogue: Epilogue = NO_EPILOGUE
+    ) -> Tensor | QuantizedTensor:
+        """`epilogue` applied to `(x - zero) @ weight * x.scale * scale + bias`."""
 
 
-def to_float(sums: Tensor, x: Codes, scale: Tensor, bias: Tensor) -> Tensor:
+def to_float(sums: Tensor, x: QuantizedTensor, scale: Tensor, bias: Tensor) -> Tensor:
     """Scales integer sums from which the zero point is already gone."""
     rows = sums.reshape(-1, sums.shape[-1]).float()
     return torch.addcmul(bias, rows * scale, x.scale[:, None]).reshape(sums.shape)

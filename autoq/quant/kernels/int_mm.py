@@ -7,9 +7,9 @@ from torch import Tensor
 
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
-from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail, to_float
+from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel, to_float
 from autoq.quant.machine import has
-from autoq.quant.quantizer import Codes
+from autoq.quant.quantizer import QuantizedTensor
 
 
 @cache
@@ -31,13 +31,18 @@ class IntMm(Kernel):
     def is_fast(self) -> bool:
         return has("avx512_vnni") and not onednn.saturates()
 
-    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> tuple[Tensor, Tensor]:
+    def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> tuple[Tensor, Tensor]:
         return weight.t(), weight.sum(1, dtype=torch.int32)
 
     def run(
-        self, packed: tuple[Tensor, Tensor], x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL
-    ) -> Tensor | Codes:
+        self,
+        packed: tuple[Tensor, Tensor],
+        x: QuantizedTensor,
+        scale: Tensor,
+        bias: Tensor,
+        epilogue: Epilogue = NO_EPILOGUE,
+    ) -> Tensor | QuantizedTensor:
         weight, totals = packed
         signed = (x.values.reshape(-1, weight.shape[0]) ^ 128).to(torch.int8)
         sums = torch._int_mm(signed, weight) + (128 - x.zero[:, None]) * totals
-        return tail.apply(to_float(sums, x, scale, bias).reshape(*x.values.shape[:-1], weight.shape[1]))
+        return epilogue.apply(to_float(sums, x, scale, bias).reshape(*x.values.shape[:-1], weight.shape[1]))

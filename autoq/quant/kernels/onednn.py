@@ -9,9 +9,9 @@ from torch import Tensor
 
 from autoq.errors import one_line
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
+from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
 from autoq.quant.kernels.native import library as native
-from autoq.quant.quantizer import Codes
+from autoq.quant.quantizer import QuantizedTensor
 
 _POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
 
@@ -43,25 +43,25 @@ def _pack(parts: list[Tensor], geometry: Geometry) -> _Packed:
 
 
 def _product(
-    packed: _Packed, values: Tensor, x_scale: float, zero: int, scale: Tensor, bias: Tensor | None, tail: Tail
+    packed: _Packed, values: Tensor, x_scale: float, zero: int, scale: Tensor, bias: Tensor | None, epilogue: Epilogue
 ) -> Any:
     g, ops = packed.geometry, torch.ops.onednn
     x = values.movedim(-1, 1) if g.dims else values
     first, *others = packed.weights(x, scale, x_scale, zero)
-    residual, activation, encoder = tail
+    residual, activation, quantizer = epilogue
     adds = residual is not None
     fuses = not others and (not g.dims or activation in (None, "relu")) and not (adds and g.dims != 2)
     # oneDNN clamps to 0..255 and takes one scale, and adds in place into a tensor of the output's type.
-    encodes = fuses and encoder is not None and encoder.top == 255 and encoder.factor is None
+    encodes = fuses and quantizer is not None and quantizer.qmax == 255 and quantizer.factor is None
     output: tuple[Any, ...] = (1.0, 0, torch.float32)
-    if encodes and (not adds or isinstance(residual, Codes)):
-        assert encoder and encoder.scale is not None and encoder.zero is not None
-        output = (encoder.scale.item(), encoder.zero.item(), torch.uint8)
+    if encodes and (not adds or isinstance(residual, QuantizedTensor)):
+        assert quantizer and quantizer.scale is not None and quantizer.zero is not None
+        output = (quantizer.scale.item(), quantizer.zero.item(), torch.uint8)
     post, algorithm = _POST_OPS[activation if fuses else None]
     window = (g.stride, g.padding, g.dilation, g.groups) if g.dims else ()
     multiply = ops.qconv_pointwise.default if g.dims else ops.qlinear_pointwise.default
     if fuses and residual is not None:
-        if not isinstance(residual, Codes):
+        if not isinstance(residual, QuantizedTensor):
             start, read = residual.to(torch.float32, copy=True, memory_format=torch.contiguous_format), (1.0, 0)
         elif output[2] == torch.uint8:
             start, read = residual.values.clone(), (residual.scale.item(), int(residual.zero))
@@ -78,9 +78,9 @@ def _product(
     if g.dims:
         y = y.movedim(1, -1).contiguous()
     if y.dtype == torch.uint8:
-        assert encoder and encoder.scale is not None and encoder.zero is not None
-        return Codes(y, encoder.scale, encoder.zero)
-    return (Tail(encoder=encoder) if fuses else tail).apply(y)
+        assert quantizer and quantizer.scale is not None and quantizer.zero is not None
+        return QuantizedTensor(y, quantizer.scale, quantizer.zero)
+    return (Epilogue(quantizer=quantizer) if fuses else epilogue).apply(y)
 
 
 @cache
@@ -91,7 +91,7 @@ def _probe() -> tuple[bool, str | None]:
         for g in Geometry(64, 32), Geometry(64, 32, (1, 1), (1, 1), (1, 1), (0, 0), (0, 0)):
             packed = _pack([torch.full(g.weight_shape, 127, dtype=torch.int8)], g)
             x = torch.full((8, *[4] * g.dims, 64), 255, dtype=torch.uint8)
-            y = _product(packed, x, 1.0, 0, torch.ones(32, dtype=torch.float32), None, NO_TAIL)
+            y = _product(packed, x, 1.0, 0, torch.ones(32, dtype=torch.float32), None, NO_EPILOGUE)
             wrong |= bool((y != 255 * 127 * 64).any())
         return wrong, None
     except (AttributeError, RuntimeError) as error:
@@ -109,18 +109,20 @@ class OneDnn(Kernel):
     def why_missing(self) -> str | None:
         return _probe()[1]
 
-    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> _Packed:
-        if saturates() and 2 * top * int(weight.abs().max()) > 32767:
+    def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> _Packed:
+        if saturates() and 2 * qmax * int(weight.abs().max()) > 32767:
             # Two 7-bit halves take twice the time, and give the exact sum.
             half = weight.div(2, rounding_mode="trunc")
             return _pack([half, weight - half], geometry)
         return _pack([weight], geometry)
 
-    def run(self, packed: _Packed, x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL) -> Tensor | Codes:
+    def run(
+        self, packed: _Packed, x: QuantizedTensor, scale: Tensor, bias: Tensor, epilogue: Epilogue = NO_EPILOGUE
+    ) -> Tensor | QuantizedTensor:
         if x.scale.numel() == 1:
-            return _product(packed, x.values, x.scale.item(), int(x.zero), scale, bias, tail)
+            return _product(packed, x.values, x.scale.item(), int(x.zero), scale, bias, epilogue)
         # oneDNN takes one scale for the whole input, so per-token scales are applied to its result.
-        y = _product(packed, x.values, 1.0, 0, scale, None, NO_TAIL)
+        y = _product(packed, x.values, 1.0, 0, scale, None, NO_EPILOGUE)
         rows, totals = y.view(-1, len(scale)), packed.totals * scale
         if library := native.library():
             library.rescale(
@@ -129,4 +131,4 @@ class OneDnn(Kernel):
             )  # fmt: skip
         else:
             torch.addcmul(bias, rows.addr_(x.zero.float(), totals, alpha=-1), x.scale[:, None], out=rows)
-        return tail.apply(y)
+        return epilogue.apply(y)

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail, to_float
-from autoq.quant.quantizer import Codes
+from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel, to_float
+from autoq.quant.quantizer import QuantizedTensor
 
 
 class Portable(Kernel):
@@ -15,16 +15,21 @@ class Portable(Kernel):
     def is_fast(self) -> bool:
         return False
 
-    def pack(self, weight: Tensor, geometry: Geometry, top: int) -> tuple[Tensor, Geometry]:
+    def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> tuple[Tensor, Geometry]:
         return weight, geometry
 
     def run(
-        self, packed: tuple[Tensor, Geometry], x: Codes, scale: Tensor, bias: Tensor, tail: Tail = NO_TAIL
-    ) -> Tensor | Codes:
+        self,
+        packed: tuple[Tensor, Geometry],
+        x: QuantizedTensor,
+        scale: Tensor,
+        bias: Tensor,
+        epilogue: Epilogue = NO_EPILOGUE,
+    ) -> Tensor | QuantizedTensor:
         weight, geometry = packed
         centred = (x.values.reshape(-1, geometry.inputs).double() - x.zero[:, None]).reshape(x.values.shape)
         if geometry.dims:
             sums = geometry.apply(centred.movedim(-1, 1), weight.double()).movedim(1, -1)
         else:
             sums = geometry.apply(centred, weight.double())
-        return tail.apply(to_float(sums, x, scale, bias))
+        return epilogue.apply(to_float(sums, x, scale, bias))

@@ -3,12 +3,12 @@
 from torch import nn
 
 from autoq.quant.layers.attention import MultiheadAttention
-from autoq.quant.layers.base import Family
-from autoq.quant.layers.embedding import Embeddings
-from autoq.quant.layers.linear import Products
-from autoq.quant.layers.recurrent import Recurrent
+from autoq.quant.layers.base import LayerHandler
+from autoq.quant.layers.embedding import EmbeddingHandler
+from autoq.quant.layers.linear_handler import LinearHandler
+from autoq.quant.layers.recurrent import RecurrentHandler
 from autoq.quant.layers.registry import register_layer
 
-FAMILIES: list[Family] = [Products(), Embeddings(), Recurrent()]
+HANDLERS: list[LayerHandler] = [LinearHandler(), EmbeddingHandler(), RecurrentHandler()]
 
 register_layer(nn.MultiheadAttention, MultiheadAttention)

@@ -23,7 +23,7 @@ class Layer:
     name: str
     module: nn.Module  # as the user wrote it
     source: Any  # the torch layer that computes the same; usually `module` itself
-    family: "Family | None"  # None if it must stay in float, for `reason`
+    handler: "LayerHandler | None"  # None if it must stay in float, for `reason`
     reason: str | None = None
 
     @property
@@ -117,7 +117,7 @@ class QuantLayer(nn.Module):
         return f"{self.choice}, kernel={self.kernel}"
 
 
-class Family(ABC):
+class LayerHandler(ABC):
     """How one kind of layer is quantized."""
 
     types: tuple[type[nn.Module], ...]

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import SKIP, Choice
-from autoq.quant.layers.base import Family, Layer, LazyWeight, QuantLayer, inherit, is_capturing
+from autoq.quant.layers.base import Layer, LayerHandler, LazyWeight, QuantLayer, inherit, is_capturing
 
 
 class QuantEmbedding(QuantLayer):
@@ -59,7 +59,7 @@ class QuantEmbeddingBag(QuantEmbedding):
         )
 
 
-class Embeddings(Family):
+class EmbeddingHandler(LayerHandler):
     types = (nn.Embedding, nn.EmbeddingBag)
     modes = ("weight_only",)
 

@@ -7,20 +7,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from autoq.quant.choice import Choice, input_top
+from autoq.quant.choice import Choice, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import KERNELS, candidates
-from autoq.quant.kernels.base import NO_TAIL, Kernel, Tail
+from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
 from autoq.quant.layers.base import is_capturing
-from autoq.quant.layers.products import WeightOnlyProduct, fold
-from autoq.quant.quantizer import Codes, Encoder
+from autoq.quant.layers.linear import WeightOnlyLinear, fold
+from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 
 class Mailbox:
     """Carries an input's codes from the first layer that reads it to another that would encode it the same way."""
 
     def __init__(self) -> None:
-        self.letter: tuple[Tensor, int, Codes] | None = None
+        self.letter: tuple[Tensor, int, QuantizedTensor] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mailbox, ()
@@ -31,11 +31,11 @@ def _version(x: Tensor) -> int:
 
 
 # A torch operator takes only tensors and numbers, so a compiled graph names its layer by a number.
-_BY_HANDLE: "weakref.WeakValueDictionary[int, Int8Product]" = weakref.WeakValueDictionary()
+_BY_HANDLE: "weakref.WeakValueDictionary[int, Int8Linear]" = weakref.WeakValueDictionary()
 _HANDLES = itertools.count()
 
 
-class Int8Product(WeightOnlyProduct):
+class Int8Linear(WeightOnlyLinear):
     factor: Tensor | None
     input_scale: Tensor | None
     input_zero: Tensor | None
@@ -60,16 +60,16 @@ class Int8Product(WeightOnlyProduct):
             self.kernel = candidates(self.geometry)[0]
         self._register()
 
-    def _encoder(self) -> Encoder:
+    def _quantizer(self) -> Quantizer:
         c = self.choice
         per_token = bool(c.per_token) and not self.geometry.dims
-        return Encoder(input_top(c), bool(c.symmetric), per_token, self.factor, self.input_scale, self.input_zero)
+        return Quantizer(input_qmax(c), bool(c.symmetric), per_token, self.factor, self.input_scale, self.input_zero)
 
     @property
-    def encoder(self) -> Encoder:
-        if "encoder" not in self.derived:
-            self.derived["encoder"] = self._encoder()
-        return self.derived["encoder"]
+    def quantizer(self) -> Quantizer:
+        if "quantizer" not in self.derived:
+            self.derived["quantizer"] = self._quantizer()
+        return self.derived["quantizer"]
 
     def float_weight(self) -> Tensor:
         weight, g = super().float_weight(), self.geometry
@@ -102,7 +102,7 @@ class Int8Product(WeightOnlyProduct):
         ys: list[Any] = [self.run(self.encode(part)) for part in (x.split(1) if self.choice.per_token else (x,))]
         return (ys[0] if len(ys) == 1 else torch.cat(ys)).movedim(-1, 1)
 
-    def encode(self, x: Tensor) -> Codes:
+    def encode(self, x: Tensor) -> QuantizedTensor:
         letter, self.inbox.letter = self.inbox.letter, None
         if letter is not None and letter[0] is x and letter[1] == _version(x):
             return letter[2]
@@ -111,7 +111,7 @@ class Int8Product(WeightOnlyProduct):
             raise RuntimeError(
                 f"expected {g.inputs} input channels on the CPU, got shape {list(x.shape)} on {x.device}"
             )
-        codes = self.encoder(x.movedim(1, -1) if g.size else x)
+        codes = self.quantizer(x.movedim(1, -1) if g.size else x)
         for box in self.outboxes:
             box.letter = x, _version(x), codes
         return codes
@@ -120,32 +120,34 @@ class Int8Product(WeightOnlyProduct):
         """The kernel and its packed weight, then the scale and bias with `norm` folded in."""
         ready = self.derived.get(norm)
         if ready is None:
-            scale, bias, top = self.scale, self.offset, input_top(self.choice)
+            scale, bias, qmax = self.scale, self.offset, input_qmax(self.choice)
             if norm is not None:
                 gain, bias = fold(norm, bias)
                 scale = scale * gain
             packs = self.derived.setdefault("packs", {})
-            if (self.kernel, top) not in packs:
-                packs[self.kernel, top] = KERNELS[self.kernel].pack(self.qweight, self.geometry, top)
-            ready = self.derived[norm] = KERNELS[self.kernel], packs[self.kernel, top], scale, bias
+            if (self.kernel, qmax) not in packs:
+                packs[self.kernel, qmax] = KERNELS[self.kernel].pack(self.qweight, self.geometry, qmax)
+            ready = self.derived[norm] = KERNELS[self.kernel], packs[self.kernel, qmax], scale, bias
         return ready
 
-    def run(self, x: Codes, norm: nn.Module | None = None, tail: Tail = NO_TAIL) -> Tensor | Codes:
+    def run(
+        self, x: QuantizedTensor, norm: nn.Module | None = None, epilogue: Epilogue = NO_EPILOGUE
+    ) -> Tensor | QuantizedTensor:
         kernel, packed, scale, bias = self.ready(norm)
-        return kernel.run(packed, x, scale, bias, tail)
+        return kernel.run(packed, x, scale, bias, epilogue)
 
     def _traceable(self, x: Tensor) -> Tensor:
         """The same sums from standard operators, so that an exported model needs no autoq."""
-        g, encoder = self.geometry, self._encoder()
+        g, quantizer = self.geometry, self._quantizer()
         if g.dims and self.choice.per_token:
             x = x.movedim(1, -1) * (1 if self.factor is None else self.factor)
-            codes = Encoder(encoder.top, encoder.symmetric, True).portable(x.flatten(1))
+            codes = Quantizer(quantizer.qmax, quantizer.symmetric, True).portable(x.flatten(1))
             centred = (codes.values.double() - codes.zero[:, None]).reshape(x.shape).movedim(-1, 1)
             sums = g.apply(centred, self.qweight.double()).float().movedim(1, -1)
             return (sums * self.scale * codes.scale.reshape(-1, *[1] * (g.dims + 1)) + self.offset).movedim(-1, 1)
         kernel = KERNELS["int_mm" if "int_mm" in candidates(g) else "portable"]
-        codes = encoder.portable(x.movedim(1, -1) if g.dims else x)
-        y: Any = kernel.run(kernel.pack(self.qweight, g, encoder.top), codes, self.scale, self.offset)
+        codes = quantizer.portable(x.movedim(1, -1) if g.dims else x)
+        y: Any = kernel.run(kernel.pack(self.qweight, g, quantizer.qmax), codes, self.scale, self.offset)
         return y.movedim(-1, 1) if g.dims else y
 
 

@@ -1,195 +1,130 @@
-"""Quantizes linear layers and convolutions: smoothing, ranges and bias correction."""
+"""The modules that stand in for linear layers and convolutions."""
 
-import math
-from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autoq.quant import kernels
-from autoq.quant.calibration.statistics import Statistics
-from autoq.quant.choice import INT8_MODES, SKIP, Choice, input_top, weight_top
+from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
-from autoq.quant.layers.base import Family, Layer, inherit
-from autoq.quant.layers.int8 import Int8Product
-from autoq.quant.layers.products import Bf16Product, PackedFloatProduct, Product, WeightOnlyProduct
-from autoq.quant.quantizer import Encoder, encode_weight
-
-_KEPT_WEIGHTS = 3  # variants of one layer's weight that stay packed between builds
+from autoq.quant.layers.base import LazyWeight, QuantLayer, is_capturing
+from autoq.quant.quantizer import dequantize_weight
 
 
-@dataclass
-class _Weight:
-    """One quantized form of a layer's weight, shared by every model built with it."""
+def fold(norm: Any, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """A batch norm as a gain on each output of the layer before it, and that layer's new bias."""
+    gain = (norm.running_var.float() + norm.eps).rsqrt() * (norm.weight.float() if norm.affine else 1)
+    return gain.detach(), (
+        (bias - norm.running_mean.float()) * gain + (norm.bias.float() if norm.affine else 0)
+    ).detach()
 
-    codes: Tensor
+
+class QuantLinear(QuantLayer):
+    """Handles shapes, layouts and padding. Subclasses multiply."""
+
+    offset: Tensor  # the bias, with its correction
+
+    def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
+        super().__init__(choice, kernel, dtype)
+        self.geometry = geometry
+        self.has_bias = True
+        self.transposed = False  # the float layer kept its weight as [inputs, outputs]
+        self.channels_last = False  # the model is known to accept outputs in that layout
+        self.register_buffer("offset", torch.empty(geometry.outputs, dtype=torch.float32))
+
+    def float_weight(self) -> Tensor:
+        raise NotImplementedError
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.geometry.apply(x.float(), self.float_weight(), self.offset)
+
+    def _presented(self) -> Tensor:
+        weight = self.float_weight().to(self.float_dtype)
+        return weight.t().contiguous() if self.transposed else weight
+
+    @property
+    def weight(self) -> Tensor:
+        if is_capturing():
+            return self._presented()
+        return LazyWeight(
+            self.geometry.weight_shape[:: -1 if self.transposed else 1], self.float_dtype, self._presented
+        )
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.offset.to(self.float_dtype) if self.has_bias else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        g = self.geometry
+        if not g.dims:
+            return self.multiply(input).to(input.dtype)
+        x = input if input.dim() == g.dims + 2 else input[None]
+        y = self.multiply(x if g.pads_plainly else g.pad(x)).to(input.dtype)
+        y = y if self.channels_last else y.contiguous()
+        return y if x is input else y[0]
+
+    def extra_repr(self) -> str:
+        return f"{'x'.join(map(str, self.geometry.weight_shape))}, {super().extra_repr()}"
+
+
+class WeightOnlyLinear(QuantLinear):
+    qweight: Tensor
     scale: Tensor
-    factor: Tensor | None
-    packs: dict[Any, Any] = field(default_factory=dict)
+
+    def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
+        super().__init__(geometry, choice, kernel, dtype)
+        self.register_buffer("qweight", torch.empty(geometry.weight_shape, dtype=torch.int8))
+        self.register_buffer("scale", torch.empty(geometry.outputs, dtype=torch.float32))
+
+    def float_weight(self) -> Tensor:
+        return dequantize_weight(self.qweight, self.scale)
 
 
-def _float_weight(layer: Layer) -> Tensor:
-    return Geometry.of(layer.source).by_group(layer.source.weight.detach().float())
+class Bf16Linear(QuantLinear):
+    hweight: Tensor
+
+    def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
+        super().__init__(geometry, choice, kernel, dtype)
+        self.register_buffer("hweight", torch.empty(geometry.weight_shape, dtype=torch.bfloat16))
+
+    def float_weight(self) -> Tensor:
+        return self.hweight.float()
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.geometry.apply(x.bfloat16(), self.hweight) + self.offset.reshape(-1, *[1] * self.geometry.dims)
 
 
-def _weight(layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> _Weight:
-    kept, key = cache.setdefault("weights", {}), (weight_top(choice), choice.per_channel, choice.smooth)
-    found = kept.pop(key, None)
-    if found is None:
-        weight, factor = _float_weight(layer), None
-        if choice.smooth is not None:
-            assert statistics
-            # SmoothQuant: shrink the input channels that hold outliers, and grow their weights to match.
-            inputs = torch.maximum(-statistics.low, statistics.high)
-            inputs = inputs.clamp(min=max(float(inputs.median()) * 0.05, float(inputs.max()) * 1e-5, 1e-12))
-            weights = torch.maximum(weight.amax((1, 3)), -weight.amin((1, 3))).flatten()
-            weights = weights.clamp(min=max(float(weights.max()) * 1e-4, 1e-12))
-            factor = weights ** (1 - choice.smooth) / inputs**choice.smooth
-            weight = weight / factor.reshape(len(weight), 1, -1, 1)
-        codes, scale = encode_weight(weight.reshape(layer.source.weight.shape), key[0], bool(choice.per_channel))
-        found = _Weight(codes, scale, factor)
-    kept[key] = found
-    if len(kept) > _KEPT_WEIGHTS:
-        del kept[next(iter(kept))]
-    return found
+class PackedFloatLinear(QuantLinear):
+    """A layer left in float, on oneDNN's packed kernel, which on many CPUs beats torch's default."""
 
+    fweight: Tensor
 
-def _encoder(choice: Choice, statistics: Statistics, factor: Tensor | None, per_token: bool) -> Encoder:
-    top, symmetric = input_top(choice), bool(choice.symmetric)
-    if choice.mode == "dynamic":
-        return Encoder(top, symmetric, per_token, factor)
-    assert choice.observer
-    scale, zero = statistics.observer(choice.observer, choice.smooth, factor).qparams(top, symmetric)
-    return Encoder(top, symmetric, False, factor, scale, zero)
+    def __init__(self, geometry: Geometry, dtype: torch.dtype) -> None:
+        super().__init__(geometry, SKIP, "onednn_float", dtype)
+        self.register_buffer("fweight", torch.empty(geometry.weight_shape, dtype=torch.float32))
 
+    def float_weight(self) -> Tensor:
+        return self.fweight
 
-def _rounding(choice: Choice, statistics: Statistics, factor: Tensor | None) -> Tensor:
-    """What encoding adds to the sampled windows, in the float input's units."""
-    sample = statistics.sample.transpose(1, 2).contiguous()
-    encoder = _encoder(choice, statistics, factor, bool(choice.per_token) and not statistics.geometry.dims)
-    decoded = encoder(sample).decode()
-    return ((decoded if factor is None else decoded / factor) - sample).transpose(1, 2)
-
-
-def _effective(weight: _Weight, geometry: Geometry) -> Tensor:
-    """The float weight that the codes amount to, by group."""
-    values = geometry.by_group(weight.codes).float().mul_(weight.scale.reshape(geometry.groups, -1, 1, 1))
-    return values if weight.factor is None else values.mul_(weight.factor.reshape(geometry.groups, 1, -1, 1))
-
-
-def _times(weight: Tensor, window: Tensor) -> Tensor:
-    return torch.bmm(weight.flatten(2), window.reshape(len(weight), -1, 1)).flatten()
-
-
-class Products(Family):
-    types = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    modes = ("static", "dynamic", "weight_only", "bf16")
-
-    def statistics(self, layer: Layer, observers: Collection[str]) -> Statistics:
-        return Statistics(Geometry.of(layer.source), observers)
-
-    def kernels(self, layer: Layer, choice: Choice) -> list[str]:
-        geometry = Geometry.of(layer.source)
-        if choice.mode in INT8_MODES:
-            return kernels.candidates(geometry)
-        packs = (
-            geometry.dims in (0, 2)
-            and layer.source.weight.dtype == torch.float32
-            and torch.backends.mkldnn.is_available()
+    def multiply(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
+        if norm is None and (is_capturing() or not x.numel()):
+            return super().multiply(x)
+        g, ops = self.geometry, torch.ops.mkldnn
+        if norm not in self.derived:
+            weight, bias = self.fweight, self.offset
+            if norm is not None:
+                gain, bias = fold(norm, bias)
+                weight = weight * gain.reshape(-1, 1, 1, 1)
+            if g.dims:
+                weight = weight.contiguous(memory_format=torch.channels_last)
+                weight = ops._reorder_convolution_weight(weight, g.padding, g.stride, g.dilation, g.groups, x.shape)
+            else:
+                weight = ops._reorder_linear_weight(weight, x.numel() // g.inputs)
+            self.derived[norm] = weight, bias
+        x = x.detach().float()
+        if not g.dims:
+            return ops._linear_pointwise(x, *self.derived[norm], "none", [], "")
+        x = x.contiguous(memory_format=torch.channels_last)
+        return ops._convolution_pointwise(
+            x, *self.derived[norm], g.padding, g.stride, g.dilation, g.groups, "none", [], ""
         )
-        return ["torch", "onednn_float"] if choice == SKIP and packs else ["torch"]
-
-    def resolve(self, layer: Layer, choice: Choice) -> Choice:
-        linear = isinstance(layer.source, nn.Linear)
-        unset = "dynamic" if choice.per_token is not None or (linear and not choice.observer) else "static"
-        mode, per_channel = choice.mode or unset, choice.per_channel is not False
-        if mode not in INT8_MODES:
-            return Choice(mode, per_channel=per_channel if mode == "weight_only" else None)
-        return Choice(
-            mode,
-            (choice.observer or "histogram") if mode == "static" else None,
-            kernels.safe_range() if choice.reduce_range is None else choice.reduce_range,
-            bool(choice.symmetric),
-            per_channel,
-            None if mode == "static" else linear if choice.per_token is None else choice.per_token,
-            choice.smooth,
-        )
-
-    def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> Product:
-        geometry, weight = Geometry.of(layer.source), layer.source.weight
-        built: Product
-        if choice == SKIP:
-            built = PackedFloatProduct(geometry, weight.dtype)
-        elif choice.mode in INT8_MODES:
-            built = Int8Product(geometry, choice, kernels.pick(geometry, kernel), weight.dtype)
-        else:
-            built = (Bf16Product if choice.mode == "bf16" else WeightOnlyProduct)(
-                geometry, choice, "torch", weight.dtype
-            )
-        built.has_bias = layer.source.bias is not None
-        own = getattr(layer.module, "weight", None)
-        built.transposed = (
-            isinstance(own, Tensor) and own.dim() == 2 and (own.shape, own.stride()) != (weight.shape, weight.stride())
-        )
-        inherit(
-            built, layer.module, ["weight", "bias"] if layer.module is layer.source else [*layer.module._parameters]
-        )
-        return built
-
-    def fill(self, built: Product, layer: Layer, statistics: Statistics | None, cache: dict[Any, Any]) -> None:
-        source, choice, geometry = layer.source, built.choice, built.geometry
-        built.offset = built.offset.zero_() if source.bias is None else source.bias.detach().float()
-        if isinstance(built, PackedFloatProduct):
-            built.fweight = source.weight.detach().contiguous()
-            if not geometry.dims:
-                built.derived = cache.setdefault("float", {})
-            return
-        if isinstance(built, Bf16Product):
-            built.hweight = source.weight.detach().bfloat16().contiguous()
-            return
-        assert isinstance(built, WeightOnlyProduct)
-        weight = _weight(layer, choice, statistics, cache)
-        built.qweight, built.scale = weight.codes, weight.scale
-        if statistics and statistics.count:
-            if choice not in cache:
-                cache[choice] = self._calibrated(layer, choice, statistics, weight)
-            correction, encoder = cache[choice]
-            built.offset = built.offset + correction
-            if encoder:
-                built.factor, built.input_scale, built.input_zero = encoder.factor, encoder.scale, encoder.zero
-        if isinstance(built, Int8Product):
-            built.derived["packs"] = weight.packs
-            depth = math.prod(geometry.weight_shape[1:])
-            if depth * 127 * 255 >= 2**31 and int(weight.codes.flatten(1).abs().sum(1).max()) * 255 >= 2**31:
-                built.kernel = "portable"  # the others add in 32 bits
-
-    def _calibrated(
-        self, layer: Layer, choice: Choice, statistics: Statistics, weight: _Weight
-    ) -> tuple[Tensor, Encoder | None]:
-        """The mean output error on the calibration data, which the bias can cancel for free, and the encoder."""
-        mean, encoder = statistics.mean, None
-        seen = mean
-        if choice.mode in INT8_MODES:
-            encoder = _encoder(choice, statistics, weight.factor, False)
-            seen = mean + _rounding(choice, statistics, weight.factor).mean(0)
-        return _times(_float_weight(layer), mean) - _times(_effective(weight, statistics.geometry), seen), encoder
-
-    def estimate(self, layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> float:
-        """The output's squared error if the errors of different inputs are independent."""
-        assert statistics
-        if choice.mode == "bf16":
-            return 0.0
-        known, key = cache.setdefault("errors", {}), (weight_top(choice), choice.per_channel, choice.smooth)
-        if "power" not in known:
-            known["power"] = _float_weight(layer).square().sum(1).flatten()
-            known["variance"] = (statistics.sample - statistics.mean).square().mean(0).flatten()
-        if key not in known:
-            weight = _weight(layer, choice, statistics, cache)
-            errors = _effective(weight, statistics.geometry).sub_(_float_weight(layer)).square_().sum(1).flatten()
-            known[key] = float(errors @ known["variance"]), weight.factor
-        error, factor = known[key]
-        if choice.mode in INT8_MODES:
-            error += float(_rounding(choice, statistics, factor).square().mean(0).flatten() @ known["power"])
-        return error

@@ -9,11 +9,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import SKIP, Choice
-from autoq.quant.layers.base import Family, Layer, QuantLayer, inherit
-from autoq.quant.layers.linear import Products
+from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit
+from autoq.quant.layers.linear_handler import LinearHandler
 from autoq.quant.layers.registry import linear_of
 
-_PRODUCTS = Products()
+_LINEAR = LinearHandler()
 
 
 def _parts(layer: Layer) -> dict[str, Layer]:
@@ -23,7 +23,7 @@ def _parts(layer: Layer) -> dict[str, Layer]:
         if name.startswith("weight_"):
             key = name.removeprefix("weight_")
             linear = linear_of(weight, getattr(layer.source, f"bias_{key}", None))
-            parts[key] = Layer(key, linear, linear, _PRODUCTS)
+            parts[key] = Layer(key, linear, linear, _LINEAR)
     return parts
 
 
@@ -105,20 +105,20 @@ class QuantRecurrent(QuantLayer):
         return result, final[0] if self.mode == "GRU" else tuple(final)
 
 
-class Recurrent(Family):
+class RecurrentHandler(LayerHandler):
     types = (nn.LSTM, nn.GRU)
     modes = ("dynamic",)
 
     def kernels(self, layer: Layer, choice: Choice) -> list[str]:
-        return ["torch"] if choice == SKIP else _PRODUCTS.kernels(_parts(layer)["hh_l0"], choice)
+        return ["torch"] if choice == SKIP else _LINEAR.kernels(_parts(layer)["hh_l0"], choice)
 
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
         if choice.mode == "skip":
             return SKIP
-        return _PRODUCTS.resolve(_parts(layer)["hh_l0"], replace(choice, mode="dynamic", smooth=None))
+        return _LINEAR.resolve(_parts(layer)["hh_l0"], replace(choice, mode="dynamic", smooth=None))
 
     def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantRecurrent:
-        parts = {key: _PRODUCTS.blank(part, choice, kernel) for key, part in _parts(layer).items()}
+        parts = {key: _LINEAR.blank(part, choice, kernel) for key, part in _parts(layer).items()}
         built = QuantRecurrent(choice, parts["hh_l0"].kernel, layer.source.weight_hh_l0.dtype)
         for key, part in parts.items():
             built.add_module(key, part)
@@ -127,4 +127,4 @@ class Recurrent(Family):
 
     def fill(self, built: QuantRecurrent, layer: Layer, statistics: Statistics | None, cache: dict[Any, Any]) -> None:
         for key, part in _parts(layer).items():
-            _PRODUCTS.fill(getattr(built, key), part, None, cache.setdefault(key, {}))
+            _LINEAR.fill(getattr(built, key), part, None, cache.setdefault(key, {}))

@@ -116,11 +116,11 @@ def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -
     layers, built = find_layers(prepared), {}
     for name, choice in plan.items():
         if choice != SKIP or name in plan.kernels:
-            if name not in layers or (family := layers[name].family) is None:
+            if name not in layers or (handler := layers[name].handler) is None:
                 raise InputError(
                     f'wrong architecture: "{name}" is not a layer that autoq knows; see autoq.register_layer'
                 )
-            built[name] = family.blank(layers[name], choice, plan.kernels.get(name))
+            built[name] = handler.blank(layers[name], choice, plan.kernels.get(name))
     programs, refused = capture_all(prepared, layers, rewrites.captured)
     if lost := [name for name in rewrites.captured if name not in programs]:
         warnings.warn(f'"{lost[0]}" runs unfused, so its last digits may differ: {refused.get(lost[0])}', stacklevel=3)

@@ -20,7 +20,7 @@ from autoq.quant.calibration.calibration import first_input
 from autoq.quant.discovery import copy_of
 from autoq.quant.fusion.float_attention import Redirect
 from autoq.quant.layers.base import Layer
-from autoq.quant.layers.linear import Products
+from autoq.quant.layers.linear_handler import LinearHandler
 from autoq.quant.storage.onnx_model import Signature
 from autoq.runtimes.onnx.rows import keep_read_tokens
 from autoq.runtimes.tracing import Flat, layout_of
@@ -30,7 +30,9 @@ DOMAIN = "autoq"
 
 
 def has_onnx_form(layer: Layer) -> bool:
-    return layer.family is not None and (isinstance(layer.family, Products) or isinstance(layer.source, nn.Embedding))
+    return layer.handler is not None and (
+        isinstance(layer.handler, LinearHandler) or isinstance(layer.source, nn.Embedding)
+    )
 
 
 def _placeholder(name: str, module: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from autoq.quant.calibration.calibration import Rewrites, first_input, relative_
 from autoq.quant.calibration.observers import fit_range
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, Plan
 from autoq.quant.layers.base import Layer
-from autoq.quant.layers.int8 import Int8Product
+from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.storage.onnx_model import SESSIONS, OnnxModel, Signature, saturates
 from autoq.runtimes.base import Runtime
 from autoq.runtimes.onnx.export import DOMAIN, OPSET, export, has_onnx_form
@@ -113,8 +113,8 @@ class OnnxBased(Runtime):
     def _range_grid(self, name: str, signed: bool = False) -> Grid:
         low, high = self._ranges[name]
         if signed:
-            top = 63 if saturates() else 127
-            return Grid(max(-low, high, 1e-20) / top, 0, top, True)
+            qmax = 63 if saturates() else 127
+            return Grid(max(-low, high, 1e-20) / qmax, 0, qmax, True)
         scale, zero = fit_range(torch.tensor(low), torch.tensor(high), 255, False)
         return Grid(max(scale.item(), 1e-20), int(zero))
 
@@ -124,7 +124,7 @@ class OnnxBased(Runtime):
         wanted: dict[str, Grid] = {}
         for site in graph.sites:
             layer = built[site.layer]
-            if isinstance(layer, Int8Product) and layer.geometry.dims and layer.choice.mode == "static":
+            if isinstance(layer, Int8Linear) and layer.geometry.dims and layer.choice.mode == "static":
                 made.append(graph.after_relu(site.output))
                 if layer.factor is None:
                     wanted.setdefault(site.input, grid_of(layer))
@@ -177,7 +177,7 @@ class OnnxBased(Runtime):
             return {self.name: partial(layer.module.forward, *args, **kwargs)}
         x, built = first_input(args, kwargs).contiguous().numpy(), self.builder.layer(name, choice)
         source, result, kind = "x", "y", onnx.TensorProto.FLOAT
-        if isinstance(built, Int8Product) and built.geometry.dims and built.factor is None:
+        if isinstance(built, Int8Linear) and built.geometry.dims and built.factor is None:
             # Between convolutions tensors stay in int8, so the conversions are not this layer's cost.
             grid, x, kind = grid_of(built), np.zeros(x.shape, np.uint8), onnx.TensorProto.UINT8
             ends = writer.constant(grid.scale), writer.constant(grid.zero, np.uint8)

@@ -8,11 +8,11 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from autoq.quant.choice import input_top
+from autoq.quant.choice import input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.embedding import QuantEmbedding
-from autoq.quant.layers.int8 import Int8Product
-from autoq.quant.layers.products import Bf16Product, WeightOnlyProduct
+from autoq.quant.layers.int8 import Int8Linear
+from autoq.quant.layers.linear import Bf16Linear, WeightOnlyLinear
 from autoq.runtimes.onnx.graph import Site
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -23,13 +23,13 @@ class Grid(NamedTuple):
 
     scale: float
     zero: int
-    top: int = 255
+    qmax: int = 255
     signed: bool = False
 
 
-def grid_of(layer: Int8Product) -> Grid:
+def grid_of(layer: Int8Linear) -> Grid:
     assert layer.input_scale is not None and layer.input_zero is not None
-    return Grid(layer.input_scale.item(), int(layer.input_zero), input_top(layer.choice))
+    return Grid(layer.input_scale.item(), int(layer.input_zero), input_qmax(layer.choice))
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -65,9 +65,9 @@ class Writer:
         if output or (x, grid) not in self._known:
             scale, zero = self.constant(grid.scale), self.constant(grid.zero, np.int8 if grid.signed else np.uint8)
             source = x
-            if grid.top < (127 if grid.signed else 255):
+            if grid.qmax < (127 if grid.signed else 255):
                 low, high = (
-                    self.constant((code - grid.zero) * grid.scale) for code in (-grid.top * grid.signed, grid.top)
+                    self.constant((code - grid.zero) * grid.scale) for code in (-grid.qmax * grid.signed, grid.qmax)
                 )
                 source = self.op("Clip", x, low, high)
             codes = self.op("QuantizeLinear", source, scale, zero)
@@ -96,42 +96,42 @@ class Writer:
 
     def _int8_weight(self, codes: np.ndarray, scale: np.ndarray, axis: int, built: nn.Module, key: Hashable) -> str:
         # ONNX Runtime's uint8 by uint8 kernels never saturate.
-        unsigned = self.unsigned_full_range and isinstance(built, Int8Product) and not built.choice.reduce_range
+        unsigned = self.unsigned_full_range and isinstance(built, Int8Linear) and not built.choice.reduce_range
         dtype, zero = (np.uint8, 128) if unsigned else (np.int8, 0)
         stored = self.constant(codes.view(np.uint8) ^ 128 if unsigned else codes, dtype, key)
         zeros = self.constant(np.full(len(scale), zero), dtype)
         return self.op("DequantizeLinear", stored, self.constant(scale), zeros, axis=axis)
 
-    def _smoothed(self, x: str, built: Int8Product) -> str:
+    def _smoothed(self, x: str, built: Int8Linear) -> str:
         if built.factor is None:
             return x
         factor = _array(built.factor).reshape(-1, *[1] * built.geometry.dims)
         return self.op("Mul", x, self.constant(factor))
 
-    def _measured(self, x: str, built: Int8Product, axes: list[int] | None) -> tuple[str, str, str]:
+    def _measured(self, x: str, built: Int8Linear, axes: list[int] | None) -> tuple[str, str, str]:
         """Dynamic codes on a unit grid, with their scale and zero point."""
-        top, key = input_top(built.choice), (x, built.choice.reduce_range is True, built.choice.symmetric, str(axes))
+        qmax, key = input_qmax(built.choice), (x, built.choice.reduce_range is True, built.choice.symmetric, str(axes))
         if key not in self._known:
             over = [self.constant(axes, np.int64)] if axes else []
             tiny, nought = self.constant(1e-30), self.constant(0)
             below = self.op("Max", self.op("Neg", self.op("ReduceMin", x, *over)), nought)
             above = self.op("Max", self.op("ReduceMax", x, *over), nought)
             span = self.op("Max", below, above) if built.choice.symmetric else self.op("Add", below, above)
-            scale = self.op("Max", self.op("Mul", span, self.constant((1 + bool(built.choice.symmetric)) / top)), tiny)
+            scale = self.op("Max", self.op("Mul", span, self.constant((1 + bool(built.choice.symmetric)) / qmax)), tiny)
             zero = (
-                self.constant((top + 1) // 2)
+                self.constant((qmax + 1) // 2)
                 if built.choice.symmetric
                 else self.op("Round", self.op("Div", below, scale))
             )
             shifted = self.op("Add", self.op("Mul", x, self.op("Reciprocal", scale)), zero)
-            self._known[key] = self.on_grid(shifted, Grid(1.0, 0, top)), scale, zero
+            self._known[key] = self.on_grid(shifted, Grid(1.0, 0, qmax)), scale, zero
         return self._known[key]
 
     def _linear(self, site: Site, source: nn.Linear, built: nn.Module) -> None:
-        if isinstance(built, WeightOnlyProduct):
+        if isinstance(built, WeightOnlyLinear):
             y, bias = self._int8_linear(site, built), built.offset
         else:
-            weight, bias = built.float_weight() if isinstance(built, Bf16Product) else source.weight, source.bias
+            weight, bias = built.float_weight() if isinstance(built, Bf16Linear) else source.weight, source.bias
             self._known[id(weight)] = weight  # its address is a key, so it must stay alive
             # Kept as it lies in memory, so that a weight tied to an embedding is stored once.
             stored = (
@@ -142,15 +142,15 @@ class Writer:
             y = self.op("MatMul", site.input, stored)
         if bias is None:
             self.op("Identity", y, output=site.output)
-        elif self.integer_bias and isinstance(built, Int8Product) and site.rank == 2:
+        elif self.integer_bias and isinstance(built, Int8Linear) and site.rank == 2:
             # ONNX Runtime would fuse an Add into a Gemm, which with a float bias runs in float.
             self.op("Sub", y, self.constant(-_array(bias)), output=site.output)
         else:
             self.op("Add", y, self.constant(_array(bias), key=(site.layer, "bias")), output=site.output)
 
-    def _int8_linear(self, site: Site, built: WeightOnlyProduct) -> str:
+    def _int8_linear(self, site: Site, built: WeightOnlyLinear) -> str:
         codes, scale, choice, key = _array(built.qweight).T, _array(built.scale), built.choice, (site.layer, "codes")
-        if not isinstance(built, Int8Product):
+        if not isinstance(built, Int8Linear):
             stored = self.op("Cast", self.constant(codes, np.int8, key), to=onnx.TensorProto.FLOAT)
             return self.op("MatMul", site.input, self.op("Mul", stored, self.constant(scale)))
         x = self._smoothed(site.input, built)
@@ -174,7 +174,7 @@ class Writer:
     def _convolution(self, site: Site, source: Any, built: nn.Module) -> None:
         g, x = Geometry.of(source), site.input
         gain = np.ones(g.outputs, np.float32) if site.gain is None else site.gain
-        own = built.offset if isinstance(built, WeightOnlyProduct) else source.bias
+        own = built.offset if isinstance(built, WeightOnlyLinear) else source.bias
         bias = (0 if own is None else _array(own)) * gain + (0 if site.shift is None else site.shift)
         pads, column = [*g.before, *g.after], (-1, *[1] * (g.dims + 1))
         if g.padding_mode != "zeros":
@@ -182,9 +182,9 @@ class Writer:
             x, pads = self.op("Pad", x, widths, mode=_PAD_MODES[g.padding_mode]), [0] * len(pads)
         key = (site.layer, "weight") if site.gain is None else None
         stored_bias = None
-        if isinstance(built, WeightOnlyProduct):
+        if isinstance(built, WeightOnlyLinear):
             codes, scale = _array(built.qweight) * np.sign(gain).reshape(column), _array(built.scale) * np.abs(gain)
-            if isinstance(built, Int8Product) and built.choice.mode == "static":
+            if isinstance(built, Int8Linear) and built.choice.mode == "static":
                 grid = grid_of(built)
                 x = self.on_grid(self._smoothed(x, built), grid)
                 # The bias is added in 32 bits, so tiny weights get a coarser scale than they would like.
@@ -197,13 +197,13 @@ class Writer:
                         self.constant(np.zeros(g.outputs), np.int32),
                     )
                     stored_bias = self.op("DequantizeLinear", whole, self.constant(unit), zeros, axis=0)
-            elif isinstance(built, Int8Product):
+            elif isinstance(built, Int8Linear):
                 axes = list(range(1, g.dims + 2)) if built.choice.per_token else None
                 values, x_scale, zero = self._measured(self._smoothed(x, built), built, axes)
                 x = self.op("Mul", self.op("Sub", values, zero), x_scale)
             weight = self._int8_weight(codes.astype(np.int8), scale, 0, built, key)
         else:
-            floats = built.float_weight() if isinstance(built, Bf16Product) else source.weight
+            floats = built.float_weight() if isinstance(built, Bf16Linear) else source.weight
             weight = self.constant(_array(floats) * gain.reshape(column), key=key)
         self.op(
             "Conv",

@@ -85,7 +85,7 @@ def time_layers(runtime: Runtime, space: Space, example: Any) -> Times:
         if key not in inputs:
             inputs[key] = name, cloned(args), cloned(kwargs)
 
-    with watching({name: layer.module for name, layer in builder.layers.items() if layer.family}, keep):
+    with watching({name: layer.module for name, layer in builder.layers.items() if layer.handler}, keep):
         builder.caller(builder.prepared, example)
     timed: dict[Any, dict[tuple[str, str], float]] = {}
     for key, (name, args, kwargs) in inputs.items():

@@ -21,8 +21,8 @@ from autoq.quant.batches import cloned, map_tensors, tensors_in
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibration.calibration import watching
 from autoq.quant.calibration.statistics import Statistics
-from autoq.quant.choice import SKIP, Choice, input_top
-from autoq.quant.quantizer import Encoder
+from autoq.quant.choice import SKIP, Choice, input_qmax
+from autoq.quant.quantizer import Quantizer
 from autoq.search.space import cost_class
 
 _MOST_BATCHES = 8
@@ -46,7 +46,7 @@ def _trace(
     calls: dict[str, list[_Call]] = defaultdict(list)
     anchors: list[tuple[_Call, list[Tensor]]] = []
     residuals: list[tuple[_Call, Tensor]] = []
-    readers = builder.survey.residual_readers()
+    readers = builder.calibration.residual_readers()
     held, size, failure = 0, 0.0, None
 
     def enter(name: str, args: tuple, kwargs: dict) -> None:
@@ -68,7 +68,7 @@ def _trace(
         held += sum(tensor.nbytes for tensor in tensors_in((args, output)))
         return map_tensors(anchored, output)
 
-    modules = {name: layer.module for name, layer in builder.layers.items() if layer.family}
+    modules = {name: layer.module for name, layer in builder.layers.items() if layer.handler}
     random = torch.Generator().manual_seed(0)
     with watching(modules, enter), ExitStack() as stack, torch.enable_grad():
         for name, module in modules.items():
@@ -125,14 +125,14 @@ def _residual_effects(statistics: Statistics, choices: Sequence[Choice], calls: 
     pairs = [(c.args[0].movedim(1, -1), c.input_gradient.movedim(1, -1)) for c in calls if c.input_gradient is not None]
 
     @cache
-    def effect(observer: str, top: int, symmetric: bool) -> float:
-        encoder = Encoder(
-            top, symmetric, False, None, *statistics.observer(observer, None, None).qparams(top, symmetric)
+    def effect(observer: str, qmax: int, symmetric: bool) -> float:
+        quantizer = Quantizer(
+            qmax, symmetric, False, None, *statistics.observer(observer, None, None).qparams(qmax, symmetric)
         )
-        return sum(_weighed(encoder(x).decode() - x, gradient, -1) for x, gradient in pairs)
+        return sum(_weighed(quantizer(x).decode() - x, gradient, -1) for x, gradient in pairs)
 
     return {
-        c: effect(c.observer, input_top(c), bool(c.symmetric))
+        c: effect(c.observer, input_qmax(c), bool(c.symmetric))
         for c in choices
         if pairs and c.observer and c.smooth is None
     }
@@ -155,10 +155,10 @@ def measure_harm(
         choices = sorted(
             (c for c in space[name] if c != SKIP), key=lambda c: (c.smooth or -1, c.reduce_range == "weights")
         )
-        if not choices or layer.family is None:
+        if not choices or layer.handler is None:
             continue
-        statistics, kept = builder.survey.statistics.get(name), builder.caches[name]
-        own = {choice: layer.family.estimate(layer, choice, statistics, kept) for choice in choices}
+        statistics, kept = builder.calibration.statistics.get(name), builder.caches[name]
+        own = {choice: layer.handler.estimate(layer, choice, statistics, kept) for choice in choices}
         best = {_kind(choice): choice for choice in sorted(choices, key=own.__getitem__, reverse=True)}
         traced = calls.pop(name, [])
         expected = [_floats(layer.module.forward(*call.args, **call.kwargs)) for call in traced]

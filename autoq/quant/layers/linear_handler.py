@@ -1,0 +1,193 @@
+"""Quantizes linear layers and convolutions: smoothing, ranges and bias correction."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoq.quant import kernels
+from autoq.quant.calibration.statistics import Statistics
+from autoq.quant.choice import INT8_MODES, SKIP, Choice, input_qmax, weight_qmax
+from autoq.quant.geometry import Geometry
+from autoq.quant.layers.base import Layer, LayerHandler, inherit
+from autoq.quant.layers.int8 import Int8Linear
+from autoq.quant.layers.linear import Bf16Linear, PackedFloatLinear, QuantLinear, WeightOnlyLinear
+from autoq.quant.quantizer import Quantizer, quantize_weight
+
+_KEPT_WEIGHTS = 3  # variants of one layer's weight that stay packed between builds
+
+
+@dataclass
+class _Weight:
+    """One quantized form of a layer's weight, shared by every model built with it."""
+
+    codes: Tensor
+    scale: Tensor
+    factor: Tensor | None
+    packs: dict[Any, Any] = field(default_factory=dict)
+
+
+def _float_weight(layer: Layer) -> Tensor:
+    return Geometry.of(layer.source).by_group(layer.source.weight.detach().float())
+
+
+def _weight(layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> _Weight:
+    kept, key = cache.setdefault("weights", {}), (weight_qmax(choice), choice.per_channel, choice.smooth)
+    found = kept.pop(key, None)
+    if found is None:
+        weight, factor = _float_weight(layer), None
+        if choice.smooth is not None:
+            assert statistics
+            # SmoothQuant: shrink the input channels that hold outliers, and grow their weights to match.
+            inputs = torch.maximum(-statistics.low, statistics.high)
+            inputs = inputs.clamp(min=max(float(inputs.median()) * 0.05, float(inputs.max()) * 1e-5, 1e-12))
+            weights = torch.maximum(weight.amax((1, 3)), -weight.amin((1, 3))).flatten()
+            weights = weights.clamp(min=max(float(weights.max()) * 1e-4, 1e-12))
+            factor = weights ** (1 - choice.smooth) / inputs**choice.smooth
+            weight = weight / factor.reshape(len(weight), 1, -1, 1)
+        codes, scale = quantize_weight(weight.reshape(layer.source.weight.shape), key[0], bool(choice.per_channel))
+        found = _Weight(codes, scale, factor)
+    kept[key] = found
+    if len(kept) > _KEPT_WEIGHTS:
+        del kept[next(iter(kept))]
+    return found
+
+
+def _quantizer(choice: Choice, statistics: Statistics, factor: Tensor | None, per_token: bool) -> Quantizer:
+    qmax, symmetric = input_qmax(choice), bool(choice.symmetric)
+    if choice.mode == "dynamic":
+        return Quantizer(qmax, symmetric, per_token, factor)
+    assert choice.observer
+    scale, zero = statistics.observer(choice.observer, choice.smooth, factor).qparams(qmax, symmetric)
+    return Quantizer(qmax, symmetric, False, factor, scale, zero)
+
+
+def _rounding(choice: Choice, statistics: Statistics, factor: Tensor | None) -> Tensor:
+    """What encoding adds to the sampled windows, in the float input's units."""
+    sample = statistics.sample.transpose(1, 2).contiguous()
+    quantizer = _quantizer(choice, statistics, factor, bool(choice.per_token) and not statistics.geometry.dims)
+    decoded = quantizer(sample).decode()
+    return ((decoded if factor is None else decoded / factor) - sample).transpose(1, 2)
+
+
+def _effective(weight: _Weight, geometry: Geometry) -> Tensor:
+    """The float weight that the codes amount to, by group."""
+    values = geometry.by_group(weight.codes).float().mul_(weight.scale.reshape(geometry.groups, -1, 1, 1))
+    return values if weight.factor is None else values.mul_(weight.factor.reshape(geometry.groups, 1, -1, 1))
+
+
+def _times(weight: Tensor, window: Tensor) -> Tensor:
+    return torch.bmm(weight.flatten(2), window.reshape(len(weight), -1, 1)).flatten()
+
+
+class LinearHandler(LayerHandler):
+    types = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    modes = ("static", "dynamic", "weight_only", "bf16")
+
+    def statistics(self, layer: Layer, observers: Collection[str]) -> Statistics:
+        return Statistics(Geometry.of(layer.source), observers)
+
+    def kernels(self, layer: Layer, choice: Choice) -> list[str]:
+        geometry = Geometry.of(layer.source)
+        if choice.mode in INT8_MODES:
+            return kernels.candidates(geometry)
+        packs = (
+            geometry.dims in (0, 2)
+            and layer.source.weight.dtype == torch.float32
+            and torch.backends.mkldnn.is_available()
+        )
+        return ["torch", "onednn_float"] if choice == SKIP and packs else ["torch"]
+
+    def resolve(self, layer: Layer, choice: Choice) -> Choice:
+        linear = isinstance(layer.source, nn.Linear)
+        unset = "dynamic" if choice.per_token is not None or (linear and not choice.observer) else "static"
+        mode, per_channel = choice.mode or unset, choice.per_channel is not False
+        if mode not in INT8_MODES:
+            return Choice(mode, per_channel=per_channel if mode == "weight_only" else None)
+        return Choice(
+            mode,
+            (choice.observer or "histogram") if mode == "static" else None,
+            kernels.safe_range() if choice.reduce_range is None else choice.reduce_range,
+            bool(choice.symmetric),
+            per_channel,
+            None if mode == "static" else linear if choice.per_token is None else choice.per_token,
+            choice.smooth,
+        )
+
+    def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantLinear:
+        geometry, weight = Geometry.of(layer.source), layer.source.weight
+        built: QuantLinear
+        if choice == SKIP:
+            built = PackedFloatLinear(geometry, weight.dtype)
+        elif choice.mode in INT8_MODES:
+            built = Int8Linear(geometry, choice, kernels.pick(geometry, kernel), weight.dtype)
+        else:
+            built = (Bf16Linear if choice.mode == "bf16" else WeightOnlyLinear)(geometry, choice, "torch", weight.dtype)
+        built.has_bias = layer.source.bias is not None
+        own = getattr(layer.module, "weight", None)
+        built.transposed = (
+            isinstance(own, Tensor) and own.dim() == 2 and (own.shape, own.stride()) != (weight.shape, weight.stride())
+        )
+        inherit(
+            built, layer.module, ["weight", "bias"] if layer.module is layer.source else [*layer.module._parameters]
+        )
+        return built
+
+    def fill(self, built: QuantLinear, layer: Layer, statistics: Statistics | None, cache: dict[Any, Any]) -> None:
+        source, choice, geometry = layer.source, built.choice, built.geometry
+        built.offset = built.offset.zero_() if source.bias is None else source.bias.detach().float()
+        if isinstance(built, PackedFloatLinear):
+            built.fweight = source.weight.detach().contiguous()
+            if not geometry.dims:
+                built.derived = cache.setdefault("float", {})
+            return
+        if isinstance(built, Bf16Linear):
+            built.hweight = source.weight.detach().bfloat16().contiguous()
+            return
+        assert isinstance(built, WeightOnlyLinear)
+        weight = _weight(layer, choice, statistics, cache)
+        built.qweight, built.scale = weight.codes, weight.scale
+        if statistics and statistics.count:
+            if choice not in cache:
+                cache[choice] = self._calibrated(layer, choice, statistics, weight)
+            correction, quantizer = cache[choice]
+            built.offset = built.offset + correction
+            if quantizer:
+                built.factor, built.input_scale, built.input_zero = quantizer.factor, quantizer.scale, quantizer.zero
+        if isinstance(built, Int8Linear):
+            built.derived["packs"] = weight.packs
+            depth = math.prod(geometry.weight_shape[1:])
+            if depth * 127 * 255 >= 2**31 and int(weight.codes.flatten(1).abs().sum(1).max()) * 255 >= 2**31:
+                built.kernel = "portable"  # the others add in 32 bits
+
+    def _calibrated(
+        self, layer: Layer, choice: Choice, statistics: Statistics, weight: _Weight
+    ) -> tuple[Tensor, Quantizer | None]:
+        """The mean output error on the calibration data, which the bias can cancel for free, and the encoder."""
+        mean, quantizer = statistics.mean, None
+        seen = mean
+        if choice.mode in INT8_MODES:
+            quantizer = _quantizer(choice, statistics, weight.factor, False)
+            seen = mean + _rounding(choice, statistics, weight.factor).mean(0)
+        return _times(_float_weight(layer), mean) - _times(_effective(weight, statistics.geometry), seen), quantizer
+
+    def estimate(self, layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> float:
+        """The output's squared error if the errors of different inputs are independent."""
+        assert statistics
+        if choice.mode == "bf16":
+            return 0.0
+        known, key = cache.setdefault("errors", {}), (weight_qmax(choice), choice.per_channel, choice.smooth)
+        if "power" not in known:
+            known["power"] = _float_weight(layer).square().sum(1).flatten()
+            known["variance"] = (statistics.sample - statistics.mean).square().mean(0).flatten()
+        if key not in known:
+            weight = _weight(layer, choice, statistics, cache)
+            errors = _effective(weight, statistics.geometry).sub_(_float_weight(layer)).square_().sum(1).flatten()
+            known[key] = float(errors @ known["variance"]), weight.factor
+        error, factor = known[key]
+        if choice.mode in INT8_MODES:
+            error += float(_rounding(choice, statistics, factor).square().mean(0).flatten() @ known["power"])
+        return error
