@@ -1,122 +1,149 @@
 """autoq against other tools. Each contestant is built and scored once and cached; all are then timed in one run."""
 
+import hashlib
+import inspect
 import json
+import logging
+import random
+import subprocess
 import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from torch import nn
 
 import autoq
-from autoq import runtimes
 from autoq.config import Config
 from autoq.measure.latency import interleave
 from autoq.quant import machine
 from autoq.search.bench import Bench
 from autoq.tasks.job import tuner_for
+from autoq.tasks.text import FeatureExtraction
 from experiments import setups
-from experiments.peers.contestants import FLOATS, PEERS
+from experiments.peers import on_onnx, on_torch
+from experiments.peers.recipes import Peer, best_recipe
 
-CASES = {"sst2": [(1, 32), (1, 128), (8, 128)], "resnet50": [(1,), (8,)], "vit": [(1,), (8,)], "distilgpt2": [(1, 128)]}
+PADDED = "32 padded"
+CASES: dict[str, list[Any]] = {
+    "sst2": [(1, 32), (1, 128), (8, 128)],
+    "minilm": [PADDED],
+    "resnet50": [(1,), (8,)],
+    "vit": [(1,), (8,)],
+    "distilgpt2": [(1, 128)],
+}
+PEERS: dict[str, type[Peer]] = {
+    "Eager float": on_torch.EagerFloat,
+    "ONNX Runtime float": on_onnx.OnnxRuntimeFloat,
+    "OpenVINO float": on_onnx.OpenVinoFloat,
+    "torch's own int8": on_torch.TorchInt8,
+    "ONNX Runtime int8": on_onnx.OnnxRuntimeInt8,
+    "NNCF on OpenVINO": on_onnx.Nncf,
+    "torchao, compiled": on_torch.TorchAo,
+}
 
 
-class Scores:
-    """Each contestant's holdout drop and size."""
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.file = folder / "scores.json"
-        self.known = json.loads(self.file.read_text()) if self.file.exists() else {}
-
-    def add(self, name: str, drop: float, size: float) -> None:
-        self.known[name] = {"drop": drop, "mb": size / 1e6}
-        self.file.write_text(json.dumps(self.known, indent=1))
+def _key(*parts: Any) -> str:
+    return hashlib.sha256(repr((machine.cpu(), *parts)).encode()).hexdigest()[:8]
 
 
-def tune(config: Config, shared: Bench, folder: Path, scores: Scores) -> None:
-    """A search on one runtime. If that delivers nothing, its best trial still gets a row."""
+def _commit(overrides: list[str]) -> str:
+    """The last commit that changed the product or a config, and a key for what was changed since."""
+    paths = ["--", "autoq", "strategies", "experiments/*/config.yaml"]
+    last, changes = (
+        subprocess.check_output(["git", *command, *paths], cwd=setups.HERE.parent, text=True)
+        for command in (["log", "-1", "--format=%h"], ["diff", "HEAD"])
+    )
+    return f"{last.strip()}-{_key(changes, overrides)}"
+
+
+def _cached(file: Path, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(make(), indent=1))
+    return json.loads(file.read_text())
+
+
+def tune(config: Config, shared: Bench) -> dict[str, Any]:
     tuner = tuner_for(config, progress=True)
     tuner.__class__, tuner.holdout = setups.Keeping, shared.holdout
     result = tuner.tune()
     print(result)
-    if result.verdict == "missed":
-        ranking = tuner.bench.ranking(tuner.bench.study.trials())
-        own = [t for t in ranking.trials if t.origin != "float" and t.status != "failed"]
-        best = ranking.best([t for t in own if ranking.within_budget(t)]) or min(own, key=lambda t: t.distortion)
-        result = result.deliver(best.number)
-    result.save(folder / f"autoq {config.runtime}")
-    scores.add(f"autoq {config.runtime}", result.drop, result.to_dict()["size_mb"] * 1e6)
+    result.save(Path(config.output, "model"))
+    return {"drop": result.drop, "mb": result.to_dict()["size_mb"], "verdict": result.verdict}
 
 
-def entrants(bench: Bench, folder: Path, scores: Scores) -> dict[str, torch.nn.Module]:
-    models = {}
-    for name, make in (FLOATS | PEERS).items():
-        if entry := make(bench, folder):
-            models[name] = entry[0]
-            if name not in scores.known:
-                # Float runtimes in float32 give the float model's answers; bf16 may not.
-                exact = name in FLOATS and not (name == "OpenVINO float" and machine.has_bf16())
-                scores.add(name, 0.0 if exact else bench.holdout.score(entry[0]).drop, entry[1])
-    return models | {name: autoq.load(folder / name) for name in scores.known if name.startswith("autoq")}
+def batches_of(case: Any, config: Config, bench: Bench) -> list[dict[str, Any]]:
+    if case == PADDED:  # real sentences in the order that they might come in, each batch padded to its longest
+        task = FeatureExtraction(config)
+        rows = random.Random(0).sample(task._rows("holdout"), 4 * 32)
+        return [task._encode(rows[start::4], padding=True, return_tensors="pt") for start in range(4)]
+    cut = {name: tensor[:, : case[1]] if len(case) > 1 else tensor for name, tensor in bench.example.items()}
+    return [{name: tensor.expand(case[0], *tensor.shape[1:]).contiguous() for name, tensor in cut.items()}]
 
 
-def shaped(example: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
-    cut = {name: tensor[:, : shape[1]] if len(shape) > 1 else tensor for name, tensor in example.items()}
-    return {name: tensor.expand(shape[0], *tensor.shape[1:]).contiguous() for name, tensor in cut.items()}
+def milliseconds(bench: Bench, models: dict[str, nn.Module], batches: list[Any]) -> dict[str, float]:
+    """For a batch: the median ratio to eager float in the same round, times eager float's median."""
+    calls = [[bench.settings.caller.bind(model, batch) for batch in batches] for model in models.values()]
+    seconds = interleave([lambda own=own: [call() for call in own] for own in calls], 60, (9, 101), settle=True)
+    return dict(
+        zip(models, np.median(seconds / seconds[0], 1) * np.median(seconds[0]) * 1e3 / len(batches), strict=True)
+    )
 
 
-def race(name: str, bench: Bench, models: dict[str, torch.nn.Module], scores: Scores) -> list[float]:
-    """Prints the model's table. Returns, for each case, autoq's best speed over the fastest qualifying peer's."""
-    budget, columns = bench.settings.budget, []
-    for shape in CASES[name]:
-        calls = [bench.settings.caller.bind(model, shaped(bench.example, shape)) for model in models.values()]
-        seconds = interleave(calls, 45, (7, 101), settle=True)
-        columns.append(dict(zip(models, np.median(seconds / seconds[0], 1) * np.median(seconds[0]) * 1e3, strict=True)))
-    print(f"\n| {name} | {' | '.join('×'.join(map(str, shape)) for shape in CASES[name])} | drop | MB |")
-    print("|---" * (len(columns) + 3) + "|")
-    kept = [entrant for entrant in models if budget.allows(scores.known[entrant]["drop"])]
-    for entrant in models:
-        score, cells = scores.known[entrant], " | ".join(f"{column[entrant]:.1f}" for column in columns)
+def show(name: str, bench: Bench, columns: list[dict[str, float]], scores: dict[str, Any]) -> list[float]:
+    """Prints the model's table. Returns, for each case, autoq's speed over the fastest qualifying peer's."""
+    budget = bench.settings.budget
+    titles = [case if case == PADDED else "×".join(map(str, case)) for case in CASES[name]]
+    print(f"\n| {name} | {' | '.join(titles)} | drop | MB | recipe |\n" + "|---" * (len(columns) + 4) + "|")
+    kept = [entrant for entrant, score in scores.items() if budget.allows(score["drop"])]
+    for entrant, score in scores.items():
+        cells = " | ".join(f"{column[entrant]:.1f}" for column in columns)
         drop = budget.show(score["drop"]) + ("" if entrant in kept else " (over)")
-        print(f"| {entrant} | {cells} | {drop} | {score['mb']:.0f} |")
-
-    def fastest(column: dict[str, float], names: list[str]) -> float:
-        return min((column[entrant] for entrant in names), default=np.nan)
-
-    mine, theirs = ([entrant for entrant in kept if entrant.startswith("autoq") == own] for own in (True, False))
-    own_int8 = [entrant for entrant in models if entrant.startswith("torch ")]
-    over_torch = [fastest(column, own_int8) / column["autoq torch"] for column in columns]
-    over_peers = [fastest(column, theirs) / fastest(column, mine) for column in columns]
-    for title, ratios in (
-        ("autoq torch over torch's own int8", over_torch),
-        ("autoq over the fastest qualifying peer", over_peers),
-    ):
-        print(f"| **{title}** | {' | '.join(f'{ratio:.2f}×' for ratio in ratios)} | | |")
-    return over_peers
+        words = (
+            score.get("verdict"),
+            score.get("variant"),
+            score.get("excluded") and f"{len(score['excluded'])} excluded",
+        )
+        print(f"| {entrant} | {cells} | {drop} | {score['mb']:.0f} | {', '.join(filter(None, words))} |")
+    ratios = [min(column[peer] for peer in kept if peer in PEERS) / column["autoq"] for column in columns]
+    print(f"| **autoq over the fastest qualifying peer** | {' | '.join(f'{ratio:.2f}×' for ratio in ratios)} | | | |")
+    return ratios
 
 
 def main() -> None:
     parser = setups.arguments(__doc__)
     parser.add_argument("models", nargs="*", default=list(CASES))
     parser.add_argument("--set", action="append", default=[], help="a config override for autoq's search")
-    parser.add_argument("--runtime", action="append", help="tune autoq on this runtime only")
-    parser.add_argument("--build-only", action="store_true", help="build and score, but do not time")
+    parser.add_argument("--build", action="append", choices=[*PEERS, "autoq"], help="only build and score this one")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    ratios = []
+    logging.disable(logging.WARNING)
+    ratios, tools = [], [version(name) for name in ("torch", "torchao", "onnxruntime", "openvino", "nncf")]
     for name in args.models:
-        folder = args.cache / f"peers-{name}"
-        scores = Scores(folder)
-        with setups.bench_for(setups.config(name, args.data)) as bench:
-            for runtime in args.runtime or runtimes.installed():
-                if f"autoq {runtime}" not in scores.known:
-                    overrides = f"runtime={runtime}", f"output={folder / runtime}", *args.set
-                    tune(setups.config(name, args.data, *overrides), bench, folder, scores)
-            models = entrants(bench, folder, scores)
-            ratios += [] if args.build_only else race(name, bench, models, scores)
+        config, scores, makers = setups.config(name, args.data), {}, {}
+        with setups.bench_for(config) as bench:
+            for title, kind in PEERS.items():
+                if title in (args.build or PEERS):
+                    key = _key(tools, inspect.getsource(kind), bench.settings.budget, bench.splits.holdout.checksum())
+                    peer = kind(bench, args.cache / name / f"{kind.__name__}-{key}")
+                    scores[title] = found = _cached(peer.folder / "score.json", partial(best_recipe, peer))
+                    makers[title] = partial(peer.for_timing, found["variant"], found["excluded"])
+            if "autoq" in (args.build or ["autoq"]):
+                folder = args.cache / name / f"autoq-{_commit(args.set)}"
+                own = setups.config(name, args.data, f"output={folder}", *args.set)
+                scores["autoq"] = _cached(folder / "score.json", partial(tune, own, bench))
+                makers["autoq"] = partial(autoq.load, folder / "model")
+            if not args.build:
+                models = {title: make() for title, make in makers.items()}
+                columns = [milliseconds(bench, models, batches_of(case, config, bench)) for case in CASES[name]]
+                ratios += show(name, bench, columns, scores)
     if ratios:
         print(f"\nGeometric mean over {len(ratios)} cases: {np.exp(np.log(ratios).mean()):.2f}×, on {machine.cpu()}")
 
 
-main()
+if __name__ == "__main__":
+    main()

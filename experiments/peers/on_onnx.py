@@ -1,0 +1,178 @@
+"""ONNX Runtime, OpenVINO and NNCF."""
+
+import math
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from autoq.quant.batches import inputs_of
+from autoq.quant.storage.onnx_model import SESSIONS, import_openvino, saturates
+from autoq.runtimes.tracing import Flat
+from experiments.peers.recipes import Entry, Peer
+
+
+def arrays(batch: Any) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy() for name, tensor in inputs_of(batch)[1].items()}
+
+
+class OnOnnxRuntime(nn.Module):
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self.session = SESSIONS["onnxruntime"](file.read_bytes(), torch.get_num_threads(), False)
+
+    def forward(self, **inputs: Tensor) -> list[Tensor]:
+        return list(map(torch.from_numpy, self.session(arrays(inputs))))
+
+
+class OnOpenVino(nn.Module):
+    """With OpenVINO's own choice of precision, which is bf16 where the CPU has it."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "ENABLE_HYPER_THREADING": True,
+        }
+        self.request = import_openvino().Core().compile_model(model, "CPU", settings).create_infer_request()
+
+    def forward(self, **inputs: Tensor) -> list[Tensor]:
+        return list(map(torch.from_numpy, self.request.infer(arrays(inputs), share_inputs=True).values()))
+
+
+def _with_mask(model: nn.Module, args: tuple, kwargs: dict[str, Tensor]) -> tuple[tuple, dict[str, Tensor]]:
+    """Without one, transformers looks for packed sequences, which the TorchScript exporter cannot follow."""
+    return args, ({"attention_mask": torch.ones_like(kwargs["input_ids"])} if "input_ids" in kwargs else {}) | kwargs
+
+
+def exported(peer: Peer) -> Path:
+    file, bench = peer.folder / "float.onnx", peer.bench
+    if not file.exists():
+        flat = Flat(peer.with_linears(), bench.settings.caller, bench.example)
+        inputs, shapes = flat.example([bench.example, bench.splits.first])
+        settings = {"opset_version": 20, "external_data": False, "verbose": False}
+        torch.onnx.export(flat, inputs, file, input_names=flat.names, dynamic_shapes=shapes, **settings)
+    return file
+
+
+def _optimized(peer: Peer) -> Path:
+    """ONNX Runtime's optimizer finds attention only as the TorchScript exporter writes its eager form."""
+    from onnxruntime.quantization import quant_pre_process
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    file, bench = peer.folder / "optimized.onnx", peer.bench
+    if file.exists():
+        return file
+    if peer.convolutional:
+        quant_pre_process(exported(peer), file, skip_symbolic_shape=True)
+        return file
+    model = peer.with_linears()
+    model.set_attn_implementation("eager")
+    model.register_forward_pre_hook(_with_mask, with_kwargs=True)
+    flat, config = Flat(model, bench.settings.caller, bench.example), model.config
+    inputs, (shapes,) = flat.example([bench.example, bench.splits.first])
+    axes = {name: {axis: f"axis_{axis}" for axis in free} for name, free in zip(flat.names, shapes, strict=True)}
+    torch.onnx.export(flat, inputs, file, input_names=flat.names, dynamic_axes=axes, opset_version=17, dynamo=False)
+    kind = config.model_type if config.model_type in ("gpt2", "vit") else "bert"
+    optimized = optimize_model(str(file), kind, config.num_attention_heads, config.hidden_size, opt_level=0)
+    del optimized.model.graph.value_info[:]
+    optimized.save_model_to_file(str(file))
+    return file
+
+
+class OnnxRuntimeFloat(Peer):
+    def build(self, variant: Any, excluded: Collection[str]) -> Entry:
+        return Entry(OnOnnxRuntime(exported(self)), exported(self).stat().st_size)
+
+
+class OpenVinoFloat(Peer):
+    def build(self, variant: Any, excluded: Collection[str]) -> Entry:
+        return Entry(OnOpenVino(exported(self)), exported(self).stat().st_size)
+
+
+class OnnxRuntimeInt8(Peer):
+    """Static for convolutional networks; for transformers, its transformer optimizer and then dynamic."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.variants = ("MinMax", "Percentile") if self.convolutional else (None,)
+
+    def work(self) -> dict[str, float]:
+        graph = onnx.shape_inference.infer_shapes(onnx.load(_optimized(self))).graph
+        weights = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+        sizes = {value.name: [d.dim_value for d in value.type.tensor_type.shape.dim] for value in graph.value_info}
+        return {
+            node.name: weights[node.input[1]] * (math.prod(sizes[node.output[0]][2:]) if node.op_type == "Conv" else 1)
+            for node in graph.node
+            if node.op_type in ("Conv", "Gemm", "MatMul", "Attention") and node.input[1] in weights
+        }
+
+    def build(self, variant: Any, excluded: Collection[str]) -> Entry:
+        from onnxruntime import quantization as q
+
+        class Reader(q.CalibrationDataReader):
+            batches: Iterator[Any] = map(arrays, self.bench.splits.calibration)
+
+            def get_next(self) -> Any:
+                return next(self.batches, None)
+
+        file, ranges = self.folder / "onnxruntime.onnx", self.folder / f"ranges-{variant}.json"
+        common = {"per_channel": True, "reduce_range": saturates(), "weight_type": q.QuantType.QInt8}
+        common["nodes_to_exclude"] = list(excluded)
+        if self.convolutional:
+            common |= {"calibrate_method": q.CalibrationMethod[variant], "calibration_cache_path": ranges}
+            q.quantize_static(_optimized(self), file, Reader(), activation_type=q.QuantType.QUInt8, **common)
+        else:
+            common["op_types_to_quantize"] = ["MatMul", "Attention", "Gather", "EmbedLayerNormalization"]
+            q.quantize_dynamic(_optimized(self), file, extra_options={"DefaultTensorType": 1}, **common)
+        return Entry(OnOnnxRuntime(file), file.stat().st_size)
+
+
+class Nncf(Peer):
+    """`quantize`, and if that is over the budget, `quantize_with_accuracy_control` on the holdout itself."""
+
+    variants = ("plain", "accuracy control")
+
+    def _controlled(self, model: Any, calibration: Any, kind: Any) -> Any:
+        import nncf
+
+        bench, sign = self.bench, 1 if self.bench.scoring.higher_is_better else -1
+        scoring, batches = bench.scoring, list(bench.splits.holdout)
+        floats = (bench.settings.caller(bench.builder.float_model, batch) for batch in batches)
+        rows = [(batch, scoring.target(batch, output)) for batch, output in zip(batches, floats, strict=True)]
+
+        def validate(compiled: Any, items: Any) -> float:
+            found = [scoring.rows(torch.from_numpy(compiled(arrays(batch))[0]), target) for batch, target in items]
+            return sign * float(scoring.value(np.vstack(found).sum(0)))
+
+        budget = bench.settings.budget
+        return nncf.quantize_with_accuracy_control(
+            model,
+            calibration,
+            nncf.Dataset(rows, lambda row: arrays(row[0])),
+            validate,
+            max_drop=budget.limit * (1 if budget.absolute is not None else abs(bench.holdout.metric)),
+            model_type=kind,
+            advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(ranking_subset_size=4),
+        )
+
+    def build(self, variant: Any, excluded: Collection[str]) -> Entry:
+        file = self.folder / f"nncf {variant}.xml"
+        if not file.exists():
+            import nncf
+
+            openvino = import_openvino()
+            model = openvino.Core().read_model(exported(self))
+            kind = None if self.convolutional else nncf.ModelType.TRANSFORMER
+            calibration = nncf.Dataset(list(self.bench.splits.calibration), arrays)
+            if variant == "plain":
+                quantized = nncf.quantize(model, calibration, model_type=kind)
+            else:
+                quantized = self._controlled(model, calibration, kind)
+            openvino.save_model(quantized, file, compress_to_fp16=False)
+        return Entry(OnOpenVino(file), file.with_suffix(".bin").stat().st_size)
