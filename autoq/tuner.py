@@ -19,7 +19,6 @@ from autoq.measure.splits import Splits
 from autoq.measure.timing_lock import TimingLock
 from autoq.quant.batches import Caller, Forward
 from autoq.quant.builder import amend
-from autoq.quant.kernels import onednn
 from autoq.quant.kernels.native import library as native
 from autoq.report.result import Result
 from autoq.report.summary import summarize
@@ -162,8 +161,8 @@ class Tuner:
             settings.strategy.count_trials(space.choices, {}, settings.trials)
         for leak in bench.splits.leaks():
             listeners.note(leak)
-        if "torch" in settings.runtimes and onednn.saturates() and native.why_missing():
-            listeners.note(f"autoq's faster kernel for this CPU is not in use: {native.why_missing()}.")
+        if "torch" in settings.runtimes and (why := native.why_slower()):
+            listeners.note(f"autoq's engine for this CPU is not in use, so models will be slower: {why}.")
         listeners.phase("Scoring the float model on the validation rows")
         identity = bench.identity(torch.get_num_threads())
         with (

@@ -9,10 +9,11 @@ from torch import nn
 
 from autoq import runtimes
 from autoq.measure.latency import interleave
-from autoq.quant import kernels, machine
+from autoq.quant import machine
 from autoq.quant.builder import quantize
 from autoq.quant.choice import Choice, Plan
 from autoq.quant.geometry import Geometry
+from autoq.quant.kernels import registry as kernels
 
 
 def examine() -> dict[str, Any]:

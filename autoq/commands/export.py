@@ -14,9 +14,8 @@ from torch import nn
 from autoq import runtimes
 from autoq.commands.runs import reopen
 from autoq.errors import InputError, one_line
-from autoq.quant.batches import named_tensors
+from autoq.quant.batches import named_tensors, relative_error
 from autoq.quant.builder import amend, plan_of, record_of
-from autoq.quant.calibration.calibration import relative_error
 from autoq.quant.choice import Plan
 from autoq.quant.storage.saving import load, save
 from autoq.runtimes.tracing import Flat

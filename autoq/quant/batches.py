@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError
@@ -54,6 +55,19 @@ def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
 
 def cloned(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    """Relative L2 distance between two nestings of tensors; infinite if their shapes differ."""
+    left, right = list(tensors_in(found)), list(tensors_in(expected))
+    if [t.shape for t in left] != [t.shape for t in right]:
+        return torch.inf
+    error = power = 0.0
+    for a, b in zip(left, right, strict=True):
+        a, b = (t.detach().float().nan_to_num(0, 0, 0) for t in (a, b))
+        error += float(torch.linalg.vector_norm(a - b)) ** 2
+        power += float(torch.linalg.vector_norm(b)) ** 2
+    return (error / max(power, 1e-30)) ** 0.5
 
 
 def target_of(batch: Any) -> Any:

@@ -1,9 +1,10 @@
 """Builds quantized models from plans."""
 
+import math
 import os
 import shutil
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -11,18 +12,24 @@ import torch
 from torch import nn
 
 from autoq.errors import InputError, nearest
-from autoq.quant.batches import Caller, Forward
-from autoq.quant.calibration.calibration import Calibration, Rewrites, relative_error
-from autoq.quant.choice import SKIP, Choice, Plan
+from autoq.quant.batches import Caller, Forward, relative_error
+from autoq.quant.calibration.calibration import Calibration
+from autoq.quant.choice import SKIP, Choice, Plan, is_float
 from autoq.quant.discovery import copy_of, find_layers, prepare, state_of, swap
-from autoq.quant.fusion import float_attention
-from autoq.quant.fusion.capture import Step
-from autoq.quant.fusion.program import Program
+from autoq.quant.fusion.fused import Captures, Settings, fuse
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import QuantLinear
 
 UNREACHED = "calibration never ran it"
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    """Where speed-ups that change a model's behaviour apply. They are saved with it."""
+
+    captured: Sequence[str] = ("",)  # the modules within which `int8_residuals` applies
+    channels_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,29 +79,26 @@ def _refuse_save_pretrained(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def assemble(
-    prepared: nn.Module, built: Mapping[str, nn.Module], programs: Mapping[str, list[Step]], record: Record
+    prepared: nn.Module,
+    layers: Mapping[str, Layer],
+    built: Mapping[str, nn.Module],
+    record: Record,
+    shared: Captures | None = None,
 ) -> nn.Module:
-    """A copy of `prepared`, on the same float tensors, with the built layers in place and the rewrites applied."""
+    """A copy of `prepared`, on the same float tensors, with the built layers in place and fused.
+
+    With `shared` it is a model for measuring only. Its float parts are then fused too if the plan has nothing else.
+    """
     twin = copy_of(prepared, share=True)
     model = swap(twin, {twin.get_submodule(name): layer for name, layer in built.items()})
     for layer in built.values():
         if isinstance(layer, QuantLinear):
             layer.channels_last = record.rewrites.channels_last
-    for first, *others in record.rewrites.shared:
-        leader = built.get(first)
-        for other in map(built.get, others):
-            if isinstance(leader, Int8Linear) and isinstance(other, Int8Linear):
-                alike = leader.geometry.dims == other.geometry.dims and other.geometry.pads_plainly
-                if alike and leader.quantizer.same_as(other.quantizer):
-                    leader.outboxes.append(other.inbox)
-    options = record.plan.options
-    attends = record.rewrites.attention and float_attention.is_fast()
-    for name in record.rewrites.captured:
-        module = model.get_submodule(name)
-        if any(isinstance(part, QuantLinear) for part in module.modules()):
-            module.forward = Program(module, programs[name], options.get("int8_residuals", True), bool(attends))
-    for module in map(model.get_submodule, record.rewrites.attention if attends and built else ()):
-        vars(module).setdefault("forward", float_attention.Attending(module))
+    options, names = record.plan.options, frozenset(name for name, layer in layers.items() if layer.handler)
+    scopes = [f"{name}." * bool(name) for name in record.rewrites.captured if options.get("int8_residuals", True)]
+    floats = shared is not None and is_float(record.plan)
+    if built or floats:
+        fuse(model, Settings(names, scopes, options.get("int8_attention", False), floats), shared)
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_save_pretrained
     vars(model)["_autoq"] = record
@@ -120,6 +124,7 @@ class Builder:
         self.architecture = architecture_of(self.prepared)
         self.calibration = Calibration(self.prepared, self.layers, caller)
         self.caches: dict[str, dict[Any, Any]] = {name: {} for name in self.layers}
+        self._captures: Captures = {}
 
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Any], observers: Collection[str]) -> None:
@@ -170,8 +175,11 @@ class Builder:
         return built
 
     @torch.no_grad()
-    def build(self, plan: Plan) -> nn.Module:
-        """`plan` is expanded. A layer whose choice needs statistics that it lacks stays in float."""
+    def build(self, plan: Plan, trial: bool = False) -> nn.Module:
+        """`plan` is expanded. A layer whose choice needs statistics that it lacks stays in float.
+
+        Trials share their captures. A model to hand over makes and checks its own.
+        """
         choices, reasons = dict(plan), dict(plan.reasons)
         for name, choice in plan.items():
             statistics = self.calibration.statistics.get(name)
@@ -180,26 +188,8 @@ class Builder:
         layers = {name: self.layer(name, choice, plan.kernels.get(name)) for name, choice in choices.items()}
         built = {name: layer for name, layer in layers.items() if layer is not self.layers[name].module}
         plan = Plan(choices, plan.options, reasons, {name: str(layer.kernel) for name, layer in built.items()})
-        return assemble(
-            self.prepared, built, self.calibration.programs, Record(plan, self.calibration.rewrites, self.architecture)
-        )
-
-    @torch.no_grad()
-    def deliver(self, plan: Plan) -> nn.Module:
-        """Builds a model to hand over: each fused part is checked against the same part unfused."""
-        model = self.build(plan)
-        record = record_of(model)
-        fused = [name for name in record.rewrites.captured if isinstance(model.get_submodule(name).forward, Program)]
-        for name, x in (self.calibration.inputs_of(fused) if fused else {}).items():
-            module, expected = model.get_submodule(name), self.prepared.get_submodule(name).forward(x.clone())
-            plain = relative_error(type(module).forward(module, x.clone()), expected)
-            # Rounding differs between the two, and adding residuals in int8 is meant to cost a little.
-            if not relative_error(module.forward(x.clone()), expected) <= 3 * plain + 0.02:
-                warnings.warn(f'"{name or "the model"}" runs unfused: fusing it changed its output', stacklevel=2)
-                del module.forward
-                fused.remove(name)
-        amend(model, rewrites=replace(record.rewrites, captured=fused))
-        return model
+        record = Record(plan, Rewrites(channels_last=self.calibration.channels_last), self.architecture)
+        return assemble(self.prepared, self.layers, built, record, self._captures if trial else None)
 
 
 def needs_calibration(choice: Choice) -> bool:
@@ -224,7 +214,7 @@ def quantize(
             builder.calibrate(calibration, {choice.observer for choice in expanded.values() if choice.observer})
         elif needing := [name for name, choice in expanded.items() if needs_calibration(choice)]:
             raise InputError(f'layer "{needing[0]}" is to be {expanded[needing[0]]}, which needs calibration batches')
-        quantized = builder.deliver(expanded)
+        quantized = builder.build(expanded)
     reasons = plan_of(quantized).reasons
     if refused := [name for name, reason in reasons.items() if reason == UNREACHED or builder.layers[name].reason]:
         listed = "; ".join(f'"{name}" ({reasons[name]})' for name in refused[:5])
@@ -233,5 +223,6 @@ def quantize(
 
 
 def size_of(model: nn.Module) -> int:
-    """The bytes of a model's tensors, with shared ones counted once."""
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in state_of(model)}.values())
+    """The bytes of a model's tensors as they are saved, with shared ones counted once."""
+    packed = sum(math.prod(part.geometry.weight_shape) for part in model.modules() if isinstance(part, Int8Linear))
+    return packed + sum({tensor.data_ptr(): tensor.nbytes for tensor in state_of(model)}.values())

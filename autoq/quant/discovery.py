@@ -36,6 +36,8 @@ def copy_of(model: nn.Module, share: bool = False) -> nn.Module:
         raise InputError(f"model: expected an ordinary torch.nn.Module, found {type(model).__name__}")
     memo: dict[int, Any] = {id(tensor): _alias(tensor) for tensor in state_of(model)} if share else {}
     for module in model.modules():
+        if share and isinstance(module, QuantLayer):
+            memo[id(module)] = module  # copying one would unpack its weight
         # weight_norm and pruning keep a computed tensor as an attribute, which deepcopy refuses.
         memo |= {id(v): v.detach() for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf}
         # A hook that is a bound method must go on reporting to the user's own object.
@@ -91,6 +93,12 @@ def _lookup(module: nn.Module) -> tuple[LayerHandler | Convert | None, str | Non
     return None, None
 
 
+def source_of(module: nn.Module) -> nn.Module:
+    """The torch layer that computes the same, where a registered conversion gives one."""
+    handler, changed = _lookup(module)
+    return handler(module).eval() if handler and not changed and not isinstance(handler, LayerHandler) else module
+
+
 def _refusal(handler: LayerHandler, source: nn.Module) -> str | None:
     weights = list(source.parameters(recurse=False))
     if any(nn.parameter.is_lazy(weight) or not weight.numel() for weight in weights):
@@ -128,11 +136,7 @@ def find_layers(model: nn.Module) -> dict[str, Layer]:
     for name, module in model.named_modules():
         if module in inside:
             continue
-        handler, reason = _lookup(module)
-        source = module
-        if handler and not reason and not isinstance(handler, LayerHandler):
-            source = handler(module).eval()
-            handler, reason = _lookup(source)
+        handler, reason = _lookup(source := source_of(module))
         if isinstance(handler, LayerHandler):
             reason = reason or _refusal(handler, source)
             layers[name] = Layer(name, module, source, None if reason else handler, reason)

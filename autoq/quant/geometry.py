@@ -1,6 +1,7 @@
 """The shape of a product of weights and inputs. A linear layer is a convolution with no spatial dimensions."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -41,6 +42,11 @@ class Geometry:
     @property
     def weight_shape(self) -> tuple[int, ...]:
         return (self.outputs, self.inputs // self.groups, *self.size)
+
+    @property
+    def depth(self) -> int:
+        """How many weights one output has."""
+        return self.inputs // self.groups * math.prod(self.size)
 
     @property
     def pads_plainly(self) -> bool:

@@ -1,13 +1,14 @@
 """The quantization arithmetic: floats to integer codes and back."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autoq.quant.calibration.observers import fit_range
-from autoq.quant.kernels.native import library as native
+from autoq.quant.kernels.native import jobs
+from autoq.quant.kernels.native.library import NotFinite, engine
 
 
 class QuantizedTensor(NamedTuple):
@@ -33,29 +34,38 @@ class Quantizer:
     scale: Tensor | None = None
     zero: Tensor | None = None
 
-    @property
-    def mode(self) -> int:
-        """As `quantize` in c/codes.c takes it."""
-        return 0 if self.scale is not None else 1 + self.per_token
-
     def __call__(self, x: Tensor) -> QuantizedTensor:
-        library = native.library()
-        if library is None:
-            return self.portable(x.detach())
-        if x.dtype is not torch.float32 or not x.is_contiguous():
-            x = x.float().contiguous()
-        width = x.shape[-1]
-        rows = x.numel() // width
-        values = torch.empty_like(x, dtype=torch.uint8)
-        scale, zero = self.scale, self.zero
+        """Raises NotFinite rather than make up a code."""
+        library, x = engine(), x.detach()
+        if library is None or not x.numel() or not jobs.has_memory(x):
+            if x.numel() and not all(end.isfinite() for end in x.aminmax()):
+                raise NotFinite
+            return self.portable(x)
+        x, width = x.float().contiguous(), x.shape[-1]
+        rows, scale, zero = x.numel() // width, self.scale, self.zero
+        count = rows if scale is None and self.per_token else 1
         if scale is None or zero is None:
-            count = rows if self.per_token else 1
             scale, zero = x.new_empty(count), x.new_empty(count, dtype=torch.int32)
-        library.quantize(
-            x.data_ptr(), values.data_ptr(), rows, width, native.address(self.factor), scale.data_ptr(),
-            zero.data_ptr(), self.mode, self.qmax, self.symmetric, torch.get_num_threads(),
-        )  # fmt: skip
-        return QuantizedTensor(values, scale, zero)
+        found = QuantizedTensor(torch.empty_like(x, dtype=torch.uint8), scale, zero)
+        source = {"data": x, "stride": width}
+        to = self.matrix(found.values, jobs.vector(scale, count), jobs.vector(zero, count), width, count > 1)
+        codes = {"to": to, "range": "measured" if self.scale is None and self.per_token else "given"}
+        fields = {
+            "rows": {"count": rows},
+            "x": source,
+            "width": width,
+            "codes": [codes | {"symmetric": self.symmetric}],
+        }
+        work = [jobs.Job("Normalize", fields, 16 * x.numel())]
+        if self.scale is None and not self.per_token:
+            work[:0] = jobs.measuring(source, rows, width, to, self.symmetric, x.new_empty(rows, 2))
+        library.run_jobs(work)
+        return found
+
+    def matrix(self, data: Any, scale: Any, zero: Any, width: int, group: Any) -> dict[str, Any]:
+        """The Matrix struct through which native code writes these codes."""
+        own = {"factor": jobs.vector(self.factor, width), "qmax": self.qmax}
+        return own | {"data": data, "scale": scale, "zero": zero, "stride": width, "group": group}
 
     def portable(self, x: Tensor) -> QuantizedTensor:
         """The same codes from ordinary torch operations, which can be traced."""

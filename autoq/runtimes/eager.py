@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from autoq.quant import kernels
 from autoq.quant.builder import size_of
 from autoq.quant.choice import Choice, Plan
+from autoq.quant.kernels import registry as kernels
+from autoq.quant.kernels.native.library import engine
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear import QuantLinear
 from autoq.runtimes.base import Runtime
@@ -18,9 +19,10 @@ class Torch(Runtime):
     name = "torch"
 
     def start(self, calibration: Iterable[Any], example: Any) -> None:
-        steps = [step for program in self.builder.calibration.programs.values() for step in program]
-        if any(step.op == "layer" and step.norm and len(step.args) > 1 for step in steps):
+        if self.builder.calibration.residual_readers:
             self.options["int8_residuals"] = True
+        if self.builder.calibration.attends and engine():
+            self.options["int8_attention"] = False
 
     def offers(self, layer: Layer, choice: Choice) -> bool:
         return True
@@ -34,21 +36,17 @@ class Torch(Runtime):
         calls: dict[str, Callable[[], Any]] = {}
         for kernel in layer.handler.kernels(layer, choice) if layer.handler else ["torch"]:
             built, inputs = self.builder.layer(name, choice, kernel), args
-            if (
-                isinstance(built, QuantLinear)
-                and built.geometry.dims
-                and self.builder.calibration.rewrites.channels_last
-            ):
+            if isinstance(built, QuantLinear) and built.geometry.dims and self.builder.calibration.channels_last:
                 built.channels_last = True
                 inputs = tuple(x.movedim(1, -1).contiguous().movedim(-1, 1) for x in args)
             calls[kernel] = partial(built.forward, *inputs, **kwargs)
         return calls
 
     def build(self, plan: Plan) -> nn.Module:
-        return self.builder.build(plan)
+        return self.builder.build(plan, trial=True)
 
     def deliver(self, plan: Plan) -> nn.Module:
-        return self.builder.deliver(plan)
+        return self.builder.build(plan)
 
     def size(self, model: nn.Module) -> int:
         return size_of(model)

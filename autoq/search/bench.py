@@ -96,8 +96,6 @@ class Bench:
     def start(self) -> None:
         self.listener.phase("Calibrating")
         self.builder.calibrate(self.splits.calibration, set().union(*(s.observers() for s in self.spaces.values())))
-        for note in self.builder.calibration.notes[:3]:
-            self.listener.note(note)
         for name, runtime in list(self.runtimes.items()):
             self.listener.phase(f"Preparing the {name} runtime")
             try:

@@ -12,7 +12,7 @@ from autoq.errors import InputError, nearest
 from autoq.quant import machine
 from autoq.quant.builder import UNREACHED, Builder
 from autoq.quant.choice import FIELDS, INT8_MODES, SKIP, Choice
-from autoq.quant.kernels import safe_range
+from autoq.quant.kernels.registry import safe_range
 from autoq.quant.layers.base import Layer
 from autoq.runtimes.base import Runtime
 

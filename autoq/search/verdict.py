@@ -118,7 +118,7 @@ def _float_outcome(bench: Bench, ranking: Ranking, best_float_ms: float, looks: 
     reasons = dict.fromkeys(bench.builder.layers, "no plan that improves on float kept the budget")
     reasons |= next(iter(bench.spaces.values())).reasons
     return Outcome(
-        ranking, best_float_ms, looks, None, bench.builder.deliver(replace(bench.float_plan(), reasons=reasons))
+        ranking, best_float_ms, looks, None, bench.builder.build(replace(bench.float_plan(), reasons=reasons))
     )
 
 

@@ -8,8 +8,9 @@ from torch import nn
 
 import autoq
 from autoq.measure.latency import interleave, threads
-from autoq.quant import kernels, machine
+from autoq.quant import machine
 from autoq.quant.geometry import Geometry
+from autoq.quant.kernels import registry as kernels
 
 if __name__ == "__main__":
     torch.manual_seed(0)

@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+from experiments.peers.contestants import OnOpenVino, arrays, export_float
 
 import autoq
 from autoq.measure.latency import interleave
 from autoq.quant.batches import inputs_of
 from autoq.quant.storage.onnx_model import import_openvino
 from experiments import setups
-from experiments.peers.contestants import OnOpenVino, arrays, export_float
 
 LIMIT = 20 * 60
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import autoq
 from autoq.measure.latency import interleave
-from autoq.quant.kernels import safe_range
+from autoq.quant.kernels.registry import safe_range
 from experiments.setups import Keeping
 
 WIDTHS = [256, 1024, 384, 768, 1280, 128]

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 import autoq
-from autoq.quant.batches import Caller
+from autoq.quant.batches import Caller, relative_error
 from autoq.quant.builder import Builder
-from autoq.quant.calibration.calibration import relative_error
 from autoq.quant.fusion.chain import Chain
 from autoq.quant.kernels.avx2 import Avx2
 from autoq.quant.kernels.native import library as native

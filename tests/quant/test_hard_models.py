@@ -10,8 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import autoq
-from autoq.quant.batches import Caller, tensors_in
-from autoq.quant.calibration.calibration import relative_error
+from autoq.quant.batches import Caller, relative_error, tensors_in
 from autoq.quant.layers.base import QuantLayer
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -9,9 +9,9 @@ from torch import nn
 import autoq
 from autoq.measure.latency import threads
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels import KERNELS
 from autoq.quant.kernels.base import Epilogue
 from autoq.quant.kernels.native import library as native
+from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 each_kernel = pytest.mark.parametrize(

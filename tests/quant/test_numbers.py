@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import autoq
-from autoq.quant.batches import Caller, tensors_in
+from autoq.quant.batches import Caller, relative_error, tensors_in
 from autoq.quant.builder import Builder
-from autoq.quant.calibration.calibration import relative_error
 
 choices = st.builds(
     autoq.Choice,

@@ -11,9 +11,8 @@ from torch import nn
 
 import autoq
 from autoq import runtimes
-from autoq.quant.batches import Caller, named_tensors
+from autoq.quant.batches import Caller, named_tensors, relative_error
 from autoq.quant.builder import Builder
-from autoq.quant.calibration.calibration import relative_error
 from autoq.quant.storage.onnx_model import import_openvino
 from autoq.search.profile.layer_times import time_layers, time_of
 from autoq.search.space import Space

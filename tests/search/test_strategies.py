@@ -8,7 +8,7 @@ import torch
 from scipy.stats import spearmanr
 
 import autoq
-from autoq.quant.calibration.calibration import relative_error
+from autoq.quant.batches import relative_error
 
 NAMES = sorted(entry_points(group="autoq.strategies").names)
 EIGHT_PLANS = [{"mode": ["skip", "static"], "observer": "minmax", "reduce_range": "weights", "smooth": None}]

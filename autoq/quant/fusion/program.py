@@ -1,210 +1,87 @@
-"""Runs captured programs: batch norm folded, activations fused, and tensors kept in int8 between layers."""
+"""Runs an optimized graph: torch's steps and native calls in turn, with as few turns as the steps allow."""
 
-import itertools
-import operator
 from collections import defaultdict
-from functools import lru_cache
-from typing import Any, cast
+from collections.abc import Sequence
+from dataclasses import fields
 
-import torch
-from torch import Tensor, fx, nn
-from torch.nn import functional as F
+from torch import Tensor
 
-from autoq.quant.fusion.capture import Slot, Step
-from autoq.quant.fusion.chain import Chain, Link, can_link
-from autoq.quant.fusion.float_attention import attend
-from autoq.quant.geometry import Geometry
-from autoq.quant.kernels.base import ACTIVATIONS, Epilogue
-from autoq.quant.layers.base import is_capturing
-from autoq.quant.layers.int8 import Int8Linear
-from autoq.quant.layers.linear import PackedFloatLinear
-from autoq.quant.quantizer import QuantizedTensor, Quantizer
-
-_PLAIN = (bool, int, float, str, type(None))
+from autoq.quant.fusion.graph import Call, Graph, Step
+from autoq.quant.fusion.passes.target import Target
+from autoq.quant.fusion.script import Script
+from autoq.quant.fusion.sizes import Size, evaluator, symbols_in
+from autoq.quant.fusion.steps import Linear, Native
+from autoq.quant.fusion.torch_steps import Action, Miss, Values, action_for, places_of, reader, writer
+from autoq.quant.fusion.views import Buffer
 
 
-def _takes_codes(layer: Any) -> bool:
-    return isinstance(layer, Int8Linear) and layer.geometry.pads_plainly and layer.choice.mode == "static"
+def _symbols_of(step: Step) -> set[int]:
+    return symbols_in([getattr(step, f.name) for f in fields(step) if f.name not in ("layer", "form", "function")])
 
 
-def _to_float(value: Any, dims: int) -> Any:
-    if not isinstance(value, QuantizedTensor):
-        return value
-    return value.decode().movedim(-1, 1) if dims else value.decode()
+def _stages(graph: Graph, target: Target) -> list[Step | list[Native]]:
+    """Each step runs at the earliest turn of its kind. Torch has the even turns."""
+    turns: dict[int, list[Step]] = defaultdict(list)
+    ready: dict[Buffer | int, int] = {}  # the turn that makes each buffer, or binds each symbol
+    binding = any(isinstance(step, Call) and step.binds for step in graph.steps)
+    for step in graph.steps:
+        native = bool(target.library) and isinstance(step, Native) and not (isinstance(step, Linear) and step.in_torch)
+        needs = [view.buffer for view in step.reads] + [*(_symbols_of(step) if binding else ())]
+        turn = max((ready.get(need, 0) for need in needs), default=0)
+        turn += turn % 2 != native
+        turns[turn].append(step)
+        ready |= dict.fromkeys([*step.writes, *symbols_in(getattr(step, "binds", ()))], turn)
+    return [stage for turn in sorted(turns) for stage in ([turns[turn]] if turn % 2 else turns[turn])]  # type: ignore[misc]
+
+
+def _guarding(conditions: Sequence[str]) -> Action:
+    hold = evaluator(" and ".join(conditions))
+
+    def guard(values: Values, symbols: list[int]) -> None:
+        if not hold(symbols):
+            raise Miss
+
+    return guard
 
 
 class Program:
-    """Set as a module's `forward`. It runs the module's own code whenever the capture might no longer hold."""
-
-    def __init__(
-        self, module: nn.Module, steps: list[Step], int8_residuals: bool = False, attends: bool = False
-    ) -> None:
-        self.module, self.argument, steps = module, steps[0].name, steps[1:]
-        names = {step.target for step in steps if step.op in ("layer", "call_module")} | {
-            s.norm for s in steps if s.norm
-        }
-        self.parts = {name: module.get_submodule(name) for name in names}
-        self.int8_residuals, self.attends = int8_residuals, attends
-        inner = [part for part in module.modules() if part is not module]
-        self.hooks = [table for part in inner for table in (part._forward_hooks, part._forward_pre_hooks)]
-        self.children = [part._modules for part in module.modules() if part._modules]
-        self.settings = [
-            (part, name)
-            for part in module.modules()
-            for name, value in vars(part).items()
-            if isinstance(value, _PLAIN) and (name == "training" or (part._modules and not name.startswith("_")))
+    def __init__(self, graph: Graph, target: Target) -> None:
+        stages, constants = _stages(graph, target), graph.constants
+        given = places_of({size for view in graph.inputs for size in view.shape if type(size) is Size}, graph.inputs)
+        self._symbols, self._enter = graph.symbols, writer(graph.inputs, given)
+        self._leave = reader(graph.outputs, constants)
+        self._actions: list[tuple[Action, list[Buffer]]] = []  # each with the buffers that are done with after it
+        steps = [stage if isinstance(stage, list) else [stage] for stage in stages]
+        last = {view.buffer: place for place, own in enumerate(steps) for step in own for view in step.reads}
+        last |= {view.buffer: len(steps) for view in graph.outputs}
+        waiting, bound = {condition: symbols_in(condition) for condition in graph.guards.conditions}, set(given)
+        for place, stage in enumerate([*stages, None]):
+            if due := [condition for condition, needs in waiting.items() if needs <= bound]:
+                self._actions.append((_guarding(due), []))
+                waiting = {condition: needs for condition, needs in waiting.items() if not needs <= bound}
+            if isinstance(stage, list) and target.library:
+                wanted = {buffer for step in stage for buffer in step.writes if last.get(buffer, 0) > place}
+                script = Script(stage, target.library, constants, wanted)
+                self._actions.append((script, [buffer for buffer in script.inputs if last[buffer] == place]))
+            elif isinstance(stage, Step):
+                done = {view.buffer for view in stage.reads if last[view.buffer] == place} - constants.keys()
+                self._actions.append((action_for(stage, target.layers, constants), list(done)))
+                bound |= symbols_in(getattr(stage, "binds", ()))
+        self.scripts = [action for action, _ in self._actions if isinstance(action, Script)]
+        native = [place for place, stage in enumerate(stages) if isinstance(stage, list)] or [0]
+        self.interruptions = [  # what comes between the native calls
+            stage.name if isinstance(stage, Call) else f"{stage.layer.kernel} kernel"
+            for stage in stages[native[0] : native[-1]]
+            if isinstance(stage, Call | Linear)
         ]
-        self.captured_as = [dict(children) for children in self.children], self._settings()
-        readers: dict[str, list[Step]] = defaultdict(list)
-        for step in steps:
-            for name in step.reads:
-                readers[name].append(step)
-        self.last_reader = {name: found[-1].name for name, found in readers.items()}
-        self.next_layer = {s.name: self._next_layer(s, readers) for s in steps if s.op == "layer"}
-        self.stretches = [
-            self._stretch(dims, list(group), readers) for dims, group in itertools.groupby(steps, self._dims)
-        ]
 
-    def _dims(self, step: Step) -> int | None:
-        """Neighbouring steps with the same number here can be chained."""
-        layer: Any = self.parts[step.target] if step.op == "layer" else None
-        return layer.geometry.dims if can_link(layer) else None
-
-    def _stretch(
-        self, dims: int | None, steps: list[Step], readers: dict[str, list[Step]]
-    ) -> tuple[Chain | None, list[Step]]:
-        if dims is None:
-            return None, steps
-        names, parts = {step.name for step in steps}, cast(dict[Any, Any], self.parts)
-        links = [Link(step, parts[step.target], parts.get(step.norm), self.next_layer[step.name]) for step in steps]
-        return Chain(links, {name for name in names if any(r.name not in names for r in readers[name])}), steps
-
-    def _next_layer(self, step: Step, readers: dict[str, list[Step]]) -> Int8Linear | None:
-        """The layer in whose codes `step` can write its result, if everything that reads it can read those."""
-        layer = self.parts[step.target]
-        if not isinstance(layer, Int8Linear):
-            return None
-        dims, value, takers = layer.geometry.dims, Slot(step.name), []
-        for reader in readers[step.name]:
-            taker: Any = self.parts[reader.target] if reader.op == "layer" else None
-            if not isinstance(taker, Int8Linear) or taker.geometry.dims != dims:
-                return None
-            if reader.args[0] == value:
-                takers.append(taker)
-        if not takers or not all(_takes_codes(t) and t.quantizer.same_as(takers[0].quantizer) for t in takers):
-            return None
-        added = any(value in reader.args[1:] for reader in readers[step.name])
-        if added and not (self.int8_residuals and dims and takers[0].factor is None):
-            return None
-        return takers[0] if takers[0].geometry.inputs == layer.geometry.outputs else None
-
-    def _settings(self) -> list[Any]:
-        return [part.__dict__.get(name) for part, name in self.settings]
-
-    def _holds(self) -> bool:
-        return not any(self.hooks) and (self.children, self._settings()) == self.captured_as
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_capturing() or kwargs or len(args) != 1 or not isinstance(args[0], Tensor) or not self._holds():
-            return type(self.module).forward(self.module, *args, **kwargs)
-        values: dict[str, Any] = {self.argument: args[0]}
-        for chain, steps in self.stretches:
-            if chain and chain.run(values):
-                self._forget(values, chain.inputs, steps)
-                continue
-            for step in steps:
-                if step.op == "layer":
-                    read = [item.name for item in step.args]
-                    values[step.name] = self._layer(step, *(values[name] for name in read))
-                else:
-                    read = step.reads
-                    inputs, named = fx.node.map_aggregate(
-                        (step.args, step.kwargs), lambda item: values[item.name] if isinstance(item, Slot) else item
-                    )
-                    if step.op == "output":
-                        return _plain(inputs[0])
-                    values[step.name] = self._call(step, inputs, named)
-                self._forget(values, read, [step])
-
-    def _forget(self, values: dict[str, Any], read: list[str], done: list[Step]) -> None:
-        for name in read:
-            if any(step.name == self.last_reader[name] for step in done):
-                values.pop(name, None)
-
-    def _call(self, step: Step, inputs: Any, named: Any) -> Any:
-        if step.op == "call_module":
-            return self.parts[step.target](*inputs, **named)
-        if step.op == "call_method":
-            return getattr(inputs[0], step.target)(*inputs[1:], **named)
-        if step.op == "get_attr":
-            return operator.attrgetter(step.target)(self.module)
-        if self.attends and step.target is F.scaled_dot_product_attention:
-            return attend(*inputs, **named)
-        return step.target(*inputs, **named)
-
-    def _layer(self, step: Step, x: Any, *added: Any) -> Any:
-        layer, norm = self.parts[step.target], self.parts.get(step.norm)
-        if isinstance(layer, Int8Linear):
-            taker = self.next_layer[step.name]
-            y = _fused(layer, x, norm, added, step.activation, taker.quantizer if taker else None)
-            if y is not None:
-                return y
-            added = tuple(_to_float(other, layer.geometry.dims) for other in added)
-        if isinstance(layer, PackedFloatLinear) and norm and layer.geometry.pads_plainly and _is_batch(x, layer):
-            y = layer.multiply(x, norm)
-            y = y if layer.channels_last else y.contiguous()
-        else:
-            y = norm(layer(x)) if norm else layer(x)
-        for other in added:
-            y = y + other
-        return ACTIVATIONS[step.activation](y) if step.activation else y
-
-
-def _plain(value: Any) -> Any:
-    """fx hands back its own immutable lists and dicts."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
-
-
-def _is_batch(x: Tensor, layer: Any) -> bool:
-    dims = layer.geometry.dims
-    return x.dtype == torch.float32 and x.numel() > 0 and (not dims or x.dim() == dims + 2)
-
-
-@lru_cache(maxsize=256)
-def _output_shape(g: Geometry, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return g.output_shape(shape)
-
-
-def _fused(
-    layer: Int8Linear,
-    x: Any,
-    norm: nn.Module | None,
-    added: tuple[Any, ...],
-    activation: str | None,
-    quantizer: Quantizer | None,
-) -> Any:
-    """The whole step in the layer's kernel, or None if this call does not fit it."""
-    g = layer.geometry
-    if not isinstance(x, QuantizedTensor):
-        if not _is_batch(x, layer) or (g.dims and layer.choice.per_token):
-            return None
-        x = layer.encode(x if g.pads_plainly else g.pad(x))
-    residual, fits = added[0] if added else None, True
-    if added:
-        shape = _output_shape(g, x.values.shape)
-        if isinstance(residual, Tensor) and residual.dtype == torch.float32 and residual.dim() == len(shape):
-            residual = residual.detach().movedim(1, -1) if g.dims else residual.detach()
-            fits = residual.shape == shape
-        else:
-            fits = isinstance(residual, QuantizedTensor) and residual.values.shape == shape
-    y: Any = layer.run(x, norm, Epilogue(residual, activation, quantizer) if fits else Epilogue())
-    if isinstance(y, QuantizedTensor):
-        return y
-    if g.dims:
-        y = y.movedim(-1, 1) if layer.channels_last else y.movedim(-1, 1).contiguous()
-    if not fits:  # a sum that broadcasts
-        y = y + _to_float(added[0], g.dims)
-        y = ACTIVATIONS[activation](y) if activation else y
-    return y
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Raises Miss if the inputs do not fit. It changes nothing, so it can give up at any point."""
+        values: Values = {}
+        symbols = [0] * self._symbols
+        self._enter(values, symbols, inputs)
+        for action, done in self._actions:
+            action(values, symbols)
+            for buffer in done:
+                del values[buffer]
+        return self._leave(values, symbols)

@@ -14,8 +14,15 @@ from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
+    "relu6": F.relu6,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
 }
 
 
@@ -55,6 +62,10 @@ class Kernel(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> Any:
         """Lays the weight out for `run`, for input codes up to `qmax`."""
+
+    @abstractmethod
+    def unpack(self, packed: Any) -> Tensor:
+        """The weight again. A layer keeps only the packed form."""
 
     @abstractmethod
     def run(

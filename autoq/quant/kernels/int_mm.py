@@ -34,6 +34,9 @@ class IntMm(Kernel):
     def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> tuple[Tensor, Tensor]:
         return weight.t(), weight.sum(1, dtype=torch.int32)
 
+    def unpack(self, packed: tuple[Tensor, Tensor]) -> Tensor:
+        return packed[0].t()
+
     def run(
         self,
         packed: tuple[Tensor, Tensor],

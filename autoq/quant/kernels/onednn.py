@@ -10,7 +10,6 @@ from torch import Tensor
 from autoq.errors import one_line
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
-from autoq.quant.kernels.native import library as native
 from autoq.quant.quantizer import QuantizedTensor
 
 _POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
@@ -50,7 +49,7 @@ def _product(
     first, *others = packed.weights(x, scale, x_scale, zero)
     residual, activation, quantizer = epilogue
     adds = residual is not None
-    fuses = not others and (not g.dims or activation in (None, "relu")) and not (adds and g.dims != 2)
+    fuses = not others and activation in ((None, "relu") if g.dims else _POST_OPS) and not (adds and g.dims != 2)
     # oneDNN clamps to 0..255 and takes one scale, and adds in place into a tensor of the output's type.
     encodes = fuses and quantizer is not None and quantizer.qmax == 255 and quantizer.factor is None
     output: tuple[Any, ...] = (1.0, 0, torch.float32)
@@ -116,6 +115,9 @@ class OneDnn(Kernel):
             return _pack([half, weight - half], geometry)
         return _pack([weight], geometry)
 
+    def unpack(self, packed: _Packed) -> Tensor:
+        return packed.parts[0] if len(packed.parts) == 1 else torch.add(*packed.parts)
+
     def run(
         self, packed: _Packed, x: QuantizedTensor, scale: Tensor, bias: Tensor, epilogue: Epilogue = NO_EPILOGUE
     ) -> Tensor | QuantizedTensor:
@@ -124,11 +126,5 @@ class OneDnn(Kernel):
         # oneDNN takes one scale for the whole input, so per-token scales are applied to its result.
         y = _product(packed, x.values, 1.0, 0, scale, None, NO_EPILOGUE)
         rows, totals = y.view(-1, len(scale)), packed.totals * scale
-        if library := native.library():
-            library.rescale(
-                y.data_ptr(), len(rows), len(scale), x.scale.data_ptr(), x.zero.data_ptr(), totals.data_ptr(),
-                bias.data_ptr(), torch.get_num_threads(),
-            )  # fmt: skip
-        else:
-            torch.addcmul(bias, rows.addr_(x.zero.float(), totals, alpha=-1), x.scale[:, None], out=rows)
+        torch.addcmul(bias, rows.addr_(x.zero.float(), totals, alpha=-1), x.scale[:, None], out=rows)
         return epilogue.apply(y)

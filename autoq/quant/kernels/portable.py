@@ -18,6 +18,9 @@ class Portable(Kernel):
     def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> tuple[Tensor, Geometry]:
         return weight, geometry
 
+    def unpack(self, packed: tuple[Tensor, Geometry]) -> Tensor:
+        return packed[0]
+
     def run(
         self,
         packed: tuple[Tensor, Geometry],

@@ -90,7 +90,7 @@ class MultiheadAttention(nn.Module):
         return self.out_proj(mixed[0] if single else mixed if self.batch_first else mixed.transpose(0, 1)), weights
 
 
-def _zero_padding(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
+def zero_padding(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
     padding = kwargs.get("src_key_padding_mask")
     if padding is None or kwargs.get("src_mask") is not None or output.dim() != 3:
         return output
@@ -104,4 +104,4 @@ def leave_nested_path(encoder: nn.TransformerEncoder) -> None:
     """The encoder's nested-tensor path is float only. It returns zeros at padded positions, so that is kept."""
     if getattr(encoder, "use_nested_tensor", False):
         encoder.use_nested_tensor = False
-        encoder.layers[-1].register_forward_hook(_zero_padding, with_kwargs=True)
+        encoder.layers[-1].register_forward_hook(zero_padding, with_kwargs=True)

@@ -2,40 +2,29 @@
 
 import itertools
 import weakref
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoq.quant.choice import Choice, input_qmax
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels import KERNELS, candidates
-from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
+from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue
+from autoq.quant.kernels.native.library import NotFinite
+from autoq.quant.kernels.registry import KERNELS, pick
 from autoq.quant.layers.base import is_capturing
-from autoq.quant.layers.linear import WeightOnlyLinear, fold
+from autoq.quant.layers.linear import IntWeightLinear
 from autoq.quant.quantizer import QuantizedTensor, Quantizer
-
-
-class Mailbox:
-    """Carries an input's codes from the first layer that reads it to another that would encode it the same way."""
-
-    def __init__(self) -> None:
-        self.letter: tuple[Tensor, int, QuantizedTensor] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Mailbox, ()
-
-
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
-
 
 # A torch operator takes only tensors and numbers, so a compiled graph names its layer by a number.
 _BY_HANDLE: "weakref.WeakValueDictionary[int, Int8Linear]" = weakref.WeakValueDictionary()
 _HANDLES = itertools.count()
 
 
-class Int8Linear(WeightOnlyLinear):
+class Int8Linear(IntWeightLinear):
+    """It holds its weight only as its kernel packs it. `qweight` is unpacked for whoever asks, as a state dict does."""
+
     factor: Tensor | None
     input_scale: Tensor | None
     input_zero: Tensor | None
@@ -46,30 +35,55 @@ class Int8Linear(WeightOnlyLinear):
         self.register_buffer("factor", torch.empty(geometry.inputs, dtype=torch.float32) if smooth else None)
         self.register_buffer("input_scale", torch.empty(1, dtype=torch.float32) if static else None)
         self.register_buffer("input_zero", torch.empty(1, dtype=torch.int32) if static else None)
-        self.inbox = Mailbox()
-        self.outboxes: list[Mailbox] = []
+        self.packed: Any = None
         self._register()
 
     def _register(self) -> None:
         self.handle = next(_HANDLES)
         _BY_HANDLE[self.handle] = self
 
+    def _unpacked(self) -> Tensor:
+        if self.packed is None:
+            return torch.empty(self.geometry.weight_shape, dtype=torch.int8)
+        return KERNELS[self.kernel].unpack(self.packed)
+
+    _unpacked._dynamo_marked_constant = True  # type: ignore[attr-defined]  # torch's decorator imports its compiler
+
+    @property
+    def qweight(self) -> Tensor:
+        return self._unpacked()
+
+    @qweight.setter
+    def qweight(self, codes: Tensor) -> None:
+        self.packed = KERNELS[self.kernel].pack(codes, self.geometry, input_qmax(self.choice))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"packed": self.qweight}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self.kernel not in (*candidates(self.geometry), "portable"):  # unpickled on another CPU
-            self.kernel = candidates(self.geometry)[0]
+        self.kernel = pick(self.geometry, self.kernel)  # this may be another CPU
+        self.qweight = self.packed
         self._register()
 
-    def _quantizer(self) -> Quantizer:
-        c = self.choice
-        per_token = bool(c.per_token) and not self.geometry.dims
-        return Quantizer(input_qmax(c), bool(c.symmetric), per_token, self.factor, self.input_scale, self.input_zero)
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}qweight"] = self.qweight
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._buffers["qweight"] = self.qweight
+        try:
+            super()._load_from_state_dict(*args, **kwargs)
+        finally:
+            self.qweight = self._buffers.pop("qweight")  # type: ignore[assignment]
 
     @property
     def quantizer(self) -> Quantizer:
-        if "quantizer" not in self.derived:
-            self.derived["quantizer"] = self._quantizer()
-        return self.derived["quantizer"]
+        c, held = self.choice, self._buffers
+        per_token = bool(c.per_token) and not self.geometry.size
+        return Quantizer(
+            input_qmax(c), bool(c.symmetric), per_token, held["factor"], held["input_scale"], held["input_zero"]
+        )
 
     def float_weight(self) -> Tensor:
         weight, g = super().float_weight(), self.geometry
@@ -96,56 +110,41 @@ class Int8Linear(WeightOnlyLinear):
         g = self.geometry
         if not x.numel():
             return g.apply(x.float(), torch.zeros(g.weight_shape, dtype=torch.float32))
-        if not g.size:
-            return cast(Tensor, self.run(self.encode(x)))
-        # A convolution's windows overlap, so its "token" is a whole image or clip.
-        ys: list[Any] = [self.run(self.encode(part)) for part in (x.split(1) if self.choice.per_token else (x,))]
-        return (ys[0] if len(ys) == 1 else torch.cat(ys)).movedim(-1, 1)
-
-    def encode(self, x: Tensor) -> QuantizedTensor:
-        letter, self.inbox.letter = self.inbox.letter, None
-        if letter is not None and letter[0] is x and letter[1] == _version(x):
-            return letter[2]
-        g = self.geometry
         if not x.is_cpu or x.shape[1 if g.size else -1] != g.inputs:
             raise RuntimeError(
                 f"expected {g.inputs} input channels on the CPU, got shape {list(x.shape)} on {x.device}"
             )
-        codes = self.quantizer(x.movedim(1, -1) if g.size else x)
-        for box in self.outboxes:
-            box.letter = x, _version(x), codes
-        return codes
+        try:
+            return self._finite(x)
+        except NotFinite:
+            # Whatever reads such a value is NaN, and the rest is as if it were not there.
+            spoilt = ~x.isfinite()
+            ones = torch.ones(g.groups, *g.weight_shape[1:], dtype=torch.float32)
+            reached = (g.apply(spoilt.float(), ones) > 0).repeat_interleave(g.outputs // g.groups, 1 if g.size else -1)
+            return self._finite(x.masked_fill(spoilt, 0)).masked_fill(reached, torch.nan)
 
-    def ready(self, norm: nn.Module | None) -> tuple[Kernel, Any, Tensor, Tensor]:
-        """The kernel and its packed weight, then the scale and bias with `norm` folded in."""
-        ready = self.derived.get(norm)
-        if ready is None:
-            scale, bias, qmax = self.scale, self.offset, input_qmax(self.choice)
-            if norm is not None:
-                gain, bias = fold(norm, bias)
-                scale = scale * gain
-            packs = self.derived.setdefault("packs", {})
-            if (self.kernel, qmax) not in packs:
-                packs[self.kernel, qmax] = KERNELS[self.kernel].pack(self.qweight, self.geometry, qmax)
-            ready = self.derived[norm] = KERNELS[self.kernel], packs[self.kernel, qmax], scale, bias
-        return ready
+    def _finite(self, x: Tensor) -> Any:
+        quantizer = self.quantizer
+        if not self.geometry.size:
+            return self.run(quantizer(x))
+        # A convolution's windows overlap, so its "token" is a whole image or clip.
+        parts = x.split(1) if self.choice.per_token else (x,)
+        ys: list[Any] = [self.run(quantizer(part.movedim(1, -1))) for part in parts]
+        return (ys[0] if len(ys) == 1 else torch.cat(ys)).movedim(-1, 1)
 
-    def run(
-        self, x: QuantizedTensor, norm: nn.Module | None = None, epilogue: Epilogue = NO_EPILOGUE
-    ) -> Tensor | QuantizedTensor:
-        kernel, packed, scale, bias = self.ready(norm)
-        return kernel.run(packed, x, scale, bias, epilogue)
+    def run(self, x: QuantizedTensor, epilogue: Epilogue = NO_EPILOGUE) -> Tensor | QuantizedTensor:
+        return KERNELS[self.kernel].run(self.packed, x, self.scale, self.offset, epilogue)
 
     def _traceable(self, x: Tensor) -> Tensor:
         """The same sums from standard operators, so that an exported model needs no autoq."""
-        g, quantizer = self.geometry, self._quantizer()
+        g, quantizer = self.geometry, self.quantizer
         if g.dims and self.choice.per_token:
             x = x.movedim(1, -1) * (1 if self.factor is None else self.factor)
-            codes = Quantizer(quantizer.qmax, quantizer.symmetric, True).portable(x.flatten(1))
+            codes = replace(quantizer, per_token=True, factor=None).portable(x.flatten(1))
             centred = (codes.values.double() - codes.zero[:, None]).reshape(x.shape).movedim(-1, 1)
             sums = g.apply(centred, self.qweight.double()).float().movedim(1, -1)
             return (sums * self.scale * codes.scale.reshape(-1, *[1] * (g.dims + 1)) + self.offset).movedim(-1, 1)
-        kernel = KERNELS["int_mm" if "int_mm" in candidates(g) else "portable"]
+        kernel = KERNELS["int_mm" if pick(g, "int_mm") == "int_mm" else "portable"]
         codes = quantizer.portable(x.movedim(1, -1) if g.dims else x)
         y: Any = kernel.run(kernel.pack(self.qweight, g, quantizer.qmax), codes, self.scale, self.offset)
         return y.movedim(-1, 1) if g.dims else y
@@ -153,12 +152,7 @@ class Int8Linear(WeightOnlyLinear):
 
 @torch.library.custom_op("autoq::int8_product", mutates_args=())
 def _compiled(x: Tensor, handle: int) -> Tensor:
-    layer = _BY_HANDLE[handle]
-    y = layer._eager(x)
-    # A compiled graph reuses buffers without marking them as changed, so codes must not outlive this call.
-    for box in layer.outboxes:
-        box.letter = None
-    return y
+    return _BY_HANDLE[handle]._eager(x)
 
 
 @_compiled.register_fake

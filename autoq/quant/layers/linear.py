@@ -1,22 +1,12 @@
 """The modules that stand in for linear layers and convolutions."""
 
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.base import LazyWeight, QuantLayer, is_capturing
 from autoq.quant.quantizer import dequantize_weight
-
-
-def fold(norm: Any, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """A batch norm as a gain on each output of the layer before it, and that layer's new bias."""
-    gain = (norm.running_var.float() + norm.eps).rsqrt() * (norm.weight.float() if norm.affine else 1)
-    return gain.detach(), (
-        (bias - norm.running_mean.float()) * gain + (norm.bias.float() if norm.affine else 0)
-    ).detach()
 
 
 class QuantLinear(QuantLayer):
@@ -67,17 +57,22 @@ class QuantLinear(QuantLayer):
         return f"{'x'.join(map(str, self.geometry.weight_shape))}, {super().extra_repr()}"
 
 
-class WeightOnlyLinear(QuantLinear):
+class IntWeightLinear(QuantLinear):
     qweight: Tensor
     scale: Tensor
 
     def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
         super().__init__(geometry, choice, kernel, dtype)
-        self.register_buffer("qweight", torch.empty(geometry.weight_shape, dtype=torch.int8))
         self.register_buffer("scale", torch.empty(geometry.outputs, dtype=torch.float32))
 
     def float_weight(self) -> Tensor:
         return dequantize_weight(self.qweight, self.scale)
+
+
+class WeightOnlyLinear(IntWeightLinear):
+    def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
+        super().__init__(geometry, choice, kernel, dtype)
+        self.register_buffer("qweight", torch.empty(geometry.weight_shape, dtype=torch.int8))
 
 
 class Bf16Linear(QuantLinear):
@@ -106,25 +101,21 @@ class PackedFloatLinear(QuantLinear):
     def float_weight(self) -> Tensor:
         return self.fweight
 
-    def multiply(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
-        if norm is None and (is_capturing() or not x.numel()):
+    def multiply(self, x: Tensor) -> Tensor:
+        if is_capturing() or not x.numel():
             return super().multiply(x)
         g, ops = self.geometry, torch.ops.mkldnn
-        if norm not in self.derived:
-            weight, bias = self.fweight, self.offset
-            if norm is not None:
-                gain, bias = fold(norm, bias)
-                weight = weight * gain.reshape(-1, 1, 1, 1)
+        if "packed" not in self.derived:
             if g.dims:
-                weight = weight.contiguous(memory_format=torch.channels_last)
+                weight = self.fweight.contiguous(memory_format=torch.channels_last)
                 weight = ops._reorder_convolution_weight(weight, g.padding, g.stride, g.dilation, g.groups, x.shape)
             else:
-                weight = ops._reorder_linear_weight(weight, x.numel() // g.inputs)
-            self.derived[norm] = weight, bias
-        x = x.detach().float()
+                weight = ops._reorder_linear_weight(self.fweight, x.numel() // g.inputs)
+            self.derived["packed"] = weight
+        x, weight = x.detach().float(), self.derived["packed"]
         if not g.dims:
-            return ops._linear_pointwise(x, *self.derived[norm], "none", [], "")
+            return ops._linear_pointwise(x, weight, self.offset, "none", [], "")
         x = x.contiguous(memory_format=torch.channels_last)
         return ops._convolution_pointwise(
-            x, *self.derived[norm], g.padding, g.stride, g.dilation, g.groups, "none", [], ""
+            x, weight, self.offset, g.padding, g.stride, g.dilation, g.groups, "none", [], ""
         )

@@ -1,6 +1,5 @@
 """Quantizes linear layers and convolutions: smoothing, ranges and bias correction."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoq.quant import kernels
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, input_qmax, weight_qmax
 from autoq.quant.geometry import Geometry
+from autoq.quant.kernels import registry as kernels
 from autoq.quant.layers.base import Layer, LayerHandler, inherit
 from autoq.quant.layers.int8 import Int8Linear
-from autoq.quant.layers.linear import Bf16Linear, PackedFloatLinear, QuantLinear, WeightOnlyLinear
+from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear, PackedFloatLinear, QuantLinear, WeightOnlyLinear
 from autoq.quant.quantizer import Quantizer, quantize_weight
 
 _KEPT_WEIGHTS = 3  # variants of one layer's weight that stay packed between builds
@@ -147,9 +146,9 @@ class LinearHandler(LayerHandler):
         if isinstance(built, Bf16Linear):
             built.hweight = source.weight.detach().bfloat16().contiguous()
             return
-        assert isinstance(built, WeightOnlyLinear)
+        assert isinstance(built, IntWeightLinear)
         weight = _weight(layer, choice, statistics, cache)
-        built.qweight, built.scale = weight.codes, weight.scale
+        built.scale = weight.scale
         if statistics and statistics.count:
             if choice not in cache:
                 cache[choice] = self._calibrated(layer, choice, statistics, weight)
@@ -157,11 +156,14 @@ class LinearHandler(LayerHandler):
             built.offset = built.offset + correction
             if quantizer:
                 built.factor, built.input_scale, built.input_zero = quantizer.factor, quantizer.scale, quantizer.zero
-        if isinstance(built, Int8Linear):
-            built.derived["packs"] = weight.packs
-            depth = math.prod(geometry.weight_shape[1:])
-            if depth * 127 * 255 >= 2**31 and int(weight.codes.flatten(1).abs().sum(1).max()) * 255 >= 2**31:
-                built.kernel = "portable"  # the others add in 32 bits
+        if not isinstance(built, Int8Linear):
+            built.qweight = weight.codes
+            return
+        if geometry.depth * 127 * 255 >= 2**31 and int(weight.codes.flatten(1).abs().sum(1).max()) * 255 >= 2**31:
+            built.kernel = "portable"  # the others add in 32 bits
+        if (key := (built.kernel, input_qmax(choice))) not in weight.packs:
+            built.qweight = weight.codes
+        built.packed = weight.packs.setdefault(key, built.packed)
 
     def _calibrated(
         self, layer: Layer, choice: Choice, statistics: Statistics, weight: _Weight

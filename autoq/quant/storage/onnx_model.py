@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError
 from autoq.quant import machine
-from autoq.quant.builder import Record
-from autoq.quant.calibration.calibration import Rewrites
+from autoq.quant.builder import Record, Rewrites
 from autoq.quant.choice import INT8_MODES, Plan
 from autoq.quant.storage.sources import require
 

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError, one_line
 from autoq.quant import machine
-from autoq.quant.builder import Record, architecture_of, assemble, record_of
-from autoq.quant.calibration.calibration import Rewrites, capture_all
+from autoq.quant.builder import Record, Rewrites, architecture_of, assemble, record_of
 from autoq.quant.choice import SKIP, Plan
 from autoq.quant.discovery import copy_of, find_layers, prepare, swap
+from autoq.quant.kernels.native.kernel import Native
+from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.layers.base import QuantLayer
+from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.storage import folder
 from autoq.quant.storage.onnx_model import OnnxModel
 from autoq.quant.storage.sources import architecture_from
@@ -26,7 +28,10 @@ from autoq.quant.storage.sources import architecture_from
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers under all their names, with the buffers that a state dict leaves out."""
-    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    found = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    modules = list(model.named_modules(remove_duplicate=False))
+    unpacked = {layer: layer.qweight for layer in {module for _, module in modules} if isinstance(layer, Int8Linear)}
+    return found | {f"{name}.qweight".removeprefix("."): unpacked[part] for name, part in modules if part in unpacked}
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -49,11 +54,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         else:
             aliases[name] = first
     quantized = {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
-    rewrites = asdict(record.rewrites)
     manifest |= {
         "runtime": "torch",
-        "attention": rewrites.pop("attention"),  # apart, so that every reader of this format version knows the rest
-        "rewrites": rewrites,
+        "engine": True,
+        "rewrites": asdict(record.rewrites),
         "dtypes": {name: str(module.float_dtype).removeprefix("torch.") for name, module in quantized.items()},
         "aliases": aliases,
         "architecture": record.architecture,
@@ -93,38 +97,45 @@ def _check_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) 
 
 
 def _assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    parameters: dict[int, nn.Parameter] = {}  # one for each tensor, so that ties survive
+    """The tensors map the file, and would change with it. So each is copied, once, which keeps ties."""
+    copies: dict[int, Tensor] = {}
+    parameters: dict[int, nn.Parameter] = {}
     for name, tensor in tensors.items():
         owner, _, key = name.rpartition(".")
         module = model.get_submodule(owner)
+        if key == "qweight" and isinstance(module, Int8Linear) and isinstance(KERNELS[module.kernel], Native):
+            module.qweight = tensor  # packing copies it
+            continue
+        own = copies[id(tensor)] = copies[id(tensor)] if id(tensor) in copies else tensor.clone()
         if (old := module._parameters.get(key)) is not None:
-            tensor = parameters.setdefault(id(tensor), nn.Parameter(tensor, old.requires_grad))
-        setattr(module, key, tensor)
+            own = parameters.setdefault(id(tensor), nn.Parameter(own, old.requires_grad))
+        setattr(module, key, own)
+
+
+def _kernels(manifest: Mapping[str, Any], plan: Plan) -> dict[str, str | None]:
+    """Those to ask for. oneDNN's and torch's, if they were picked without a timing of the engine, hold only for AMX."""
+    outdated = () if manifest.get("engine") or machine.has("amx_int8") else ("onednn", "int_mm")
+    return {name: None if kernel in outdated else kernel for name, kernel in plan.kernels.items()}
 
 
 def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -> nn.Module:
     try:
-        # Copied, since the tensors would otherwise map the file, and change with it.
-        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        tensors = load_file(path)
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({one_line(error)})") from None
     tensors |= {name: tensors[first] for name, first in manifest["aliases"].items() if first in tensors}
     plan = Plan.from_dict(manifest["plan"])
-    rewrites = Rewrites(**manifest["rewrites"], attention=manifest.get("attention", []))
+    rewrites = Rewrites(manifest["rewrites"]["captured"], manifest["rewrites"]["channels_last"])
     prepared = prepare(copy_of(architecture, share=True))
     _check_architecture(manifest["architecture"], architecture_of(prepared))
-    layers, built = find_layers(prepared), {}
+    layers, built, wanted = find_layers(prepared), {}, _kernels(manifest, plan)
     for name, choice in plan.items():
         if choice != SKIP or name in plan.kernels:
             if name not in layers or (handler := layers[name].handler) is None:
                 raise InputError(
                     f'wrong architecture: "{name}" is not a layer that autoq knows; see autoq.register_layer'
                 )
-            built[name] = handler.blank(layers[name], choice, plan.kernels.get(name))
-    programs, refused = capture_all(prepared, layers, rewrites.captured)
-    if lost := [name for name in rewrites.captured if name not in programs]:
-        warnings.warn(f'"{lost[0]}" runs unfused, so its last digits may differ: {refused.get(lost[0])}', stacklevel=3)
-        rewrites = replace(rewrites, captured=list(programs))
+            built[name] = handler.blank(layers[name], choice, wanted.get(name))
     filled = swap(prepared, {layers[name].module: layer for name, layer in built.items()})
     _check_tensors(filled, tensors, path)
     folder.verify(path, manifest["data"])
@@ -132,14 +143,14 @@ def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -
     for name, dtype in manifest["dtypes"].items():
         vars(filled.get_submodule(name))["float_dtype"] = getattr(torch, dtype)
     kernels = {name: str(layer.kernel) for name, layer in built.items()}
-    if moved := [name for name in kernels if kernels[name] != plan.kernels.get(name)]:
+    if moved := [name for name in kernels if wanted.get(name) not in (None, kernels[name])]:
         warnings.warn(
             f"{len(moved)} layers run on {kernels[moved[0]]} here, not {plan.kernels.get(moved[0])} as on "
             f"{manifest['machine']['cpu']}. The integer sums are the same; check the speed with autoq verify",
             stacklevel=3,
         )
     record = Record(replace(plan, kernels=kernels), rewrites, manifest["architecture"], manifest["source"])
-    return assemble(filled, built, programs, record)
+    return assemble(filled, layers, built, record)
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust_code: bool = False) -> nn.Module:

@@ -12,13 +12,13 @@ import onnx
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibration.calibration import first_input
 from autoq.quant.discovery import copy_of
-from autoq.quant.fusion.float_attention import Redirect
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear_handler import LinearHandler
 from autoq.quant.storage.onnx_model import Signature
@@ -74,9 +74,14 @@ def _lean_attention(
     return (scores + torch.where(sees, added, 0.0)).softmax(-1) @ value * sees.to(value.dtype)
 
 
+class _LeanAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_lean_attention if func is F.scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+
+
 class _Lean(Flat):
     def forward(self, *inputs: Tensor) -> Any:
-        with Redirect(_lean_attention):
+        with _LeanAttention():
             return super().forward(*inputs)
 
 

@@ -15,9 +15,9 @@ from torch import nn
 
 from autoq.errors import InputError, one_line
 from autoq.quant import machine
-from autoq.quant.batches import named_tensors
-from autoq.quant.builder import Builder, Record
-from autoq.quant.calibration.calibration import Rewrites, first_input, relative_error
+from autoq.quant.batches import named_tensors, relative_error
+from autoq.quant.builder import Builder, Record, Rewrites
+from autoq.quant.calibration.calibration import first_input
 from autoq.quant.calibration.observers import fit_range
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, Plan
 from autoq.quant.layers.base import Layer
@@ -137,12 +137,15 @@ class OnnxBased(Runtime):
             grids[name] = wanted.get(pool.output[0] if pool else name) or self._range_grid(name)
         return {name: grid for name, grid in grids.items() if name not in graph.outputs or name in made}
 
+    def _layer(self, name: str, choice: Choice) -> nn.Module:
+        return self.builder.layer(name, choice, "portable")  # which leaves the weight unpacked
+
     def _writer(self) -> Writer:
         return Writer(self.encodes_convolutions, self.name == "onnxruntime" and saturates())
 
     def _write(self, plan: Plan) -> Writer:
         writer, layers = self._writer(), self.builder.layers
-        built = {site.layer: self.builder.layer(site.layer, plan[site.layer]) for site in self.graph.sites}
+        built = {site.layer: self._layer(site.layer, plan[site.layer]) for site in self.graph.sites}
         encoded = self._encoded(plan, built)
         attention = {node.output[0] for node in self.graph.attention_products if plan.options.get("int8_attention")}
         for step in self.graph.steps:
@@ -175,7 +178,7 @@ class OnnxBased(Runtime):
         layer, writer = self.builder.layers[name], self._writer()
         if not has_onnx_form(layer):
             return {self.name: partial(layer.module.forward, *args, **kwargs)}
-        x, built = first_input(args, kwargs).contiguous().numpy(), self.builder.layer(name, choice)
+        x, built = first_input(args, kwargs).contiguous().numpy(), self._layer(name, choice)
         source, result, kind = "x", "y", onnx.TensorProto.FLOAT
         if isinstance(built, Int8Linear) and built.geometry.dims and built.factor is None:
             # Between convolutions tensors stay in int8, so the conversions are not this layer's cost.

@@ -12,7 +12,7 @@ from autoq.quant.choice import input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.embedding import QuantEmbedding
 from autoq.quant.layers.int8 import Int8Linear
-from autoq.quant.layers.linear import Bf16Linear, WeightOnlyLinear
+from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear
 from autoq.runtimes.onnx.graph import Site
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -128,7 +128,7 @@ class Writer:
         return self._known[key]
 
     def _linear(self, site: Site, source: nn.Linear, built: nn.Module) -> None:
-        if isinstance(built, WeightOnlyLinear):
+        if isinstance(built, IntWeightLinear):
             y, bias = self._int8_linear(site, built), built.offset
         else:
             weight, bias = built.float_weight() if isinstance(built, Bf16Linear) else source.weight, source.bias
@@ -148,7 +148,7 @@ class Writer:
         else:
             self.op("Add", y, self.constant(_array(bias), key=(site.layer, "bias")), output=site.output)
 
-    def _int8_linear(self, site: Site, built: WeightOnlyLinear) -> str:
+    def _int8_linear(self, site: Site, built: IntWeightLinear) -> str:
         codes, scale, choice, key = _array(built.qweight).T, _array(built.scale), built.choice, (site.layer, "codes")
         if not isinstance(built, Int8Linear):
             stored = self.op("Cast", self.constant(codes, np.int8, key), to=onnx.TensorProto.FLOAT)
@@ -174,7 +174,7 @@ class Writer:
     def _convolution(self, site: Site, source: Any, built: nn.Module) -> None:
         g, x = Geometry.of(source), site.input
         gain = np.ones(g.outputs, np.float32) if site.gain is None else site.gain
-        own = built.offset if isinstance(built, WeightOnlyLinear) else source.bias
+        own = built.offset if isinstance(built, IntWeightLinear) else source.bias
         bias = (0 if own is None else _array(own)) * gain + (0 if site.shift is None else site.shift)
         pads, column = [*g.before, *g.after], (-1, *[1] * (g.dims + 1))
         if g.padding_mode != "zeros":
@@ -182,7 +182,7 @@ class Writer:
             x, pads = self.op("Pad", x, widths, mode=_PAD_MODES[g.padding_mode]), [0] * len(pads)
         key = (site.layer, "weight") if site.gain is None else None
         stored_bias = None
-        if isinstance(built, WeightOnlyLinear):
+        if isinstance(built, IntWeightLinear):
             codes, scale = _array(built.qweight) * np.sign(gain).reshape(column), _array(built.scale) * np.abs(gain)
             if isinstance(built, Int8Linear) and built.choice.mode == "static":
                 grid = grid_of(built)

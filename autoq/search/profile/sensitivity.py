@@ -46,7 +46,7 @@ def _trace(
     calls: dict[str, list[_Call]] = defaultdict(list)
     anchors: list[tuple[_Call, list[Tensor]]] = []
     residuals: list[tuple[_Call, Tensor]] = []
-    readers = builder.calibration.residual_readers()
+    readers = builder.calibration.residual_readers
     held, size, failure = 0, 0.0, None
 
     def enter(name: str, args: tuple, kwargs: dict) -> None:

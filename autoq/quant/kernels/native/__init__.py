@@ -1,1 +1,1 @@
-"""autoq's own C code."""
+"""autoq's own C code: the libraries built from the folder `c`, the jobs that they run, and the kernel on them."""

@@ -1,67 +1,106 @@
-"""Builds and loads the AVX2 code in the folder `c`, given a C compiler. Everything works without one, more slowly."""
+"""Loads the libraries that were built when autoq was installed. Everything works without them, more slowly."""
 
 import ctypes
-import hashlib
 import os
-import shlex
-import subprocess
-import tempfile
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
-from torch import Tensor
+import torch
 
 from autoq.errors import one_line
 from autoq.quant import machine
+from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
+from autoq.quant.kernels.native.jobs import Declarations, Job, address, resolved
 
-_SOURCES = Path(__file__).with_name("c")
-_FLAGS = ["-O3", "-mavx2", "-mfma", "-fopenmp", "-fno-strict-aliasing", "-fno-math-errno", "-shared", "-fPIC"]
+_POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
+_FUNCTIONS = {
+    "panel_bytes": [_COUNT],
+    "pack": [_POINTER, _POINTER, _COUNT, _COUNT],
+    "unpack": [_POINTER, _POINTER, _COUNT],
+    "prefer_huge_pages": [_POINTER, _COUNT],
+    "run": [_POINTER, _COUNT, _COUNT, _POINTER, _POINTER, _POINTER],
+}
+_CPU = torch.device("cpu")
+_HUGE = 4 << 20
+_SHARED_WORK = 200_000  # below this many multiplications, waking other threads costs more than it saves
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+class NotFinite(FloatingPointError):
+    """No code stands for NaN or infinity."""
 
 
-def _build() -> Path:
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
-    files = sorted(_SOURCES.glob("*.[ch]"))
-    key = hashlib.sha256(b"".join(map(Path.read_bytes, files)) + repr(command).encode()).hexdigest()[:16]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autoq"
-    built = folder / f"avx2-{key}.so"
-    if not built.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            draft = Path(scratch, built.name)
-            units = [str(file) for file in files if file.suffix == ".c"]
-            done = subprocess.run([*command, *units, "-o", str(draft), "-lm"], capture_output=True, text=True)
-            if done.returncode:
-                raise OSError(f"{command[0]} failed: {done.stderr.strip() or f'exit status {done.returncode}'}")
-            draft.replace(built)
-    return built
+_FAILURES: dict[str, Callable[[], Exception]] = {
+    "no_memory": MemoryError,
+    "not_finite": lambda: NotFinite("a tensor to be quantized holds NaN or infinity"),
+    "bad_index": lambda: IndexError("index out of range in self"),
+}
 
 
 @cache
-def _load() -> tuple[ctypes.CDLL | None, str | None]:
-    if not (machine.has("avx2") and machine.has("fma3")):
-        return None, "this CPU has no AVX2"
+def _openmp() -> tuple[int | None, int | None]:
+    """The entry points of the OpenMP runtime that torch itself uses, so that there is one pool of threads."""
+    own = ctypes.CDLL(torch._C.__file__)
+    found = (getattr(own, name, None) for name in ("GOMP_parallel", "omp_get_thread_num"))
+    parallel, number = (function and ctypes.cast(function, _POINTER).value for function in found)
+    return (parallel, number) if parallel and number else (None, None)
+
+
+class Library:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.c = name, ctypes.CDLL(str(path))
+        for function, arguments in _FUNCTIONS.items():
+            getattr(self.c, function).argtypes, getattr(self.c, function).restype = arguments, _COUNT
+        self.declarations = Declarations(self.c)
+
+    def constant(self, name: str) -> int:
+        return _COUNT.in_dll(self.c, name).value
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+        if tensor.nbytes >= _HUGE:
+            self.c.prefer_huge_pages(address(tensor), tensor.nbytes)
+        return tensor
+
+    def run(self, words: int, count: int, work: int, seconds: int | None = None) -> None:
+        """Runs the jobs in the `count` words at an address."""
+        threads = torch.get_num_threads() if work > _SHARED_WORK else 1
+        if status := self.c.run(words, count, threads, *_openmp(), seconds):
+            raise _FAILURES[self.declarations.enum("Status")[status]]()
+
+    def run_jobs(self, jobs: Sequence[Job]) -> None:
+        """For jobs on tensors, each of which waits for those before it."""
+        words = resolved([word for job in jobs for word in self.declarations.job_words(job, True)])
+        self.run(*words.buffer_info(), sum(job.work for job in jobs))
+
+
+def suits(name: str) -> bool:
+    """oneDNN's limit holds here too, so that one setting makes a machine behave as one without VNNI."""
+    capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2"
+    return all(map(machine.has, INSTRUCTION_SETS[name].features)) and not (capped and name != "avx2")
+
+
+@cache
+def load(name: str) -> Library | str:
+    """Or why there is none."""
+    if not suits(name):
+        return "this CPU lacks its instructions"
+    path = Path(__file__).with_name(f"_{name}.abi3.so")
+    if not path.exists():
+        return "it was not built when autoq was installed; install again with GCC or Clang at hand"
     try:
-        loaded = ctypes.CDLL(str(_build()))
-    except OSError as error:
-        return None, f"it needs a C compiler with OpenMP ({one_line(error)})"
-    pointer, count, flag = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
-    loaded.pack.argtypes = [ctypes.c_char_p, pointer, flag]
-    loaded.multiply.argtypes = [ctypes.c_char_p, ctypes.c_char_p]
-    loaded.quantize.argtypes = [pointer, pointer, count, count, pointer, pointer, pointer, flag, flag, flag, flag]
-    loaded.rescale.argtypes = [pointer, count, count, pointer, pointer, pointer, pointer, flag]
-    loaded.pad.argtypes = [pointer, pointer, count, ctypes.c_char_p, ctypes.c_char_p, pointer, flag]
-    loaded.attend.argtypes = [ctypes.c_char_p, pointer]
-    loaded.run_chain.argtypes = [pointer, count, pointer]
-    return loaded, None
+        return Library(name, path)
+    except (OSError, AttributeError) as error:
+        return f"it does not load ({one_line(error)}); install autoq again"
 
 
-def library() -> ctypes.CDLL | None:
-    return _load()[0]
+@cache
+def engine() -> Library | None:
+    """The fastest library that runs here."""
+    return next((found for found in map(load, INSTRUCTION_SETS) if isinstance(found, Library)), None)
 
 
-def why_missing() -> str | None:
-    return _load()[1]
+def why_slower() -> str | None:
+    """Why the library that is best for this CPU is not in use."""
+    best = next(map(load, filter(suits, INSTRUCTION_SETS)), "autoq has no native code for this CPU")
+    return best if isinstance(best, str) else None

@@ -1,0 +1,75 @@
+/* Floats to codes. */
+
+typedef struct { Floats inverse, most; Ints zero; } Encoding;
+
+INLINE int64_t group_of(const Matrix *m, int64_t row) { return m->group > 1 ? row / m->group : m->group * row; }
+
+INLINE Encoding encoding(float scale, int32_t zero, int64_t qmax) {
+    return (Encoding){all(1.f / scale), all(qmax - zero), all_ints(zero)};
+}
+
+/* The float limit keeps huge values from wrapping. */
+INLINE Ints encode(Floats x, const Encoding *e) { return nearest(minimum(x * e->inverse, e->most)) + e->zero; }
+
+/* As fit_range in observers.py, for a range that includes zero. */
+INLINE void fit(float low, float high, int64_t qmax, int64_t symmetric, float *scale, int32_t *zero) {
+    *scale = fmaxf(symmetric ? fmaxf(-low, high) / (qmax * .5f) : (high - low) / qmax, 1e-30f);
+    *zero = symmetric ? (qmax + 1) / 2 : (int32_t)fminf(rintf(-low / *scale), qmax);
+}
+
+INLINE Floats load_times(const float *x, const float *factor, int64_t at, int64_t count) {
+    const Floats values = load_some(x + at, count);
+    return factor ? values * load_some(factor + at, count) : values;
+}
+
+/* Returns whether the values were all finite. */
+INLINE int encode_row(uint8_t *to, const float *x, const float *factor, int64_t count, const Encoding e) {
+    Floats seen[PARTS] = {0};
+    Ints codes[PARTS];
+    int64_t i = 0;
+    for (; i + GROUP <= count; i += GROUP) {
+        EACH(part, PARTS) {
+            const Floats values = load_times(x, factor, i + part * LANES, LANES);
+            seen[part] = watch(seen[part], values), codes[part] = encode(values, &e);
+        }
+        store_codes(to + i, codes);
+    }
+    if (i < count) {
+        uint8_t last[GROUP];
+        EACH(part, PARTS) {
+            const Floats values = load_times(x, factor, MIN(i + part * LANES, count), MAX(count - i - part * LANES, 0));
+            seen[part] = watch(seen[part], values), codes[part] = encode(values, &e);
+        }
+        store_codes(last, codes), memcpy(to + i, last, count - i);
+    }
+    return saw_only_finite(seen[0] + seen[PARTS - 1]);
+}
+
+/* Writes `count` values of a row, from column `first`. No code stands for NaN or infinity, so those end the run. */
+APART void put(Worker *w, const Matrix *m, int64_t row, int64_t first, const float *y, int64_t count) {
+    if (!m->scale) {
+        float *to = (float *)m->data + row * m->stride + first;
+        for (int64_t i = 0; i < count; i += LANES) store_some(to + i, load_some(y + i, count - i), count - i);
+        return;
+    }
+    uint8_t *to = (uint8_t *)m->data + row * m->stride + first;
+    const Encoding e = encoding(m->scale[group_of(m, row)], m->zero[group_of(m, row)], m->qmax);
+    if (!(m->factor ? encode_row(to, y, m->factor + first, count, e) : encode_row(to, y, NULL, count, e))) fail(w, NOT_FINITE);
+}
+
+/* The least and the greatest of a row's values and zero. */
+APART void measure(const float *x, const float *factor, int64_t count, float *range) {
+    Floats low[2] = {0}, high[2] = {0};
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        EACH(half, 2) {
+            const Floats values = load_times(x, factor, i + half * LANES, LANES);
+            low[half] = minimum(values, low[half]), high[half] = maximum(values, high[half]);
+        }
+    }
+    for (; i < count; i += LANES) {
+        const Floats values = load_times(x, factor, i, count - i);
+        low[0] = minimum(values, low[0]), high[0] = maximum(values, high[0]);
+    }
+    range[0] = -maximum_across(-minimum(low[0], low[1])), range[1] = maximum_across(maximum(high[0], high[1]));
+}
