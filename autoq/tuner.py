@@ -168,7 +168,7 @@ class Tuner:
         with (
             self._timing_lock.alone()
         ):  # workers that start together must not each create the tables and the parent run
-            bench.study = Study(open_storage(self._storage, worker), identity, worker)
+            bench.study = Study(open_storage(self._storage, worker), identity, worker, bench.kernels)
             if self._tracking_uri is not None:
                 tracker = Tracker(self._tracking_uri, self._experiment, listeners, self._config)
                 tracker.begin(bench)

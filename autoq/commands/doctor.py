@@ -13,7 +13,9 @@ from autoq.quant import machine
 from autoq.quant.builder import quantize
 from autoq.quant.choice import Choice, Plan
 from autoq.quant.geometry import Geometry
+from autoq.quant.kernels import onednn
 from autoq.quant.kernels import registry as kernels
+from autoq.quant.kernels.native import library
 
 
 def examine() -> dict[str, Any]:
@@ -23,11 +25,13 @@ def examine() -> dict[str, Any]:
     models = [quantize(layer, Plan({"": Choice("static")}, kernels={"": name}), [x]) for name in fast]
     seconds = interleave([partial(model, x) for model in (layer, *models)], 1.0)
     speedups = dict(zip(fast, np.median(seconds[0] / seconds[1:], 1).tolist(), strict=True))
+    engine = library.engine()
     return machine.describe() | {
         "threads": torch.get_num_threads(),
-        "saturates": kernels.onednn.saturates(),
+        "saturates": onednn.saturates(),
         "default_reduce_range": kernels.safe_range(),
         "bf16": machine.has_bf16(),
+        "engine": {"instruction_set": engine and engine.name, "slower_because": library.why_slower()},
         "kernels": {n: {"missing": k.why_missing(), "speedup": speedups.get(n)} for n, k in kernels.KERNELS.items()},
         "runtimes": {name: name in runtimes.installed() for name in runtimes.RUNTIMES},
         "expected_speedup": max(speedups.values()),
@@ -41,6 +45,12 @@ def show(facts: dict[str, Any]) -> None:
     else:
         print("Full-range int8 does not saturate here.")
     print(f"bf16: {'in hardware' if facts['bf16'] else 'no hardware for it, so it is not searched'}")
+    own, why = facts["engine"].values()
+    if own:
+        print(f"Engine: {own}" + (f". The one for this CPU would be faster, but {why}." if why else ""))
+    else:
+        print(f"Engine: none, since {why}.")
+        print("  Without it, layers run one by one on torch's kernels, and unread tokens and padding are not skipped.")
     print("Kernels, on a 128x768x3072 linear layer:")
     for name, found in facts["kernels"].items():
         state = f"{found['speedup']:.1f}× eager float" if found["speedup"] else "exact, but not for speed on this CPU"

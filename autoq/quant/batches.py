@@ -65,8 +65,8 @@ def relative_error(found: Any, expected: Any) -> float:
     error = power = 0.0
     for a, b in zip(left, right, strict=True):
         a, b = (t.detach().float().nan_to_num(0, 0, 0) for t in (a, b))
-        error += float(torch.linalg.vector_norm(a - b)) ** 2
-        power += float(torch.linalg.vector_norm(b)) ** 2
+        error += float(torch.linalg.vector_norm(a - b, dtype=torch.float64)) ** 2
+        power += float(torch.linalg.vector_norm(b, dtype=torch.float64)) ** 2
     return (error / max(power, 1e-30)) ** 0.5
 
 

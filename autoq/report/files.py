@@ -34,10 +34,10 @@ def write_report(result: Result, folder: Path) -> None:
     sensitivity_figure(result.profile[result.profile["runtime"] == _profiled(result)]).write_html(
         folder / "sensitivity.html", **options
     )
-    shown = result.layers[["layer", "type", "shape", "choice", "kernel", "time_share", "reason"]]
-    table = shown.rename(columns={"time_share": "share of float time", "reason": "in float because"}).to_html(
-        index=False, float_format="{:.1%}".format, border=0
-    )
+    shown = result.layers[["layer", "type", "shape", "choice", "kernel", "fused_in", "time_share", "reason"]]
+    table = shown.rename(
+        columns={"fused_in": "fused in", "time_share": "share of float time", "reason": "in float because"}
+    ).to_html(index=False, float_format="{:.1%}".format, border=0)
     (folder / "plan.html").write_text(f'<!doctype html><meta charset="utf-8">{_STYLE}{table}', encoding="utf-8")
 
 

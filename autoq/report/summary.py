@@ -1,7 +1,7 @@
 """Turns a judged search into a Result: tables, figures and the verdict in words."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +11,7 @@ from autoq.measure.budget import Budget
 from autoq.quant import machine
 from autoq.quant.builder import plan_of
 from autoq.quant.choice import INT8_MODES, SKIP, Plan
+from autoq.quant.fusion.report import fusion_of
 from autoq.report.result import Result
 from autoq.search.bench import Bench
 from autoq.search.trial import Trial, figures
@@ -36,7 +37,12 @@ def _trial_table(outcome: Outcome, delivered: int) -> pd.DataFrame:
     return pd.DataFrame(rows).rename(columns={"number": "trial"})
 
 
-def _layer_table(bench: Bench, plan: Plan) -> pd.DataFrame:
+def _fused_in(layer: str, fusion: list[dict[str, Any]]) -> str:
+    around = [entry["module"] for entry in fusion if entry["fused"]]
+    return next((name or "the model" for name in around if layer.startswith(f"{name}." * bool(name))), "")
+
+
+def _layer_table(bench: Bench, plan: Plan, fusion: list[dict[str, Any]]) -> pd.DataFrame:
     seen: set[int] = set()
     rows = []
     for name, layer in sorted(bench.builder.layers.items(), key=lambda item: plan[item[0]] != SKIP):
@@ -52,6 +58,7 @@ def _layer_table(bench: Bench, plan: Plan) -> pd.DataFrame:
                 "mode": plan[name].mode,
                 "choice": str(plan[name]),
                 "kernel": plan.kernels.get(name, ""),
+                "fused_in": _fused_in(name, fusion),
                 "time_share": share.time,
                 "multiplications": share.work,
                 "float_mb": sum(p.nbytes for p in own) / 1e6,
@@ -125,13 +132,31 @@ def _coverage_sentences(facts: dict[str, Any], plan: Plan) -> list[str]:
         f"Quantized: {sum(c != SKIP for c in plan.values())} of {len(plan)} layers, {share['time']:.0%} of the float "
         f"time and {share['bytes']:.0%} of the bytes; {share['int8_work']:.0%} of their multiplications are in int8."
     ]
-    by_reason = defaultdict(list)
-    for name, reason in plan.reasons.items():
-        by_reason[reason].append(name or "the model")
-    for reason, names in by_reason.items():
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        found.append(f"In float because {reason}: {', '.join(names[:3])}{more}.")
-    return found
+    return found + _by_reason("In float", plan.reasons)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(name or "the model" for name in names[:3]) + more
+
+
+def _by_reason(state: str, reasons: Mapping[str, str]) -> list[str]:
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    return [f"{state} because {reason}: {_listed(own)}." for reason, own in names.items()]
+
+
+def _fusion_sentences(fusion: list[dict[str, Any]]) -> list[str]:
+    found, fused = [], [entry for entry in fusion if entry["fused"]]
+    if fused:
+        calls = sum(entry["native_calls"] for entry in fused)
+        between = sum((Counter(entry["between_them"]) for entry in fused), Counter[str]())
+        split = f", between which torch runs {_listed([name for name, _ in between.most_common()])}" * bool(between)
+        found.append(
+            f"Fused: {_listed([e['module'] for e in fused])}, in {calls} native call{'s' * (calls != 1)}{split}."
+        )
+    return found + _by_reason("Not fused as a whole", {e["module"]: e["reason"] for e in fusion if not e["fused"]})
 
 
 def summarize(
@@ -140,7 +165,8 @@ def summarize(
     settings, look, plan = bench.settings, outcome.chosen, plan_of(outcome.model)
     budget, ranking = settings.budget, outcome.ranking
     trial = look.trial if look else next(t for t in ranking.trials if t.origin == "float")
-    trials, layers = _trial_table(outcome, trial.number), _layer_table(bench, plan)
+    fusion = fusion_of(outcome.model, settings.caller.bind(outcome.model, bench.example))
+    trials, layers = _trial_table(outcome, trial.number), _layer_table(bench, plan, fusion)
     facts: dict[str, Any] = {
         "verdict": look.verdict if look else "missed",
         "trial": trial.number,
@@ -164,6 +190,7 @@ def summarize(
         "size_mb": trial.size_mb,
         "float_size_mb": bench.baseline["size_mb"],
         "coverage": _coverage(layers, bench.baseline["size_mb"]),
+        "fusion": fusion,
         "finalists": [
             {"trial": x.trial.number, "verdict": x.verdict, "drop": x.drop, "drop_bound": x.drop_bound}
             for x in outcome.looks
@@ -177,7 +204,7 @@ def summarize(
     if look:
         sentences = [_verdict_sentence(facts, look, budget, bool(bench.scoring.evaluate))]
         sentences += _why_observed(look, outcome.looks) if look.verdict == "observed" else []
-        sentences += _coverage_sentences(facts, plan)
+        sentences += _coverage_sentences(facts, plan) + _fusion_sentences(fusion)
     else:
         sentences = ["Missed: no plan both improves on float and keeps the budget, so the float model is delivered."]
         sentences += _nearest(outcome, budget)

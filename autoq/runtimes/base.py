@@ -14,6 +14,7 @@ from autoq.quant.layers.base import Layer
 class Runtime(ABC):
     name: ClassVar[str]
     smoothing_costs: ClassVar[bool] = False  # it takes a pass of its own, apart from quantizing
+    fuses: ClassVar[bool] = False  # its models run on the engine
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
@@ -30,9 +31,13 @@ class Runtime(ABC):
     def ranges(self) -> list[bool | str]:
         """The values of `reduce_range` to search by default."""
 
+    def kernels(self, layer: Layer, choice: Choice, fused: bool) -> list[str]:
+        """Those worth timing, the preferred first: within a program, or for a layer that runs by itself."""
+        return [self.name]
+
     @abstractmethod
-    def layer_calls(self, name: str, choice: Choice, args: tuple, kwargs: dict) -> dict[str, Callable[[], Any]]:
-        """For each kernel that could run this layer, the preferred first: a call to time."""
+    def layer_call(self, name: str, choice: Choice, kernel: str, args: tuple, kwargs: dict) -> Callable[[], Any]:
+        """Runs this layer by itself, for timing."""
 
     @abstractmethod
     def build(self, plan: Plan) -> nn.Module: ...

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from autoq.quant.builder import size_of
-from autoq.quant.choice import Choice, Plan
+from autoq.quant.choice import SKIP, Choice, Plan
 from autoq.quant.kernels import registry as kernels
 from autoq.quant.kernels.native.library import engine
 from autoq.quant.layers.base import Layer
@@ -17,6 +17,7 @@ from autoq.runtimes.base import Runtime
 
 class Torch(Runtime):
     name = "torch"
+    fuses = True
 
     def start(self, calibration: Iterable[Any], example: Any) -> None:
         if self.builder.calibration.residual_readers:
@@ -31,16 +32,20 @@ class Torch(Runtime):
         # Full range is exact here on any CPU. Without VNNI it is slower, and worth that for some layers.
         return ["weights", True, False] if kernels.safe_range() else [False]
 
-    def layer_calls(self, name: str, choice: Choice, args: tuple, kwargs: dict) -> dict[str, Callable[[], Any]]:
-        layer = self.builder.layers[name]
-        calls: dict[str, Callable[[], Any]] = {}
-        for kernel in layer.handler.kernels(layer, choice) if layer.handler else ["torch"]:
-            built, inputs = self.builder.layer(name, choice, kernel), args
-            if isinstance(built, QuantLinear) and built.geometry.dims and self.builder.calibration.channels_last:
-                built.channels_last = True
-                inputs = tuple(x.movedim(1, -1).contiguous().movedim(-1, 1) for x in args)
-            calls[kernel] = partial(built.forward, *inputs, **kwargs)
-        return calls
+    def kernels(self, layer: Layer, choice: Choice, fused: bool) -> list[str]:
+        found = layer.handler.kernels(layer, choice) if layer.handler else ["torch"]
+        if not (fused and (library := engine())):
+            return found
+        # A program has a float multiply of its own. oneDNN can beat its int8 one only with VNNI or AMX.
+        rival = choice != SKIP and not (found[0] == library.name and kernels.safe_range())
+        return found[:1] + [kernel for kernel in found[1:] if kernel == "onednn" and rival]
+
+    def layer_call(self, name: str, choice: Choice, kernel: str, args: tuple, kwargs: dict) -> Callable[[], Any]:
+        built = self.builder.layer(name, choice, kernel)
+        if isinstance(built, QuantLinear) and built.geometry.dims and self.builder.calibration.channels_last:
+            built.channels_last = True
+            args = tuple(x.movedim(1, -1).contiguous().movedim(-1, 1) for x in args)
+        return partial(built.forward, *args, **kwargs)
 
     def build(self, plan: Plan) -> nn.Module:
         return self.builder.build(plan, trial=True)

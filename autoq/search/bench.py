@@ -21,6 +21,7 @@ from autoq.quant.batches import cloned, tensors_in
 from autoq.quant.builder import Builder, plan_of, size_of
 from autoq.quant.choice import SKIP, Plan
 from autoq.quant.discovery import state_of
+from autoq.quant.kernels.native.library import kernel_set
 from autoq.runtimes import runtime_class
 from autoq.search.listener import Listener
 from autoq.search.profile.profiler import Profiler
@@ -80,6 +81,10 @@ class Bench:
             "strategy": s.strategy_name,
         }
 
+    @property
+    def kernels(self) -> str | None:
+        return kernel_set() if "torch" in self.settings.runtimes else None
+
     @cached_property
     def validation(self) -> Reference:
         s = self.settings
@@ -117,6 +122,18 @@ class Bench:
             self._once,
             self.listener,
         )
+        self.study.retime(self._timed_again)
+
+    def _timed_again(self, trial: Trial) -> Trial:
+        if trial.origin == "float":
+            return self.measure(trial)
+        if trial.status == "failed" or trial.runtime not in self.runtimes:
+            return trial
+        runtime = self.runtimes[trial.runtime]
+        plan = self.profiler.complete(trial.runtime, replace(trial.plan, options=runtime.options | trial.plan.options))
+        model, _ = runtime.build(plan), self.baseline
+        with self.timing_lock.alone():
+            return self.timed(replace(trial, plan=plan_of(model)), self._steady_timing(model, (5, 15)))
 
     def _once(self, key: str, measure: Callable[[], Any]) -> Any:
         """Measured alone on the host, by the first worker to need it."""

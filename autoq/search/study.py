@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,8 @@ def _is_held(trial: FrozenTrial) -> bool:
 class Study:
     """Named by all that its measurements depend on, so a changed model, data or setting never meets old trials."""
 
-    def __init__(self, storage: BaseStorage, identity: Mapping[str, Any], worker: bool) -> None:
+    def __init__(self, storage: BaseStorage, identity: Mapping[str, Any], worker: bool, kernels: str | None) -> None:
+        """`kernels` names the kernel set, where the timings depend on one."""
         self._storage, self.notes = storage, []
         self._parsed: dict[int, Trial] = {}
         facts = {key: _hash(value) for key, value in identity.items()}
@@ -100,12 +101,36 @@ class Study:
         if (version := self.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
             raise InputError(f"storage: the study has format version {version}, newer than this autoq's; upgrade autoq")
         if self.get("facts") is None:
-            for key, value in ("format_version", FORMAT_VERSION), ("cpu", machine.cpu()), ("facts", facts):
+            for key, value in (
+                ("format_version", FORMAT_VERSION),
+                ("cpu", machine.cpu()),
+                ("kernels", kernels),
+                ("facts", facts),
+            ):
                 self.set(key, value)
+        if (timed_on := self.get("kernels")) != kernels:
+            if worker and timed_on:
+                raise InputError(f"this worker's kernels are {kernels}, but the study is timed on {timed_on}")
+            self._outdate_timings(kernels)
         for stored in self._stored():
             unfinished = stored.state == TrialState.RUNNING and "trial" not in stored.user_attrs
             if unfinished and stored.user_attrs["owner"]["host"] == socket.gethostname() and not _is_held(stored):
                 self.release(stored.number)
+
+    def _outdate_timings(self, kernels: str | None) -> None:
+        """Its plans, their accuracy and its looks at the holdout all still hold."""
+        for key in "times torch", "baseline", "ended", "retimed":
+            self.set(key, None)
+        self.set("outdated", [stored.number for stored in self._stored() if "trial" in stored.user_attrs])
+        self.set("kernels", kernels)
+        self.notes.append("The kernels changed since the study was stored, so its trials are timed again.")
+
+    def retime(self, measure: Callable[[Trial], Trial]) -> None:
+        """Brings the trials that were timed on other kernels up to date."""
+        outdated = self.get("outdated", [])
+        if outdated and self.get("retimed") is None:
+            self.set("retimed", {str(t.number): to_json(measure(t)) for t in self.trials() if t.number in outdated})
+        self._parsed |= {int(number): from_json(data) for number, data in (self.get("retimed") or {}).items()}
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._storage.get_study_user_attrs(self._id).get(key, default)

@@ -4,7 +4,13 @@ import torch
 import transformers as hf
 
 SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4}
-TEXT = SIZES | {"vocab_size": 100, "max_position_embeddings": 64, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+TEXT = SIZES | {
+    "vocab_size": 100,
+    "max_position_embeddings": 64,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
 GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 12}
 PATCHES = SIZES | {"image_size": 32, "patch_size": 8}
 TWO_STACKS = {"d_model": 48, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 80, "decoder_ffn_dim": 80}

@@ -158,3 +158,25 @@ def test_bad_plans_are_refused():
         autoq.Choice(reduce_range="yes")
     with pytest.raises(autoq.InputError, match=r"\(\(a, b\), target\)"):
         autoq.quantize(nn.Bilinear(2, 2, 2), autoq.Choice(), [(torch.ones(1, 2), torch.ones(1, 2))])
+
+
+@pytest.mark.parametrize("built", [True, False], ids=["engine", "no-engine"])
+def test_a_full_range_model_gives_the_same_answers_without_vnni(built):
+    layer, x = nn.Linear(256, 32), torch.rand(8, 256) + 5
+    layer.weight.data = torch.rand(32, 256) + 5  # every pair of products overflows 16 bits
+    quantized = autoq.quantize(
+        layer, autoq.Plan({"": autoq.Choice("static", reduce_range=False)}, kernels={"": "onednn"}), [x]
+    )
+    autoq.save(quantized, "saved")
+    torch.save((x, layer(x).detach(), quantized(x)), "rows.pt")
+    code = f"""
+import torch, autoq
+from autoq.quant.kernels.native import library
+if not {built}: library.load = lambda name: "it was not built"
+x, exact, expected = torch.load("rows.pt")
+torch.testing.assert_close(autoq.load("saved", torch.nn.Linear(256, 32))(x), expected)
+torch.testing.assert_close(expected, exact, rtol=0.01, atol=0)
+print(autoq.plan_of(autoq.quantize(torch.nn.Linear(4, 4), autoq.Choice("dynamic")))[""].reduce_range)
+"""
+    printed = small.python(code, ONEDNN_MAX_CPU_ISA="AVX2")
+    assert printed.strip() == ("weights" if torch.cpu.get_capabilities().get("avx2") else "False")

@@ -1,19 +1,23 @@
 """What a capture takes for granted about a module, and a quick check that it is still so."""
 
 import dataclasses
+import gc
 import operator
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from autoq.quant.fusion.graph import NotCaptured
+from autoq.quant.fusion.versions import versions_of
 from autoq.quant.kernels.native.jobs import has_memory
 from autoq.quant.layers.base import QuantLayer
 
@@ -45,6 +49,8 @@ class Assumptions:
         self._addresses: list[int] = []
         self._gradients: list[bool] = []
         self._memory: list[Tensor] = []  # kept, so that other values cannot come to lie at the same address
+        self._counted = 0
+        self._read_versions: Callable[[], bytes] | None = None
         self._watch(module, _DEEPEST)
 
     def _keep(self, container: Any, contents: Any) -> None:
@@ -65,7 +71,7 @@ class Assumptions:
             self._keep(vars(value), dict(vars(value)))
             if id(type(value)) not in self._seen:
                 self._seen.add(id(type(value)))
-                self._keep(vars(type(value)), dict(vars(type(value))))
+                self._keep(*gc.get_referents(vars(type(value))), dict(vars(type(value))))  # the proxy's own dictionary
             derived = ("derived", "packed") if isinstance(value, QuantLayer) else ()
             for name, item in vars(value).items():
                 if name not in _UNWATCHED and name not in derived:
@@ -85,10 +91,23 @@ class Assumptions:
             if not frozen and type(value).__module__ != "logging":
                 self._watch(vars(value), depth - 1)
 
+    def _has_same_contents(self) -> bool:
+        """Comparing every dictionary would take a tenth of a small model's time, with the caches as cold as they are."""
+        if (read := self._read_versions) is None or len(self._containers) != self._counted:
+            pairs = list(zip(self._containers, self._contents, strict=False))
+            self._others = [pair for pair in pairs if not isinstance(pair[0], dict)]
+            self._counted, self._versions = len(pairs), b""
+            read = self._read_versions = versions_of([own for own, _ in pairs if isinstance(own, dict)])
+        if (versions := read()) and versions == self._versions:
+            return all(starmap(operator.eq, self._others))
+        same = self._containers == self._contents
+        self._versions = versions if same else b""
+        return same
+
     def hold(self, gradients: bool = False) -> bool:
         try:
             return (
-                self._containers == self._contents
+                self._has_same_contents()
                 and list(map(Tensor.data_ptr, self.tensors.values())) == self._addresses
                 and list(map(len, self._large)) == self._lengths
                 and all(space.get(name) is value for space, name, value in self._globals)
@@ -107,11 +126,15 @@ class Assumptions:
         elif event == "call" and id(code) not in self._seen:
             self._seen.add(id(code))
             if _is_users(code.co_filename):
-                for name in frame.f_globals.keys() & set(code.co_names):
-                    self._globals.append((frame.f_globals, name, frame.f_globals[name]))
-                    self._watch(frame.f_globals[name], 1)
-                for name in code.co_freevars:
-                    self._watch(frame.f_locals.get(name), 1)
+                with torch._C.DisableTorchFunction():
+                    self._watch_names_in(frame)
+
+    def _watch_names_in(self, frame: FrameType) -> None:
+        for name in frame.f_globals.keys() & set(frame.f_code.co_names):
+            self._globals.append((frame.f_globals, name, frame.f_globals[name]))
+            self._watch(frame.f_globals[name], 1)
+        for name in frame.f_code.co_freevars:
+            self._watch(frame.f_locals.get(name), 1)
 
     @contextmanager
     def noticing(self) -> Iterator[None]:
@@ -125,6 +148,7 @@ class Assumptions:
             if free:
                 sys.setprofile(None)
         if not all(map(np.array_equal, drawn, np.random.get_state())):
+            np.random.set_state(drawn)  # its own code is about to draw them again
             raise NotCaptured("it draws random numbers")
 
 

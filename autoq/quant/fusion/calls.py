@@ -1,16 +1,15 @@
 """One call of a module: its arguments, and whether anything is watching it."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as modules
-from torch.utils import _pytree as pytree
 
-from autoq.quant.fusion.assumptions import PLAIN
 from autoq.quant.fusion.graph import NotCaptured
+from autoq.quant.fusion.trees import Tree
 from autoq.quant.kernels.native.jobs import has_memory
 from autoq.quant.layers.attention import zero_padding
 from autoq.quant.layers.base import is_capturing
@@ -18,33 +17,14 @@ from autoq.quant.layers.base import is_capturing
 _COLLECTING = "transformers.utils.output_capturing"  # its hooks stay for good, and are idle unless a caller asks
 
 
-class Arguments(NamedTuple):
-    kind: Any  # all about them but their tensors' sizes and values
-    tensors: list[Tensor]
-    leaves: list[Any]
-    tree: Any
-
-    @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Arguments":
-        leaves, tree = pytree.tree_flatten((args, kwargs))
-        gradients, tensors, kinds = torch.is_grad_enabled(), dict[int, Tensor](), list[Any]()
-        for leaf in leaves:
-            if type(leaf) in PLAIN:
-                kinds.append((type(leaf), leaf))
-            elif has_memory(leaf) and leaf.numel():
-                place = list(tensors).index(id(leaf)) if id(leaf) in tensors else None
-                kinds.append((leaf.dtype, leaf.dim(), leaf.is_contiguous(), gradients and leaf.requires_grad, place))
-                tensors[id(leaf)] = leaf
-            else:
-                raise NotCaptured(
-                    f"it is given {'an empty or unusual' if isinstance(leaf, Tensor) else 'a'} {type(leaf).__name__}"
-                )
-        return cls((kinds, gradients, torch.get_default_dtype(), tree), list(tensors.values()), leaves, tree)
-
-    def with_tensors(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional and keyword arguments, with these in the place of their own."""
-        others = dict(zip(map(id, self.tensors), tensors, strict=True))
-        return pytree.tree_unflatten([others.get(id(leaf), leaf) for leaf in self.leaves], self.tree)
+class Arguments(Tree):
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__((args, kwargs))
+        if not all(has_memory(tensor) and tensor.numel() for tensor in self.tensors):
+            raise NotCaptured("it is given an empty or unusual tensor")
+        gradients = torch.is_grad_enabled()
+        tensors = [(x.dtype, x.dim(), x.is_contiguous(), gradients and x.requires_grad) for x in self.tensors]
+        self.kind = self.spec, tensors, gradients, torch.get_default_dtype()  # all but the tensors' sizes and values
 
 
 def is_observed() -> bool:

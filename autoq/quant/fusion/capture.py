@@ -16,10 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from autoq.errors import one_line
-from autoq.quant.batches import map_tensors
 from autoq.quant.fusion.assumptions import PLAIN, Assumptions, unnoticed
 from autoq.quant.fusion.calls import Arguments
 from autoq.quant.fusion.graph import Call, Graph, NotCaptured, Step, leaves_in, mapped, pruned, views_in
@@ -27,7 +25,8 @@ from autoq.quant.fusion.layers import form_of
 from autoq.quant.fusion.operations import Operation, Operations
 from autoq.quant.fusion.reshaping import Reshaping
 from autoq.quant.fusion.sizes import Guards, Int, Size, hint, product, symbol
-from autoq.quant.fusion.symbolic import concrete, size_of, wrapped
+from autoq.quant.fusion.symbolic import concrete, settled, size_of, wrapped
+from autoq.quant.fusion.trees import Spec, Tree, built
 from autoq.quant.fusion.views import Buffer, View, channels_last, order_of
 from autoq.quant.kernels.native.jobs import has_memory
 from autoq.quant.layers.base import LazyWeight
@@ -44,8 +43,7 @@ _UNFIT = (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) 
 @dataclass(frozen=True)
 class Capture:
     graph: Graph
-    template: Any  # the module's output, with a stand-in for each of the graph's outputs
-    stand_ins: list[Tensor]
+    spec: Spec  # of the module's output and, if it changes them, of its arguments after the call
     differentiable: list[bool]
 
 
@@ -306,6 +304,16 @@ def _stand_in(tracer: _Tracer, name: str, layer: nn.Module) -> nn.Module:
     return twin
 
 
+def _traced(tracer: _Tracer, twin: nn.Module, assumptions: Assumptions, spec: Spec, inputs: list[Tensor]) -> Tree:
+    args, kwargs = passed = built(spec, inputs, {})
+    before = Tree(passed)
+    with tracer, assumptions.noticing():
+        output = type(twin).forward(twin, *args, **kwargs)
+    after = Tree(passed, settle=settled)
+    changed = after.spec != spec or not all(map(operator.is_, after.tensors, inputs))
+    return Tree((output, passed) if changed else (output,), before.containers, settled)
+
+
 def capture(
     module: nn.Module,
     layers: Mapping[str, nn.Module],
@@ -319,44 +327,22 @@ def capture(
     memo |= {id(record): record for record in [vars(module).get("_autoq")]}
     forms = filter(None, map(form_of, layers.values()))
     widths = {(1 if g.dims else -1, g.inputs) for form in forms if (g := form.geometry)}
-    expected: list[Tensor] = []
-    stand_ins: dict[int, Tensor] = {}
-    outputs: list[View] = []
-    storages: dict[Buffer, int] = {}
-    differentiable: list[bool] = []
-
-    def stand_in(tensor: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():
-            if id(tensor) not in stand_ins:
-                outputs.append(tracer.add_output(tensor, storages))
-                expected.append(tensor.detach())
-                differentiable.append(tensor.requires_grad)
-                stand_ins[id(tensor)] = torch.empty(0)
-            return stand_ins[id(tensor)]
-
     gradients = torch.is_grad_enabled()
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(gradients):
             twin = copy.deepcopy(module, memo)
             untouched = Assumptions(twin)
-            given = [
-                tensor.detach().clone().requires_grad_(gradients and tensor.requires_grad)
-                for tensor in arguments.tensors
-            ]
+            given = [x.detach().clone().requires_grad_(gradients and x.requires_grad) for x in arguments.tensors]
             views = tracer.add_inputs(given, widths)
-            args, kwargs = arguments.with_tensors(given)
-            passed = pytree.tree_flatten((args, kwargs))
-            with tracer:
-                with assumptions.noticing():
-                    output = type(twin).forward(twin, *args, **kwargs)
-                template = map_tensors(stand_in, output)
+            result = _traced(tracer, twin, assumptions, arguments.spec, given)
+            storages: dict[Buffer, int] = {}
+            outputs = [tracer.add_output(tensor, storages) for tensor in result.tensors]
     except Exception as error:
         raise NotCaptured(f"it cannot be traced ({one_line(error)})") from error
-    leaves, tree = pytree.tree_flatten((args, kwargs))
-    if tree != passed[1] or not all(map(operator.is_, leaves, passed[0])):
-        raise NotCaptured("it changes its arguments")
-    del output, given, args, kwargs, leaves, passed
+    spec, expected = result.spec, [tensor.detach() for tensor in result.tensors]
+    differentiable = [gradients and tensor.requires_grad for tensor in result.tensors]
+    del result, given
     if not (untouched.hold() and assumptions.hold()) or tracer.has_leaked():
         raise NotCaptured("it keeps state between calls")
     graph = Graph(views, pruned(tracer.steps, outputs), outputs, tracer.constants, tracer.guards, tracer.symbols)
-    return Capture(graph, template, list(stand_ins.values()), differentiable), expected
+    return Capture(graph, spec, differentiable), expected

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import one_line
-from autoq.quant.batches import map_tensors
 from autoq.quant.fusion.assumptions import Assumptions
 from autoq.quant.fusion.calls import Arguments, hooks_inside, is_observed
 from autoq.quant.fusion.capture import Capture, capture
@@ -24,6 +23,7 @@ from autoq.quant.fusion.passes import optimized
 from autoq.quant.fusion.passes.target import Target
 from autoq.quant.fusion.program import Program
 from autoq.quant.fusion.torch_steps import Miss
+from autoq.quant.fusion.trees import built
 from autoq.quant.kernels.native.library import NotFinite, engine
 from autoq.quant.layers.base import QuantLayer
 
@@ -67,6 +67,7 @@ class Fused:
         self.last: Program | str | None = None  # what its last call ran, or why that was its own code
         self._shared = None if shared is None else shared.setdefault(name, [])
         self._state: _State | None = None
+        self._last_refusal = ""
         self._credit, self._lock = float(_CREDIT), threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,18 +77,22 @@ class Fused:
     def __wrapped__(self) -> Callable[..., Any]:  # the module's own, which inspect.signature looks for here
         return type(self.module).forward.__get__(self.module)
 
+    @property
+    def __code__(self) -> Any:  # and torch.export here
+        return self.__wrapped__.__code__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         refusal = None
         if not is_observed():
             try:
-                return self._run(arguments := Arguments.of(args, kwargs))
+                return self._run(arguments := Arguments(args, kwargs))
             except NotCaptured as why:
                 self.last = str(why)
                 refusal = (self._state, arguments.kind, str(why)) if isinstance(why, _Refused) else None
         output = type(self.module).forward(self.module, *args, **kwargs)
         if refusal and refusal[0]:  # only now is it known that the arguments were not simply wrong
             refusal[0].refusals.append(refusal[1:])
-            self._credit -= _REFUSAL - 1
+            self._credit, self._last_refusal = self._credit - (_REFUSAL - 1), refusal[2]
         return output
 
     def _current(self) -> _State:
@@ -103,7 +108,7 @@ class Fused:
 
     def _afford(self) -> None:
         if self._credit < 1:
-            raise NotCaptured(self.last if isinstance(self.last, str) else "its calls keep differing")
+            raise NotCaptured(self._last_refusal or "its calls keep differing")
 
     def _run(self, arguments: Arguments) -> Any:
         self._credit = min(self._credit + _EARNED, _CREDIT)
@@ -117,8 +122,7 @@ class Fused:
         if any(own.differentiable):
             constants = list(state.assumptions.tensors.values())
             outputs = with_gradients(self.module, arguments, constants, outputs, own.differentiable)
-        real = dict(zip(map(id, own.stand_ins), outputs, strict=True))
-        return map_tensors(lambda stand_in: real[id(stand_in)], own.template)
+        return built(own.spec, outputs, dict(enumerate(arguments.containers)))[0]
 
     def _first_fit(self, state: _State, variants: Any, arguments: Arguments) -> tuple[_Variant, list[Tensor]] | None:
         for variant in variants:

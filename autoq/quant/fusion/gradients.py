@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoq.quant.batches import map_tensors
 from autoq.quant.fusion.calls import Arguments
+from autoq.quant.fusion.trees import Tree, built
 
 
 class _Rerun(torch.autograd.Function):
@@ -21,14 +21,14 @@ class _Rerun(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         (module, arguments, wanted), again = context.call, torch.is_grad_enabled()
-        count, outputs = len(arguments.tensors), dict[int, Tensor]()
+        count = len(arguments.tensors)
         with torch.enable_grad():
             inputs = [x if again else x.detach().requires_grad_(x.requires_grad) for x in context.saved_tensors[:count]]
-            args, kwargs = arguments.with_tensors(inputs)
-            map_tensors(lambda y: outputs.setdefault(id(y), y), type(module).forward(module, *args, **kwargs))
+            args, kwargs = built(arguments.spec, inputs, {})
+            outputs = Tree((type(module).forward(module, *args, **kwargs), args, kwargs)).tensors
         sources = [*inputs, *context.saved_tensors[count:]]
         needed = [source for source in sources if source.requires_grad]
-        ends = list(compress(outputs.values(), wanted))
+        ends = list(compress(outputs, wanted))
         found = iter(torch.autograd.grad(ends, needed, gradients, allow_unused=True, create_graph=again))
         return None, *(next(found) if source.requires_grad else None for source in sources)
 

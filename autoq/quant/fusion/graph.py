@@ -29,7 +29,9 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
 def leaves_in(value: Any, kind: Any = object) -> list[Any]:
     if isinstance(value, tuple | list | dict | slice):
         items = (value.start, value.stop, value.step) if isinstance(value, slice) else value
-        return [leaf for item in (items.values() if isinstance(items, dict) else items) for leaf in leaves_in(item, kind)]
+        return [
+            leaf for item in (items.values() if isinstance(items, dict) else items) for leaf in leaves_in(item, kind)
+        ]
     return [value] if isinstance(value, kind) else []
 
 

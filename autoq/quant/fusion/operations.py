@@ -121,6 +121,12 @@ class Operations:
 
     concat = concatenate = cat
 
+    def pad(self, input: View, pad: Sequence[Int], mode: str = "constant", value: Any = None) -> Operation | None:
+        before, after = ((*[0] * (input.rank - len(pad) // 2), *pad[side::2][::-1]) for side in (0, 1))
+        shape = tuple(map(sum, zip(input.shape, before, after, strict=True)))
+        zeros = mode == "constant" and not value and min(map(hint, pad)) >= 0
+        return Operation("pad" if zeros else "", shape, None, {"x": input, "before": before, "after": after})
+
     def _reduction(self, x: View, dim: Any, keepdim: bool, kind: str) -> Operation | None:
         axes = sorted(axis % x.rank for axis in (dim if isinstance(dim, tuple | list) else [dim]))
         kept = [axis for axis in range(x.rank) if keepdim or axis not in axes]

@@ -114,6 +114,9 @@ class Reshaping:
 
     contiguous = detach = to = float = long = bool = type = type_as = cpu = clone
 
+    def pad(self, x: View, pad: Sequence[Int], mode: Any = None, value: Any = None) -> View | None:
+        return x if self._guards.match(pad, [0] * len(pad)) else None
+
     def dropout(self, x: View, p: Any = 0.5, training: Any = True, inplace: Any = False) -> View | None:
         return None if training and p else x
 

@@ -77,7 +77,7 @@ class Script:
     def __init__(
         self, steps: Sequence[Native], library: Library, constants: Mapping[Buffer, Tensor], wanted: Collection[Buffer]
     ) -> None:
-        self.steps, self._library = steps, library
+        self.steps, self.constants, self._library = steps, constants, library
         phases, written = _phases(steps), {buffer for step in steps for buffer in step.writes}
         read = dict.fromkeys(view.buffer for step in steps for view in step.reads)
         self.inputs = [buffer for buffer in read if buffer not in written and buffer not in constants]

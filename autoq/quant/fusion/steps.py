@@ -80,6 +80,8 @@ class Linear(Native):
 
     x: Matrix
     shape: Shape  # the input's, channels last
+    before: Shape  # the zeros before each spatial axis. As many follow as `outputs`, the spatial sizes, call for.
+    outputs: Shape
     layer: nn.Module
     form: LayerForm
     in_torch: bool = False  # its kernel is not the engine's
@@ -104,7 +106,16 @@ class Linear(Native):
         then = {"scale": jobs.vector(scale, g.outputs), "bias": jobs.vector(bias, g.outputs), "norm": self.norm}
         after = {"other": _matrix(self.other), "gates": self.gates, "activation": self.activation}
         rows = self._rows(self.out.shape[0])
-        return [jobs.product(g, rows, _matrix(self.x), self.shape, weights, then | after | {"out": _matrix(self.out)})]
+        return [
+            jobs.product(
+                g,
+                rows,
+                _matrix(self.x),
+                jobs.windows(g, self.shape[1:-1], self.outputs, self.before),
+                weights,
+                then | after | {"out": _matrix(self.out)},
+            )
+        ]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -117,7 +128,7 @@ class Pool(Native):
 
     def jobs(self) -> list[Job]:
         fields = {"images": self.shape[0], "channels": self.shape[-1], "reduction": self.reduction}
-        windows = jobs.windows(self.geometry, self.shape[1:-1], self.outputs)
+        windows = jobs.windows(self.geometry, self.shape[1:-1], self.outputs, self.geometry.before)
         more = {"x": _matrix(self.x), "windows": windows, "then": {"out": _matrix(self.out)}}
         return [Job("Window", fields | more, 32 * product(self.shape))]
 

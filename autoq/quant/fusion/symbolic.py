@@ -42,8 +42,8 @@ class SymbolicInt(torch.SymInt):
     def __format__(self, spec: str) -> str:
         return format(self.__index__(), spec)
 
-    def __deepcopy__(self, memo: Any) -> int:
-        return self.__index__()
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
 
     def __neg__(self) -> Any:
         return wrapped(-self.size, self.guards)
@@ -64,6 +64,11 @@ def wrapped(size: Int, guards: Guards) -> Any:
 
 def size_of(value: Any) -> Any:
     return value.size if type(value) is SymbolicInt else value
+
+
+def settled(value: Any) -> Any:
+    """A size as a plain number, which later calls must then have too."""
+    return value.__index__() if type(value) is SymbolicInt else value
 
 
 def concrete(value: Any) -> Any:

@@ -174,10 +174,10 @@ class OnnxBased(Runtime):
         graph = _serialized(self._write(plan), model.graph.input, model.graph.output, model)
         return OnnxModel(graph, self.name, self.signature, Record(plan, Rewrites(), {}))
 
-    def layer_calls(self, name: str, choice: Choice, args: tuple, kwargs: dict) -> dict[str, Callable[[], Any]]:
+    def layer_call(self, name: str, choice: Choice, kernel: str, args: tuple, kwargs: dict) -> Callable[[], Any]:
         layer, writer = self.builder.layers[name], self._writer()
         if not has_onnx_form(layer):
-            return {self.name: partial(layer.module.forward, *args, **kwargs)}
+            return partial(layer.module.forward, *args, **kwargs)
         x, built = first_input(args, kwargs).contiguous().numpy(), self._layer(name, choice)
         source, result, kind = "x", "y", onnx.TensorProto.FLOAT
         if isinstance(built, Int8Linear) and built.geometry.dims and built.factor is None:
@@ -191,7 +191,7 @@ class OnnxBased(Runtime):
             result = writer.op("QuantizeLinear", result, *ends)
         inputs = [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)]
         graph = _serialized(writer, inputs, [helper.make_tensor_value_info(result, kind, None)])
-        return {self.name: partial(SESSIONS[self.name](graph, torch.get_num_threads(), False), {"x": x})}
+        return partial(SESSIONS[self.name](graph, torch.get_num_threads(), False), {"x": x})
 
     def size(self, model: nn.Module) -> int:
         assert isinstance(model, OnnxModel)

@@ -19,11 +19,13 @@ from autoq.quant.builder import Builder
 from autoq.quant.calibration.calibration import watching
 from autoq.quant.choice import SKIP, Choice
 from autoq.runtimes.base import Runtime
+from autoq.search.profile.fused_times import Entrants, time_fused
 from autoq.search.space import Space, cost_class
 
 Times = dict[str, dict[str, tuple[float, str]]]  # layer -> cost class -> milliseconds and the kernel
 
-_CLEAR_WIN = 0.97  # another kernel must be this much faster to displace the preferred one
+# Another kernel must be this much faster to displace the preferred one: alone, and where it would split a program.
+_CLEAR_WIN = 0.97, 0.8
 
 
 @dataclass(frozen=True)
@@ -72,35 +74,44 @@ def shares(builder: Builder, example: Any) -> dict[str, Share]:
 
 
 @torch.no_grad()
-def time_layers(runtime: Runtime, space: Space, example: Any) -> Times:
-    """Times each cost class on each kernel, once for all layers of one shape."""
-    builder, class_of = runtime.builder, partial(_timed_class, smoothing_costs=runtime.smoothing_costs)
+def _time_alone(runtime: Runtime, entrants: Entrants, example: Any) -> dict[str, dict[tuple[str, str], float]]:
+    """Once for all layers of one shape."""
+    builder = runtime.builder
     inputs: dict[Any, tuple[str, tuple, dict]] = {}
     calls: dict[str, list[Any]] = defaultdict(list)
 
     def keep(name: str, args: tuple, kwargs: dict) -> None:
-        classes = frozenset(map(class_of, space.choices[name]))
-        key = repr(builder.layers[name].source), classes, tuple(t.shape for t in tensors_in((args, kwargs)))
+        key = repr(builder.layers[name].source), *entrants[name], tuple(t.shape for t in tensors_in((args, kwargs)))
         calls[name].append(key)
         if key not in inputs:
             inputs[key] = name, cloned(args), cloned(kwargs)
 
-    with watching({name: layer.module for name, layer in builder.layers.items() if layer.handler}, keep):
+    with watching({name: builder.layers[name].module for name in entrants}, keep):
         builder.caller(builder.prepared, example)
-    timed: dict[Any, dict[tuple[str, str], float]] = {}
+    timed = {}
     for key, (name, args, kwargs) in inputs.items():
-        typical = {class_of(choice): choice for choice in reversed((SKIP, *space.choices[name]))}
-        entrants = {
-            (cls, kernel): call
-            for cls, choice in typical.items()
-            for kernel, call in runtime.layer_calls(name, choice, args, kwargs).items()
-        }
-        seconds = interleave(list(entrants.values()), 0.25, (3, 7))
-        timed[key] = dict(zip(entrants, np.median(seconds, 1) * 1e3, strict=True))
+        own = [runtime.layer_call(name, choice, kernel, args, kwargs) for (_, kernel), choice in entrants[name].items()]
+        timed[key] = np.median(interleave(own, 0.25, (3, 7)), 1) * 1e3
+    totals = {name: np.sum([timed[key] for key in keys], 0).tolist() for name, keys in calls.items()}
+    return {name: dict(zip(entrants[name], own, strict=True)) for name, own in totals.items()}
+
+
+def _entrants(runtime: Runtime, space: Space, fused: bool) -> Entrants:
+    found = {}
+    for name, layer in runtime.builder.layers.items():
+        typical = {_timed_class(c, runtime.smoothing_costs): c for c in reversed((SKIP, *space.choices[name]))}
+        if layer.handler:
+            found[name] = {(cls, k): c for cls, c in typical.items() for k in runtime.kernels(layer, c, fused)}
+    return found
+
+
+def time_layers(runtime: Runtime, space: Space, example: Any) -> Times:
+    """Times each cost class on each kernel, and keeps the fastest."""
+    fused = time_fused(runtime.builder, _entrants(runtime, space, True), example) if runtime.fuses else {}
+    rest = {name: own for name, own in _entrants(runtime, space, False).items() if name not in fused}
     times: Times = {name: {} for name in space.choices}
-    for name, keys in calls.items():
-        for cls, kernel in timed[keys[0]]:
-            total = float(sum(timed[key][cls, kernel] for key in keys))
-            if cls not in times[name] or total < _CLEAR_WIN * times[name][cls][0]:
-                times[name][cls] = total, kernel
+    for name, own in (fused | _time_alone(runtime, rest, example)).items():
+        for (cls, kernel), ms in own.items():
+            if cls not in times[name] or ms < _CLEAR_WIN[name in fused] * times[name][cls][0]:
+                times[name][cls] = ms, kernel
     return times

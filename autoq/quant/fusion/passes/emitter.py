@@ -56,8 +56,8 @@ class Emitter:
     def matrix(self, x: View, dense: bool = False, native: bool = True) -> View:
         """As [rows, the last axis]. With `dense`, the rows too lie side by side."""
         shape = product(x.shape[:-1]), self.guards.fixed(x.shape[-1])
-        found = x.reshaped(shape, self.guards)
-        if found is None or (found.strides[1] != 1 and shape[1] != 1) or (dense and found.strides[0] != shape[1]):
+        found = x.reshaped(shape, self.guards) if x.strides[-1] == 1 or shape[1] == 1 else None
+        if found is None or (dense and found.strides[0] != shape[1]):
             copy = self.copy(x) if native else self.in_torch(Tensor.clone, x, View.new(x.dtype, x.shape))
             return View(copy.buffer, shape, (shape[1], 1))
         return found

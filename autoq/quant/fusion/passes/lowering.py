@@ -58,13 +58,21 @@ def _linear(target: Target, emit: Emitter, call: Call) -> Step | None:
             type(layer) is Bf16Linear and machine.has_bf16()
         ):
             return None
-    if not g.pads_plainly:
-        sizes = map(sum, zip(x.shape[2:], g.before, g.after, strict=True))
+    before = g.before
+    if not g.pads_plainly and (in_torch or g.padding_mode != "zeros"):
+        sizes, before = map(sum, zip(x.shape[2:], g.before, g.after, strict=True)), g.padding
         x = emit.in_torch(g.pad, x, View.new(x.dtype, (*x.shape[:2], *sizes), channels_last(x.rank)))
+    elif g.dims and not in_torch and (pad := emit.graph.call_for(x, "pad")) and pad.given["x"].shape[:2] == x.shape[:2]:
+        x, before = pad.given["x"], tuple(map(sum, zip(before, pad.given["before"][2:], strict=True)))
+        for width in *pad.given["before"], *pad.given["after"]:
+            emit.guards.at_most(0, width)
     x = x.permuted(channels_last(x.rank)) if g.dims else x
     matrix = emit.matrix(x, dense=bool(g.dims), native=bool(target.library))
     shape, out = (*x.shape[:-1], g.inputs), rows_of(call.out, g.outputs)
-    return Linear(x=matrix, shape=shape, layer=layer, form=form, in_torch=in_torch, layers=call.layers, out=out)
+    spatial = {"before": before, "outputs": call.out.shape[2:] if g.dims else ()}
+    return Linear(
+        x=matrix, shape=shape, **spatial, layer=layer, form=form, in_torch=in_torch, layers=call.layers, out=out
+    )
 
 
 def _lookup(target: Target, emit: Emitter, call: Call) -> Step | None:
@@ -173,7 +181,9 @@ def leave_preludes(graph: Graph, target: Target) -> list[Step]:
     """Masks and positions are worked out partly in torch. Each is then left to torch whole, to save native calls."""
     late, for_torch, steps = after_layers(graph), set[Buffer](), []
     for step in reversed(graph.steps):
-        stays = isinstance(step, Call) and (step.operation not in (*_MAPS, *_NATIVE) or for_torch & {*step.writes})
+        stays = isinstance(step, Call) and (
+            step.operation not in (*_MAPS, *_NATIVE, "batch_norm", "pad") or for_torch & {*step.writes}
+        )
         if stays and not late.intersection(step.writes):
             step = replace(step, operation="")  # type: ignore[call-arg]
             for_torch.update(view.buffer for view in step.reads)

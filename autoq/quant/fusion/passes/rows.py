@@ -137,7 +137,7 @@ def skip_unread_rows(graph: Graph, target: Target) -> list[Step]:
         return graph.steps
     analysis = _Analysis(graph)
     steps = [analysis.limited(step) for step in reversed(graph.steps)][::-1]
-    return _in_order([*steps, *analysis.selects.values()])
+    return _in_order([*analysis.selects.values(), *steps])
 
 
 def _in_order(steps: list[Step]) -> list[Step]:

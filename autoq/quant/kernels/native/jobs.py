@@ -1,6 +1,7 @@
 """Turns jobs into the words that C reads, by the declarations in c/jobs.h. Every pointer passes through here."""
 
 import ctypes
+import math
 import re
 import struct
 from array import array
@@ -120,13 +121,13 @@ def vector(tensor: Tensor | None, length: int) -> Tensor | None:
     return tensor
 
 
-def windows(g: Geometry, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[str, Any] | None:
-    """For these spatial sizes. None where each output reads only its own position."""
-    if g.groups == 1 and set(g.size) | set(g.stride) <= {1} and not any(g.padding):
+def windows(g: Geometry, inputs: Sequence[Any], outputs: Sequence[Any], before: Sequence[Any]) -> dict[str, Any] | None:
+    """For these spatial sizes and leading zeros. None where each output reads only its own position."""
+    if not g.dims or (g.groups == 1 and {*g.size, *g.stride} == {1} and not any(before) and inputs == outputs):
         return None
     axes = {"input": inputs, "output": outputs, "kernel": g.size, "stride": g.stride, "dilation": g.dilation}
     missing = 3 - g.dims
-    return {key: [1] * missing + [*own] for key, own in axes.items()} | {"before": [0] * missing + [*g.padding]}
+    return {key: [1] * missing + [*own] for key, own in axes.items()} | {"before": [0] * missing + [*before]}
 
 
 def measuring(
@@ -140,15 +141,16 @@ def measuring(
     ]
 
 
-def product(
-    g: Geometry, rows: Mapping[str, Any], x: Any, shape: Sequence[Any], weights: Any, then: Mapping[str, Any]
-) -> Job:
-    """A linear layer or convolution on a channels-last input of `shape`. `weights` is a Packed or a Weights struct."""
-    spatial = windows(g, shape[1:-1], g.output_shape(tuple(shape))[1:-1]) if g.dims else None
+def product(g: Geometry, rows: Mapping[str, Any], x: Any, spatial: Any, weights: Any, then: Mapping[str, Any]) -> Job:
+    """A linear layer, or with `spatial` windows a convolution. `weights` is a Packed or a Weights struct."""
     fields = {"x": x, "channels": g.inputs, "windows": spatial, "weights": weights, "then": then}
     work = rows["count"] * g.outputs * (g.depth + 32)
     if g.groups > 1:
-        return Job("Window", fields | {"images": shape[0], "reduction": "weighted"}, 4 * work)
+        return Job(
+            "Window",
+            fields | {"images": rows["count"] // math.prod(spatial["output"]), "reduction": "weighted"},
+            4 * work,
+        )
     floats = "type" in weights
     return Job("FloatMultiply" if floats else "Multiply", fields | {"rows": rows}, work * (4 if floats else 1))
 

@@ -103,6 +103,6 @@ class Native(Kernel):
         writing = {"factor": jobs.vector(quantizer.factor, g.outputs), "qmax": quantizer.qmax} if quantizer else {}
         fields = then | {"other": None if residual is None else _matrix(residual, size)}
         fields["out"] = _matrix(out, size) | writing
-        rows = {"count": math.prod(size[:-1])}
-        self.library.run_jobs([jobs.product(g, rows, _matrix(x, shape), shape, packed.fields, fields)])
+        rows, spatial = {"count": math.prod(size[:-1])}, jobs.windows(g, shape[1:-1], size[1:-1], g.padding)
+        self.library.run_jobs([jobs.product(g, rows, _matrix(x, shape), spatial, packed.fields, fields)])
         return out

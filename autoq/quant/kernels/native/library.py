@@ -21,6 +21,7 @@ _FUNCTIONS = {
     "prefer_huge_pages": [_POINTER, _COUNT],
     "run": [_POINTER, _COUNT, _COUNT, _POINTER, _POINTER, _POINTER],
 }
+_REVISION = 1  # raised when the engine's speed changes so much that stored timings mislead
 _CPU = torch.device("cpu")
 _HUGE = 4 << 20
 _SHARED_WORK = 200_000  # below this many multiplications, waking other threads costs more than it saves
@@ -104,3 +105,9 @@ def why_slower() -> str | None:
     """Why the library that is best for this CPU is not in use."""
     best = next(map(load, filter(suits, INSTRUCTION_SETS)), "autoq has no native code for this CPU")
     return best if isinstance(best, str) else None
+
+
+def kernel_set() -> str:
+    """What a timing of the torch runtime depends on, besides the CPU."""
+    library = engine()
+    return f"engine {_REVISION} on {library.name}" if library else "torch's own"

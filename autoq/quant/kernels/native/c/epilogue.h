@@ -33,7 +33,7 @@ enum { NO_OTHER, FLOAT_OTHER, CODED_OTHER };
 
 INLINE Floats scaled(Floats sums, int integers, const float *own, const Columns *c, int64_t i) {
     const Floats y = integers ? to_floats((Ints)sums) : sums;
-    return multiply_add(own ? y * *own : y, load(c->gain + i), load(c->shift + i));
+    return multiply_add(y, own ? load(c->gain + i) * *own : load(c->gain + i), load(c->shift + i));
 }
 
 /* The usual epilogues in one pass, since they take as long as a shallow multiply. */

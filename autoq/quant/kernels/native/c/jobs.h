@@ -15,6 +15,7 @@ ENUM(Type, FLOAT32, BFLOAT16, INT8, UINT8, INT32, INT64)
 STRUCT(Rows, int64_t count; const int64_t *chosen;)
 
 /* Floats or, given `scale`, codes from 0 to `qmax`. Each `group` rows have their own scale and zero; 0 means all rows.
+ * Where it is read through windows, a group is an image.
  * Floats are multiplied by `factor`, one for each column, on their way to codes. */
 STRUCT(Matrix, void *data; float *scale; int32_t *zero; const float *factor; int64_t stride, group, qmax;)
 

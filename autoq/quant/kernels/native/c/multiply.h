@@ -30,7 +30,7 @@ APART void prepare(const Multiply *j, int64_t top, int64_t bottom, Tile *t, uint
                 t->x[r] = t->x[r - 1], t->zero[r] = t->zero[r - 1];
                 continue;
             }
-            const int64_t row = t->row[r] = row_at(&j->rows, top + r), group = group_of(x, row);
+            const int64_t row = t->row[r] = row_at(&j->rows, top + r), group = g.kernel[0] && x->group ? at.image : group_of(x, row);
             t->scale[r] = x->scale[group], t->zero[r] = x->zero[group];
             if (inputs < depth) memset(memory + depth - DEPTH_STEP, t->zero[r], DEPTH_STEP);
             if (g.kernel[0]) t->x[r] = gather(&g, x->data, j->channels, &at, t->zero[r], memory), advance(&g, &at);

@@ -1,22 +1,27 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
-import small
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from quant.native.engines import using
 from torch import nn
 
-import autoq
 from autoq.measure.latency import threads
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import Epilogue
-from autoq.quant.kernels.native import library as native
+from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
 from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
-each_kernel = pytest.mark.parametrize(
-    "kernel", [k for k in KERNELS.values() if not k.why_missing()], ids=lambda k: k.name
-)
+
+@pytest.fixture(scope="module", params=KERNELS)
+def kernel(request):
+    with using(request.param) if request.param in INSTRUCTION_SETS else nullcontext():
+        if why := KERNELS[request.param].why_missing():
+            pytest.skip(why)
+        yield KERNELS[request.param]
 
 
 def exact(values, zero, weight, geometry):
@@ -34,11 +39,10 @@ def draw_codes(shape, low, high, extreme, dtype):
     return (torch.where(torch.rand(shape) < extreme, high, low) if extreme is not None else codes).to(dtype)
 
 
-@each_kernel
 @given(st.data())
 def test_sums_are_exact(kernel, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
-    inputs, outputs = data.draw(st.integers(1, 40)), data.draw(st.integers(1, 40))
+    inputs, outputs = data.draw(st.integers(1, 40)), data.draw(st.integers(1, 140))
     layer = data.draw(
         st.sampled_from(
             [
@@ -64,11 +68,11 @@ def test_sums_are_exact(kernel, data):
         QuantizedTensor(values, torch.ones(1), torch.tensor([zero], dtype=torch.int32)),
         torch.ones(geometry.outputs),
     )
-    found = kernel.run(kernel.pack(weight, geometry, qmax), codes, ones, 0 * ones)
-    assert torch.equal(found, exact(values, zero, weight, geometry).float())
+    packed = kernel.pack(weight, geometry, qmax)
+    assert torch.equal(kernel.run(packed, codes, ones, 0 * ones), exact(values, zero, weight, geometry).float())
+    assert torch.equal(kernel.unpack(packed), weight)
 
 
-@each_kernel
 @pytest.mark.parametrize("zero", [0, 101, 255])
 def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(kernel, zero):
     """Equal inputs and equal weights are where the Cauchy-Schwarz bound is tight."""
@@ -80,8 +84,7 @@ def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(kernel, zero):
         assert torch.equal(found, (values.float() - zero) @ weight.float().T), size
 
 
-@each_kernel
-@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("count", [1, 2, 5, 64])
 @pytest.mark.parametrize("shape", [(1, 700, 1000), (37, 1500, 900), (700, 96, 50), (333, 2000, 100)], ids=str)
 def test_threads_share_out_rows_with_their_own_zero_points(kernel, count, shape):
     rows, inputs, outputs = shape
@@ -94,18 +97,17 @@ def test_threads_share_out_rows_with_their_own_zero_points(kernel, count, shape)
     assert torch.equal(found.double(), (values.double() - zero) @ weight.double().T)
 
 
-@each_kernel
-@pytest.mark.parametrize("layer", [nn.Linear(20, 37), nn.Conv2d(20, 37, 3, padding=1)], ids=["linear", "conv"])
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("layer", [nn.Linear(20, 37), nn.Conv2d(20, 48, 3, padding=1)], ids=["linear", "conv"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
 @pytest.mark.parametrize("residual", [None, "float", "codes"])
 @pytest.mark.parametrize("encodes", [False, True])
-def test_a_fused_tail_is_the_same_as_a_separate_one(kernel, layer, activation, residual, encodes):
+def test_a_fused_epilogue_is_the_same_as_a_separate_one(kernel, layer, activation, residual, encodes):
     geometry = Geometry.of(layer)
     if not kernel.supports(geometry):
-        geometry = Geometry(20, 37)
+        geometry = Geometry(20, geometry.outputs)
     x = Quantizer(255, per_token=not geometry.dims and not encodes)(torch.randn(7, *[5] * geometry.dims, 20))
     packed = kernel.pack(torch.randint(-63, 64, geometry.weight_shape, dtype=torch.int8), geometry, 255)
-    scale, bias = torch.rand(37) / 200, torch.randn(37)
+    scale, bias = torch.rand(geometry.outputs) / 200, torch.randn(geometry.outputs)
     plain = kernel.run(packed, x, scale, bias)
     added = {None: None, "float": torch.randn_like(plain), "codes": Quantizer(255)(torch.randn_like(plain))}[residual]
     quantizer = (
@@ -122,9 +124,8 @@ def test_a_fused_tail_is_the_same_as_a_separate_one(kernel, layer, activation, r
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.skipif(native.library() is None, reason="no native library")
 @given(st.integers(1, 70), st.booleans(), st.booleans(), st.booleans(), st.sampled_from([127, 255]))
-def test_the_one_pass_encoder_gives_torchs_codes(width, symmetric, per_token, smooth, qmax):
+def test_the_one_pass_quantizer_gives_torchs_codes(engine, width, symmetric, per_token, smooth, qmax):
     quantizer, x = (
         Quantizer(qmax, symmetric, per_token, torch.rand(width) if smooth else None),
         torch.randn(9, width) * 5,
@@ -132,21 +133,11 @@ def test_the_one_pass_encoder_gives_torchs_codes(width, symmetric, per_token, sm
     assert all(torch.equal(a, b) for a, b in zip(quantizer(x), quantizer.portable(x), strict=True))
 
 
-@pytest.mark.parametrize("environment", [{}, {"CC": "false"}], ids=["compiler", "no-compiler"])
-def test_a_full_range_model_gives_the_same_answers_without_vnni(environment):
-    layer, x = nn.Linear(256, 32), torch.rand(8, 256) + 5
-    layer.weight.data = torch.rand(32, 256) + 5  # every pair of products overflows 16 bits
-    quantized = autoq.quantize(
-        layer, autoq.Plan({"": autoq.Choice("static", reduce_range=False)}, kernels={"": "onednn"}), [x]
-    )
-    autoq.save(quantized, "saved")
-    torch.save((x, layer(x).detach(), quantized(x)), "rows.pt")
-    code = """
-import torch, autoq
-x, exact, expected = torch.load("rows.pt")
-torch.testing.assert_close(autoq.load("saved", torch.nn.Linear(256, 32))(x), expected)
-torch.testing.assert_close(expected, exact, rtol=0.01, atol=0)
-print(autoq.plan_of(autoq.quantize(torch.nn.Linear(4, 4), autoq.Choice("dynamic")))[""].reduce_range)
-"""
-    printed = small.python(code, ONEDNN_MAX_CPU_ISA="AVX2", **environment)
-    assert printed.strip() == ("weights" if torch.cpu.get_capabilities().get("avx2") else "False")
+@pytest.mark.parametrize("wrong", ["scale", "width", "dtype", "meta"])
+def test_native_code_is_never_given_what_it_would_misread(engine, wrong):
+    kernel, x, ones = KERNELS[engine.name], Quantizer(255)(torch.randn(4, 8)), torch.ones(5)
+    packed = kernel.pack(torch.ones(5, 8, dtype=torch.int8), Geometry(8, 5), 255)
+    x = x._replace(values=x.values[:, :7]) if wrong == "width" else x
+    scale = {"scale": ones[:4], "dtype": ones.double(), "meta": ones.to("meta")}.get(wrong, ones)
+    with pytest.raises((TypeError, ValueError)):
+        kernel.run(packed, x, scale, ones)

@@ -1,0 +1,49 @@
+"""The engine for each instruction set, whatever this CPU has.
+
+Where the CPU lacks one, its source is compiled for AVX2: the same vectors and tiles, with plain C for what is missing.
+With SANITIZE set, every one is compiled afresh under AddressSanitizer.
+"""
+
+import hashlib
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from small import ROOT
+
+from autoq.quant.kernels.native import library
+from autoq.quant.kernels.native.instruction_sets import FLAGS, INSTRUCTION_SETS
+
+SOURCES = Path(library.__file__).with_name("c")
+_SANITIZING = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+def _compiled(name):
+    flags = [*FLAGS, *INSTRUCTION_SETS[name if library.suits(name) else "avx2"].flags, "-O1", "-Wno-psabi"]
+    flags += _SANITIZING * ("SANITIZE" in os.environ)
+    key = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(SOURCES.iterdir()))) + repr(flags).encode())
+    built = ROOT / "build/engines" / f"{name}-{key.hexdigest()[:12]}.so"
+    built.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(built.with_suffix(".lock")):
+        if not built.exists():
+            command = [os.environ.get("CC", "cc"), *flags, "-shared", "-fPIC", SOURCES / f"{name}.c", "-o", built]
+            subprocess.run([*command, "-lm"], check=True, env=os.environ | {"LD_PRELOAD": ""})
+    return library.Library(name, built)
+
+
+@contextmanager
+def using(name):
+    """Makes it the only one. None stands for an install without any."""
+    if name and not library.suits("avx2"):
+        pytest.skip("this CPU has no AVX2")
+    installed = name is None or (library.suits(name) and "SANITIZE" not in os.environ)
+    own = name and (library.load(name) if installed else _compiled(name))
+    assert not isinstance(own, str), own
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "load", lambda asked: own if asked == name else "it was not built")
+        library.engine.cache_clear()
+        yield own
+    library.engine.cache_clear()

@@ -1,0 +1,30 @@
+"""Looks at what a fused model ran."""
+
+from collections import Counter
+
+import torch
+from torch.overrides import BaseTorchFunctionMode
+
+from autoq.quant.fusion.program import Program
+
+
+def unfused(model, *args, **kwargs):
+    """A model that is watched runs its own code."""
+    with BaseTorchFunctionMode(), torch.no_grad():
+        return model(*args, **kwargs)
+
+
+def steps_of(model):
+    """Of the last call, which must have been one native call."""
+    program = model.forward.last
+    assert isinstance(program, Program), program
+    assert len(program.scripts) == 1, program.interruptions
+    return program.scripts[0].steps
+
+
+def kinds_in(model):
+    return Counter(getattr(step, "kind", None) or type(step).__name__ for step in steps_of(model))
+
+
+def variants_of(model):
+    return len(model.forward._state.variants)
