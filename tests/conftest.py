@@ -5,9 +5,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel proce
 
 import pytest
 import torch
-from hypothesis import Phase, settings
+from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None, phases=[Phase.explicit, Phase.generate])
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 

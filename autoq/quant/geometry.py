@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -62,11 +63,14 @@ class Geometry:
         widths = [width for pair in zip(self.before[::-1], self.after[::-1], strict=True) for width in pair]
         return F.pad(x, widths, "constant" if self.padding_mode == "zeros" else self.padding_mode)
 
-    def output_size(self, padded: tuple[int, ...]) -> tuple[int, ...]:
+    def padded_size(self, size: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(sum, zip(size, self.before, self.after, strict=True)))
+
+    def output_size(self, padded: tuple[Any, ...]) -> tuple[int, ...]:
         spans = zip(padded, self.size, self.stride, self.dilation, strict=True)
         return tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in spans)
 
-    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def output_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
         """For a channels-last input that lacks only the kernel's padding."""
         if not self.dims:
             return (*shape[:-1], self.outputs)

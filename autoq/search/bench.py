@@ -130,7 +130,9 @@ class Bench:
         if trial.status == "failed" or trial.runtime not in self.runtimes:
             return trial
         runtime = self.runtimes[trial.runtime]
-        plan = self.profiler.complete(trial.runtime, replace(trial.plan, options=runtime.options | trial.plan.options))
+        plan = self.profiler.complete(
+            trial.runtime, replace(trial.plan, options={**runtime.options, **trial.plan.options})
+        )
         model, _ = runtime.build(plan), self.baseline
         with self.timing_lock.alone():
             return self.timed(replace(trial, plan=plan_of(model)), self._steady_timing(model, (5, 15)))

@@ -65,19 +65,46 @@ _TABLE = {
     "opt": (_CAUSAL, text, TEXT | {"ffn_dim": 80, "word_embed_proj_dim": 48}),
     "falcon": (_CAUSAL, text, TEXT),
     "mixtral": (_CAUSAL, text, GROUPED | {"num_local_experts": 4}),
-    "t5": ("ForSeq2SeqLM", pairs, {"vocab_size": 100, "d_model": 48, "d_kv": 12, "d_ff": 80, "num_layers": 1, "num_heads": 4}),
+    "t5": (
+        "ForSeq2SeqLM",
+        pairs,
+        {"vocab_size": 100, "d_model": 48, "d_kv": 12, "d_ff": 80, "num_layers": 1, "num_heads": 4},
+    ),
     "bart": ("ForSeq2SeqLM", pairs, TWO_STACKS | {"max_position_embeddings": 64}),
-    "whisper": ("ForSpeechSeq2Seq", spectrograms, TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 64}),
-    "wav2vec2": ("ForCTC", sound, SIZES | {"conv_dim": [16, 16], "conv_kernel": [10, 3], "conv_stride": [5, 2], "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 4}),
+    "whisper": (
+        "ForSpeechSeq2Seq",
+        spectrograms,
+        TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 64},
+    ),
+    "wav2vec2": (
+        "ForCTC",
+        sound,
+        SIZES
+        | {
+            "conv_dim": [16, 16],
+            "conv_kernel": [10, 3],
+            "conv_stride": [5, 2],
+            "num_conv_pos_embeddings": 8,
+            "num_conv_pos_embedding_groups": 4,
+        },
+    ),
     "vit": (_VISION, images, PATCHES),
     "deit": ("", images, PATCHES),
     "dinov2": (_VISION, images, PATCHES),
     "clip_vision_model": ("", images, PATCHES),
-    "swin": (_VISION, images, {"image_size": 32, "embed_dim": 16, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4}),
+    "swin": (
+        _VISION,
+        images,
+        {"image_size": 32, "embed_dim": 16, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4},
+    ),
     "resnet": (_VISION, any_images, {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 2]}),
     "mobilenet_v2": (_VISION, any_images, {"depth_multiplier": 0.25, "tf_padding": False}),
-    "convnext": (_VISION, any_images, {"num_stages": 2, "hidden_sizes": [16, 32], "depths": [1, 1], "layer_scale_init_value": 0.5}),
-}  # fmt: skip
+    "convnext": (
+        _VISION,
+        any_images,
+        {"num_stages": 2, "hidden_sizes": [16, 32], "depths": [1, 1], "layer_scale_init_value": 0.5},
+    ),
+}
 NAMES = list(_TABLE)
 
 

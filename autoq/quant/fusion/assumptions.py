@@ -71,7 +71,8 @@ class Assumptions:
             self._keep(vars(value), dict(vars(value)))
             if id(type(value)) not in self._seen:
                 self._seen.add(id(type(value)))
-                self._keep(*gc.get_referents(vars(type(value))), dict(vars(type(value))))  # the proxy's own dictionary
+                [own] = gc.get_referents(vars(type(value)))  # the dictionary behind the proxy
+                self._keep(own, dict(own))
             derived = ("derived", "packed") if isinstance(value, QuantLayer) else ()
             for name, item in vars(value).items():
                 if name not in _UNWATCHED and name not in derived:
@@ -92,7 +93,7 @@ class Assumptions:
                 self._watch(vars(value), depth - 1)
 
     def _has_same_contents(self) -> bool:
-        """Comparing every dictionary would take a tenth of a small model's time, with the caches as cold as they are."""
+        """With the caches cold, comparing every dictionary would take a twentieth of a small model's time."""
         if (read := self._read_versions) is None or len(self._containers) != self._counted:
             pairs = list(zip(self._containers, self._contents, strict=False))
             self._others = [pair for pair in pairs if not isinstance(pair[0], dict)]

@@ -272,7 +272,7 @@ class _Tracer(TorchFunctionMode):
             elif not g.dims and self.guards.equal(x.shape[-1], g.inputs):
                 known = Operation("linear", (*x.shape[:-1], g.outputs), None, {"x": x})
             elif x.rank == g.dims + 2 and self.guards.equal(x.shape[1], g.inputs):
-                sizes = g.output_size(tuple(map(sum, zip(x.shape[2:], g.before, g.after, strict=True))))
+                sizes = g.output_size(g.padded_size(x.shape[2:]))
                 known = Operation("linear", (x.shape[0], g.outputs, *sizes), channels_last(x.rank), {"x": x})
         call = Call(
             function=None, name=type(layer).__name__, args=own_args, kwargs=own_kwargs, layers=(name,), out=None

@@ -1,4 +1,4 @@
-"""Gives a program's outputs the gradients that the module's own would have, by running that again if they are needed."""
+"""Gives a program's outputs their gradients, by running the module's own code again if those are asked for."""
 
 from collections.abc import Sequence
 from itertools import compress

@@ -97,7 +97,7 @@ class Script:
             if type(word) is Pointer:
                 target, word = word.target, 0
                 if type(target) is View:
-                    target, word = target.buffer, target.offset * target.dtype.itemsize
+                    word, target = target.offset * target.dtype.itemsize, target.buffer
                     slot, own = slot_of.get(target, 0), base.get(target, target in slot_of)
                 if not own:
                     self._kept.append(constants.get(target, target).detach())

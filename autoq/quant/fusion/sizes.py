@@ -77,7 +77,7 @@ def symbol(number: int, value: int) -> Size:
 
 
 def product(sizes: Iterable[Int]) -> Int:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def _terms(size: Int) -> Terms:

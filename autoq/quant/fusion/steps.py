@@ -48,7 +48,7 @@ class Mask(NamedTuple):
 def _matrix(x: Matrix | None) -> dict[str, Any] | None:
     if isinstance(x, Quantized):
         return x.quantizer.matrix(x.data, x.scale, x.zero, x.shape[1], x.group)  # type: ignore[arg-type]
-    return x and {"data": x, "stride": x.strides[0]}
+    return None if x is None else {"data": x, "stride": x.strides[0]}
 
 
 def _heads(x: View) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Tree:
         if isinstance(value, _FIXED):
             value = self._settle(value) if self._settle else value
             return type(value), value
-        kind = type(value)
+        kind: Any = type(value)
         base = tuple if kind is torch.Size or hasattr(kind, "n_sequence_fields") else _base(kind)
         if base is None or not depth:
             raise NotCaptured(f"it takes or returns a {kind.__name__}")

@@ -17,5 +17,5 @@ def versions_of(dictionaries: Sequence[dict[Any, Any]]) -> Callable[[], bytes]:
         return bytes
     addresses = np.array([id(dictionary) + _PLACE for dictionary in dictionaries])
     first, places = int(addresses.min()), (addresses - addresses.min()) // 8
-    memory = np.frombuffer((ctypes.c_char * (8 * int(places.max()) + 8)).from_address(first), np.int64)
+    memory = np.ctypeslib.as_array(ctypes.cast(first, ctypes.POINTER(ctypes.c_int64)), (int(places.max()) + 1,))
     return lambda: memory.take(places).tobytes()

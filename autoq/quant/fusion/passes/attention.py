@@ -43,7 +43,7 @@ def _from_function(call: Call) -> _Found:
 def _written_out(graph: Graph, last: Call) -> _Found | None:
     if not (softmax := graph.call_for(last.given["a"], "softmax")):
         return None
-    scores, masks = softmax.given["x"], []
+    scores, masks = softmax.given["x"], list[Mask]()
     while call := graph.call_for(scores, "add", "fill"):
         given = call.given
         if call.operation == "fill" and _is_number(given["fill"]) and given["mask"].dtype is torch.bool:

@@ -3,7 +3,7 @@
 The first two are known by their values: the steps in question are run on a probe.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -20,7 +20,7 @@ from autoq.quant.fusion.views import View
 from autoq.quant.kernels.base import ACTIVATIONS
 
 _MOST_STEPS = 12
-_NORMS = {"layer_norm": F.layer_norm, "rms_norm": F.rms_norm}
+_NORMS: dict[str, Callable[..., Tensor]] = {"layer_norm": F.layer_norm, "rms_norm": F.rms_norm}
 
 
 def _is_part(call: Call | None) -> bool:
@@ -51,7 +51,8 @@ def _run(root: View, parts: Sequence[Call], probe: Tensor) -> Tensor:
     values = {root: probe}
     for call in parts:
         args, kwargs = mapped((call.args, call.kwargs), lambda v: values[v].clone() if type(v) is View else v)
-        values[call.out] = call.function(*args, **kwargs)  # type: ignore[misc]
+        assert call.function
+        values[call.out] = call.function(*args, **kwargs)
     return values[parts[-1].out]
 
 
@@ -66,12 +67,14 @@ def _as_activation(root: View, parts: Sequence[Call]) -> dict[str, Any] | None:
     probe, known = _activations()
     fits = torch.isclose(_run(root, parts, probe), known, rtol=2e-6, atol=2e-6).all(1).tolist()
     name = next((name for name, same in zip(ACTIVATIONS, fits, strict=True) if same), None)
-    return name and {
+    if name is None:
+        return None
+    return {
         "function": ACTIVATIONS[name],
         "args": (root,),
         "operation": "activation",
         "given": {"a": root, "name": name},
-    }  # type: ignore[return-value]
+    }
 
 
 def _as_norm(root: View, parts: Sequence[Call], width: int) -> dict[str, Any] | None:
@@ -108,7 +111,7 @@ def find_formulas(graph: Graph, target: Target) -> list[Step]:
             else:
                 found = _as_norm(root, parts, graph.guards.fixed(root.shape[-1])) if root.rank > 1 else None
             if found:
-                steps[place] = replace(last, **{"kwargs": {}, "in_place": False} | found)
+                steps[place] = replace(replace(last, kwargs={}, in_place=False), **found)
     return steps
 
 
@@ -137,6 +140,11 @@ def find_rotations(graph: Graph, target: Target) -> list[Step]:
         if isinstance(call, Call) and call.operation == "add":
             a, b = (graph.call_for(call.given[name], "times") for name in "ab")
             if given := _rotation(graph, a, b) or _rotation(graph, b, a):
-                changes = {"function": _rotate, "args": tuple(given.values()), "operation": "rotate", "given": given}
+                changes: dict[str, Any] = {
+                    "function": _rotate,
+                    "args": tuple(given.values()),
+                    "operation": "rotate",
+                    "given": given,
+                }
                 steps[place] = replace(call, in_place=False, **changes)
     return steps

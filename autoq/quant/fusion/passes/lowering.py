@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -60,7 +61,7 @@ def _linear(target: Target, emit: Emitter, call: Call) -> Step | None:
             return None
     before = g.before
     if not g.pads_plainly and (in_torch or g.padding_mode != "zeros"):
-        sizes, before = map(sum, zip(x.shape[2:], g.before, g.after, strict=True)), g.padding
+        sizes, before = g.padded_size(x.shape[2:]), g.padding
         x = emit.in_torch(g.pad, x, View.new(x.dtype, (*x.shape[:2], *sizes), channels_last(x.rank)))
     elif g.dims and not in_torch and (pad := emit.graph.call_for(x, "pad")) and pad.given["x"].shape[:2] == x.shape[:2]:
         x, before = pad.given["x"], tuple(map(sum, zip(before, pad.given["before"][2:], strict=True)))
@@ -69,7 +70,7 @@ def _linear(target: Target, emit: Emitter, call: Call) -> Step | None:
     x = x.permuted(channels_last(x.rank)) if g.dims else x
     matrix = emit.matrix(x, dense=bool(g.dims), native=bool(target.library))
     shape, out = (*x.shape[:-1], g.inputs), rows_of(call.out, g.outputs)
-    spatial = {"before": before, "outputs": call.out.shape[2:] if g.dims else ()}
+    spatial: dict[str, Any] = {"before": before, "outputs": call.out.shape[2:] if g.dims else ()}
     return Linear(
         x=matrix, shape=shape, **spatial, layer=layer, form=form, in_torch=in_torch, layers=call.layers, out=out
     )
@@ -150,7 +151,7 @@ def _map(emit: Emitter, call: Call) -> Step | None:
         if operation == "rotate" and inner != [out.rank - 1]:
             return None
         views = [v if all(v.strides[axis] in (0, 1) for axis in inner) else emit.copy(v, out.order) for v in views]
-    *views, out = in_five_axes(views, out) or ()
+    *views, out = in_five_axes(views, out) or [out]
     own = "copy" if operation == "activation" else operation
     return Map(operation=own, operands=tuple(views), activation=given.get("name"), out=out)
 

@@ -75,7 +75,7 @@ def hand_codes_on(graph: Graph, target: Target) -> list[Step]:
             if not smoothed and len(graph.readers[producer.x.buffer]) == 1 and hand_on(producer, producer.x, earlier):
                 changes["x"] = earlier
         for step, own in (producer, changes), *((other, {"other": codes}) for other in adding):
-            steps[step] = replace(steps[step], **own)  # type: ignore[index, type-var, arg-type]
+            steps[step] = replace(steps[step], **own)  # type: ignore[index, type-var]
         return True
 
     for step in graph.steps:

@@ -34,7 +34,7 @@ class _Field(NamedTuple):
     place: int
     type: str
     points: bool
-    count: int | None  # of an array
+    length: int | None  # of an array
     words: int  # of one item
 
 
