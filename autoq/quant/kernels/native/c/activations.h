@@ -25,14 +25,15 @@ INLINE Floats gelu(Floats x) {
     return multiply_add(-s, power_of_two(exponent), maximum(all(0), x));
 }
 
-/* In place. `y` has room for whole vectors. */
-APART void activate(float *y, int64_t count, int64_t activation) {
+/* In place. Each row has room for whole vectors. */
+APART void activate(float *y, int64_t rows, int64_t stride, int64_t count, int64_t activation) {
 #define APPLY(name, formula) \
     case name: \
-        for (int64_t i = 0; i < count; i += LANES) { \
-            const Floats x = load(y + i); \
-            store(y + i, formula); \
-        } \
+        for (; rows--; y += stride) \
+            for (int64_t i = 0; i < count; i += LANES) { \
+                const Floats x = load(y + i); \
+                store(y + i, formula); \
+            } \
         break;
     switch (activation) {
         APPLY(RELU, maximum(all(0), x))

@@ -19,20 +19,22 @@ INLINE const float *head_row(const Heads *t, int64_t b, int64_t h, int64_t row) 
 INLINE void tile(const int rows, const int vectors, const int int8, const float *left, int64_t stride, const float *panel,
                  int64_t depth, float *out, int64_t out_stride) {
     Floats sum[ROWS][FLOAT_VECTORS];
-    EACH(r, rows) EACH(v, vectors) sum[r][v] = all(0);
+    Ints total[ROWS][FLOAT_VECTORS];
+    EACH(r, rows) EACH(v, vectors) sum[r][v] = all(0), total[r][v] = all_ints(0);
 #pragma GCC unroll 1
     for (const float *end = left + depth; left < end; left++, panel += WIDE) {
         Floats right[FLOAT_VECTORS];
         EACH(v, vectors) right[v] = load(panel + v * LANES);
         EACH(r, rows) EACH(v, vectors) {
-            if (int8) sum[r][v] = (Floats)dot((Ints)sum[r][v], all_ints(((const int32_t *)left)[r * stride]), (Ints)right[v]);
+            if (int8) total[r][v] = dot(total[r][v], all_ints(((const int32_t *)left)[r * stride]), (Ints)right[v]);
             else sum[r][v] = multiply_add(all(left[r * stride]), right[v], sum[r][v]);
         }
     }
-    EACH(r, rows) EACH(v, vectors) store(out + r * out_stride + v * LANES, int8 ? to_floats((Ints)sum[r][v]) : sum[r][v]);
+    EACH(r, rows) EACH(v, vectors) store(out + r * out_stride + v * LANES, int8 ? (Floats)total[r][v] : sum[r][v]);
 }
 
-/* Rows of `left` times `columns` of the panels, which lie `size` apart. Columns come in whole groups. */
+/* Rows of `left` times `columns` of the panels, which lie `size` apart. Columns come in whole groups.
+ * In int8 the results are integers. */
 #define PRODUCT(name, rows, int8) \
     APART void name(const float *left, int64_t stride, const float *panel, int64_t size, int64_t depth, int64_t columns, \
                     float *out, int64_t out_stride) { \
@@ -54,10 +56,10 @@ INLINE float scale_for(const float *x, int64_t count, float most) {
 }
 
 /* Returns the scale, and writes seven-bit codes, padded to `padded` bytes. */
-INLINE float encode_key(Worker *w, const float *x, int64_t count, uint8_t *to, int64_t padded, float *total) {
+INLINE float encode_key(Floats *seen, const float *x, int64_t count, uint8_t *to, int64_t padded, float *total) {
     const float scale = scale_for(x, count, 63);
     int32_t sum = 0;
-    if (!encode_row(to, x, NULL, count, encoding(scale, 64, 127))) fail(w, NOT_FINITE);
+    *seen += encode_row(to, x, NULL, count, encoding(scale, 64, 127));
     for (int64_t i = 0; i < count; i++) sum += to[i], to[i] -= 64;
     if (count < padded) memset(to + count, 0, padded - count);
     *total = 128 * (sum - 64 * count);
@@ -65,6 +67,7 @@ INLINE float encode_key(Worker *w, const float *x, int64_t count, uint8_t *to, i
 }
 
 APART void lay_out_keys(Worker *w, const Attention *a, int64_t b, int64_t h, const Head *head) {
+    Floats seen = {0};
     for (int64_t s = 0; s < head->padded; s += 8) {
         const float *from = head->staged;
         int64_t stride = head->depth;
@@ -76,12 +79,13 @@ APART void lay_out_keys(Worker *w, const Attention *a, int64_t b, int64_t h, con
             for (int64_t i = 0; i < MIN(8, head->count - s); i++) {
                 const float *key = head_row(&a->k, b, h, head->first + s + i);
                 if (!a->int8) memcpy(head->staged + i * stride, key, 4 * a->width);
-                else head->key_scales[s + i] = encode_key(w, key, a->width, (uint8_t *)(head->staged + i * stride), 4 * stride, head->key_totals + s + i);
+                else head->key_scales[s + i] = encode_key(&seen, key, a->width, (uint8_t *)(head->staged + i * stride), 4 * stride, head->key_totals + s + i);
             }
         }
         float *to = head->keys + s / WIDE * WIDE * head->depth + s % WIDE;
         for (int64_t d = 0; d < head->depth; d += 8) transpose_8x8(from + d, stride, to + d * WIDE, WIDE);
     }
+    require_finite(w, seen);
 }
 
 APART void lay_out_values(Worker *w, const Attention *a, int64_t b, int64_t h, const Head *head) {
@@ -101,7 +105,7 @@ APART void lay_out_values(Worker *w, const Attention *a, int64_t b, int64_t h, c
             store(to, x);
         }
     }
-    if (!saw_only_finite(seen)) fail(w, NOT_FINITE);
+    require_finite(w, seen);
 }
 
 INLINE void apply_mask(const Mask *m, int64_t at, float *scores, int64_t count) {
@@ -134,11 +138,13 @@ APART void attend_rows(Worker *w, const Attention *a, int64_t b, int64_t h, int6
     const int64_t count = round_up(seen, GROUP), stride = head->padded + GROUP, width = a->width;
     const float scale = a->scale;
     float own[ROWS];
+    int64_t row[ROWS];
+    Floats watched = {0};
     for (int r = 0; r < (rows > 2 ? ROWS : 2); r++) {
         const float *q = head_row(&a->q, b, h, top + MIN(r, rows - 1));
         float *to = head->queries + r * head->depth;
         for (int64_t d = 0; d < width; d += GROUP) __builtin_prefetch(q + ROWS * a->q.row + d);
-        if (a->int8 && !encode_row((uint8_t *)to, q, NULL, width, encoding(own[r] = scale_for(q, width, 127), 128, 255))) fail(w, NOT_FINITE);
+        if (a->int8) watched += encode_row((uint8_t *)to, q, NULL, width, encoding(own[r] = scale_for(q, width, 127), 128, 255));
         for (int64_t d = 0; d < width && !a->int8; d += LANES) store_some(to + d, load_some(q + d, width - d) * scale, width - d);
     }
     __typeof__(product_2) *product = a->int8 ? rows > 2 ? int8_product_6 : int8_product_2 : rows > 2 ? product_6 : product_2;
@@ -146,7 +152,7 @@ APART void attend_rows(Worker *w, const Attention *a, int64_t b, int64_t h, int6
     for (int r = 0; r < rows; r++) {
         float *scores = head->scores + r * stride;
         for (int64_t s = 0; s < count && a->int8; s += LANES)
-            store(scores + s, (load(scores + s) - load(head->key_totals + s)) * load(head->key_scales + s) * (own[r] * scale));
+            store(scores + s, (to_floats((Ints)load(scores + s)) - load(head->key_totals + s)) * load(head->key_scales + s) * (own[r] * scale));
         for (const Mask *m = a->masks; m < a->masks + 2 && m->data; m++)
             apply_mask(m, b * m->batch + h * m->head + (top + r) * m->row + head->first, scores, seen);
         const int32_t last = a->causal ? MAX(0, MIN(seen, top + r + 1 - head->first)) : seen;
@@ -160,15 +166,17 @@ APART void attend_rows(Worker *w, const Attention *a, int64_t b, int64_t h, int6
         if (!a->int8) continue;
         for (int64_t s = 0; s < count; s += LANES) store(weights + s, load(weights + s) * load(head->value_scales + s));
         const float step = scale_for(weights, count, 255);
-        if (!encode_row((uint8_t *)weights, weights, NULL, count, encoding(step, 0, 255))) fail(w, NOT_FINITE);
+        watched += encode_row((uint8_t *)weights, weights, NULL, count, encoding(step, 0, 255));
         own[r] *= step;
     }
     product(head->scores, stride, head->values, head->padded * WIDE, a->int8 ? divide_up(seen, 4) : seen, head->value_width, head->staged, head->value_width);
     for (int r = 0; r < rows; r++) {
         float *y = head->staged + r * head->value_width;
-        for (int64_t d = 0; d < head->value_width; d += LANES) store(y + d, load(y + d) * own[r]);
-        put(w, &a->out, b * a->queries + top + r, h * a->value_width, y, a->value_width);
+        for (int64_t d = 0; d < head->value_width; d += LANES) store(y + d, (a->int8 ? to_floats((Ints)load(y + d)) : load(y + d)) * own[r]);
+        row[r] = b * a->queries + top + r;
     }
+    put(w, &a->out, row, rows, h * a->value_width, head->staged, head->value_width, a->value_width);
+    if (a->int8) require_finite(w, watched);
 }
 
 static void attention(const Attention *a, Worker *w) {

@@ -2,6 +2,10 @@
 
 typedef struct { Floats inverse, most; Ints zero; } Encoding;
 
+INLINE void require_finite(Worker *w, Floats seen) {
+    if (sum_across(seen) != 0) fail(w, NOT_FINITE);
+}
+
 INLINE int64_t group_of(const Matrix *m, int64_t row) { return m->group > 1 ? row / m->group : m->group * row; }
 
 INLINE Encoding encoding(float scale, int32_t zero, int64_t qmax) {
@@ -22,8 +26,8 @@ INLINE Floats load_times(const float *x, const float *factor, int64_t at, int64_
     return factor ? values * load_some(factor + at, count) : values;
 }
 
-/* Returns whether the values were all finite. */
-INLINE int encode_row(uint8_t *to, const float *x, const float *factor, int64_t count, const Encoding e) {
+/* Returns what `watch` makes of the values. */
+INLINE Floats encode_row(uint8_t *to, const float *x, const float *factor, int64_t count, const Encoding e) {
     Floats seen[PARTS] = {0};
     Ints codes[PARTS];
     int64_t i = 0;
@@ -42,19 +46,26 @@ INLINE int encode_row(uint8_t *to, const float *x, const float *factor, int64_t 
         }
         store_codes(last, codes), memcpy(to + i, last, count - i);
     }
-    return saw_only_finite(seen[0] + seen[PARTS - 1]);
+    return seen[0] + seen[PARTS - 1];
 }
 
-/* Writes `count` values of a row, from column `first`. No code stands for NaN or infinity, so those end the run. */
-APART void put(Worker *w, const Matrix *m, int64_t row, int64_t first, const float *y, int64_t count) {
+/* Writes `count` values of each of these rows, from column `first`. The rows share their scale.
+ * No code stands for NaN or infinity, so those end the run. */
+APART void put(Worker *w, const Matrix *m, const int64_t *row, int64_t rows, int64_t first, const float *y, int64_t stride, int64_t count) {
     if (!m->scale) {
-        float *to = (float *)m->data + row * m->stride + first;
-        for (int64_t i = 0; i < count; i += LANES) store_some(to + i, load_some(y + i, count - i), count - i);
+        for (int64_t r = 0; r < rows; r++, y += stride) {
+            float *to = (float *)m->data + row[r] * m->stride + first;
+            for (int64_t i = 0; i < count; i += LANES) store_some(to + i, load_some(y + i, count - i), count - i);
+        }
         return;
     }
-    uint8_t *to = (uint8_t *)m->data + row * m->stride + first;
-    const Encoding e = encoding(m->scale[group_of(m, row)], m->zero[group_of(m, row)], m->qmax);
-    if (!(m->factor ? encode_row(to, y, m->factor + first, count, e) : encode_row(to, y, NULL, count, e))) fail(w, NOT_FINITE);
+    const Encoding e = encoding(m->scale[group_of(m, *row)], m->zero[group_of(m, *row)], m->qmax);
+    Floats seen = {0};
+    for (int64_t r = 0; r < rows; r++, y += stride) {
+        uint8_t *to = (uint8_t *)m->data + row[r] * m->stride + first;
+        seen += m->factor ? encode_row(to, y, m->factor + first, count, e) : encode_row(to, y, NULL, count, e);
+    }
+    require_finite(w, seen);
 }
 
 /* The least and the greatest of a row's values and zero. */

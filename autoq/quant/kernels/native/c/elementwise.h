@@ -64,7 +64,7 @@ static void map(const Map *j, Worker *w) {
                     float *out = (float *)j->out.data + at[3] + first;
                     count = MIN(STRETCH, (first < end ? end : width) - first);
                     map_stretch(j, at, first, count, j->activation ? y : out);
-                    if (j->activation) activate(y, count, j->activation), memcpy(out, y, 4 * count);
+                    if (j->activation) activate(y, 1, 0, count, j->activation), memcpy(out, y, 4 * count);
                 }
                 EACH(o, 4) at[o] += operands[o]->stride[3];
             }

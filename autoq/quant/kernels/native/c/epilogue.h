@@ -29,69 +29,82 @@ APART void set_columns(Columns *c, const Epilogue *e, int64_t first, int64_t cou
 /* The sums of `count` rows. They are integers or floats, and each row's may have a scale of its own. */
 typedef struct { float *data; int64_t stride, count, integers; const int64_t *row; const float *scale; } Sums;
 
-enum { NO_OTHER, FLOAT_OTHER, CODED_OTHER };
+enum { NO_OTHER, ADDED, CODES_ADDED, GATE };
 
-INLINE Floats scaled(Floats sums, int integers, const float *own, const Columns *c, int64_t i) {
-    const Floats y = integers ? to_floats((Ints)sums) : sums;
-    return multiply_add(y, own ? load(c->gain + i) * *own : load(c->gain + i), load(c->shift + i));
+/* All but an activation other than ReLU, for the `count` columns from `i` of one row. `other` is that row's. */
+INLINE Floats combined(const int kind, const Epilogue *e, const Columns *c, Floats sums, Floats gain, const char *other, int64_t i, int64_t count) {
+    const Floats y = multiply_add(sums, gain, load(c->shift + i));
+    if (kind == CODES_ADDED)
+        return multiply_add(to_floats(load_some_codes((const uint8_t *)other + i, count) - *e->other.zero), all(*e->other.scale), y);
+    if (kind == NO_OTHER) return y;
+    return kind == GATE ? y * load_some((const float *)other + i, count) : y + load_some((const float *)other + i, count);
 }
 
-/* The usual epilogues in one pass, since they take as long as a shallow multiply. */
-INLINE void finish_quickly(const int other, const int encodes, Worker *w, const Epilogue *e, const Columns *c, const Sums *s) {
-    const Floats least = all(e->activation ? 0 : -INFINITY), other_scale = all(other == CODED_OTHER ? *e->other.scale : 0);
-    const Ints other_zero = all_ints(other == CODED_OTHER ? *e->other.zero : 0);
-    const Encoding to = encoding(encodes ? *e->out.scale : 1, encodes ? *e->out.zero : 0, e->out.qmax);
-    const int64_t count = c->count;
+INLINE const char *other_row(const int kind, const Epilogue *e, int64_t row, int64_t first) {
+    return kind ? (const char *)e->other.data + (row * e->other.stride + first) * (kind == CODES_ADDED ? 1 : 4) : NULL;
+}
+
+/* Whole groups of integer sums, in one pass: to codes, to the output's floats or, with `stay`, back to where they are. */
+INLINE void finish_quickly(const int kind, const int scaled, const int encodes, int stay, Worker *w, const Epilogue *from, const Columns *c, const Sums *s) {
+    float other_scale = kind == CODES_ADDED ? *from->other.scale : 0; /* copies, which no store can be thought to change */
+    int32_t other_zero = kind == CODES_ADDED ? *from->other.zero : 0;
+    const Epilogue e = {.other = {from->other.data, &other_scale, &other_zero, .stride = from->other.stride}, .out = from->out};
+    const Floats least = all(from->activation == RELU ? 0 : -INFINITY);
+    const Encoding to = encoding(encodes ? *e.out.scale : 1, encodes ? *e.out.zero : 0, e.out.qmax);
+    const int64_t count = c->count, first = c->first;
     Floats seen[PARTS] = {0};
     for (int64_t r = 0; r < s->count; r++) {
-        const float *sums = s->data + r * s->stride;
-        const int64_t read = s->row[r] * e->other.stride + c->first, written = s->row[r] * e->out.stride + c->first;
-        const char *added = other ? (const char *)e->other.data + read * (other == FLOAT_OTHER ? 4 : 1) : NULL;
-        char *out = (char *)e->out.data + written * (encodes ? 1 : 4);
+        float *sums = s->data + r * s->stride;
+        const float own = scaled ? s->scale[r] : 1;
+        const char *other = other_row(kind, &e, s->row[r], first);
+        char *out = stay ? (char *)sums : (char *)e.out.data + (s->row[r] * e.out.stride + first) * (encodes ? 1 : 4);
         for (int64_t group = 0; group < count; group += GROUP) {
             Ints codes[PARTS];
             EACH(part, PARTS) {
                 const int64_t i = group + part * LANES;
-                Floats y = scaled(load(sums + i), 1, NULL, c, i);
-                if (other == FLOAT_OTHER) y += load(added + 4 * i);
-                if (other == CODED_OTHER) y = multiply_add(to_floats(load_codes((const uint8_t *)added + i) - other_zero), other_scale, y);
-                y = maximum(least, y);
-                if (encodes && other == FLOAT_OTHER) seen[part] = watch(seen[part], y);
+                const Floats gain = scaled ? load(c->gain + i) * own : load(c->gain + i);
+                const Floats y = maximum(least, combined(kind, &e, c, to_floats((Ints)load(sums + i)), gain, other, i, LANES));
+                if (encodes && (kind == ADDED || kind == GATE)) seen[part] = watch(seen[part], y);
                 if (encodes) codes[part] = encode(y, &to);
                 else store(out + 4 * i, y);
             }
             if (encodes) store_codes((uint8_t *)out + group, codes);
         }
     }
-    if (encodes && other == FLOAT_OTHER && !saw_only_finite(seen[0] + seen[PARTS - 1])) fail(w, NOT_FINITE);
+    if (encodes && (kind == ADDED || kind == GATE)) require_finite(w, seen[0] + seen[PARTS - 1]);
 }
 
-INLINE void finish_row(Worker *w, const Epilogue *e, const Columns *c, const Sums *s, int64_t r) {
-    const Matrix *other = &e->other;
-    const int64_t count = c->count, at = s->row[r] * other->stride + c->first;
-    float *y = s->data + r * s->stride;
-    for (int64_t i = 0; i < count; i += LANES) store(y + i, scaled(load(y + i), s->integers, s->scale ? s->scale + r : NULL, c, i));
-    for (int64_t i = 0; i < count && other->scale; i += LANES) {
-        const Ints codes = load_some_codes((const uint8_t *)other->data + at + i, count - i);
-        store(y + i, multiply_add(to_floats(codes - *other->zero), all(*other->scale), load(y + i)));
+/* Any sums, back to where they are. */
+INLINE void finish_in_place(const int kind, const Epilogue *e, const Columns *c, const Sums *s) {
+    const Floats least = all(e->activation == RELU ? 0 : -INFINITY);
+    const int64_t count = c->count, integers = s->integers;
+    for (int64_t r = 0; r < s->count; r++) {
+        float *y = s->data + r * s->stride;
+        const float own = s->scale ? s->scale[r] : 1;
+        const char *other = other_row(kind, e, s->row[r], c->first);
+        for (int64_t i = 0; i < count; i += LANES) {
+            const Floats sums = integers ? to_floats((Ints)load(y + i)) : load(y + i);
+            store(y + i, maximum(least, combined(kind, e, c, sums, load(c->gain + i) * own, other, i, count - i)));
+        }
     }
-    for (int64_t i = 0; i < count && other->data && !other->scale; i += LANES) {
-        const Floats values = load_some((const float *)other->data + at + i, count - i);
-        store(y + i, e->gates ? load(y + i) * values : load(y + i) + values);
-    }
-    if (e->activation) activate(y, count, e->activation);
-    put(w, &e->out, s->row[r], c->first, y, count);
+}
+
+/* Returns whether the output is written. */
+INLINE int start_finishing(const int kind, Worker *w, const Epilogue *e, const Columns *c, const Sums *s) {
+    const int whole = s->integers && c->count % GROUP == 0, stay = e->activation > RELU || e->out.factor;
+    if (!whole) finish_in_place(kind, e, c, s);
+    else if (e->out.scale && !stay) s->scale ? finish_quickly(kind, 1, 1, 0, w, e, c, s) : finish_quickly(kind, 0, 1, 0, w, e, c, s);
+    else s->scale ? finish_quickly(kind, 1, 0, stay, w, e, c, s) : finish_quickly(kind, 0, 0, stay, w, e, c, s);
+    return whole && !stay;
 }
 
 /* The sums have room for whole vectors, and are overwritten. */
 APART void finish(Worker *w, const Epilogue *e, const Columns *c, const Sums *s) {
-    if (s->integers && !s->scale && c->count % GROUP == 0 && e->activation <= RELU && !e->gates && !e->out.factor) {
-#define QUICKLY(other) (e->out.scale ? finish_quickly(other, 1, w, e, c, s) : finish_quickly(other, 0, w, e, c, s))
-        e->other.scale ? QUICKLY(CODED_OTHER) : e->other.data ? QUICKLY(FLOAT_OTHER) : QUICKLY(NO_OTHER);
-#undef QUICKLY
-    } else {
-        for (int64_t r = 0; r < s->count; r++) finish_row(w, e, c, s, r);
-    }
+#define START(kind) start_finishing(kind, w, e, c, s)
+    if (e->other.scale ? START(CODES_ADDED) : e->gates ? START(GATE) : e->other.data ? START(ADDED) : START(NO_OTHER)) return;
+#undef START
+    if (e->activation > RELU) activate(s->data, s->count, s->stride, c->count, e->activation);
+    put(w, &e->out, s->row, s->count, c->first, s->data, s->stride, c->count);
 }
 
 /* Asks for the lines that `finish` will touch in these columns, a multiply ahead of time. */

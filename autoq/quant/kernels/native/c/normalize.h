@@ -22,7 +22,7 @@ INLINE void quantize(Worker *w, const Quantization *q, int64_t row, const float 
     float range[2];
     if (q->range != GIVEN) measure(x, to->factor, width, q->range == NOTED ? (float *)to->data + 2 * row : range);
     if (q->range == MEASURED) fit(range[0], range[1], to->qmax, q->symmetric, to->scale + row, to->zero + row);
-    if (q->range != NOTED) put(w, to, row, 0, x, width);
+    if (q->range != NOTED) put(w, to, &row, 1, 0, x, 0, width);
 }
 
 static void normalize(const Normalize *j, Worker *w) {
@@ -47,7 +47,7 @@ static void normalize(const Normalize *j, Worker *w) {
                     const Floats own = gain ? load_some(gain + i, width - i) : all(1);
                     store_some(out + i, multiply_add(unit, own, shift ? load_some(shift + i, width - i) : all(0)), out == y ? LANES : width - i);
                 }
-                if (j->activation) activate(y, width, j->activation);
+                if (j->activation) activate(y, 1, 0, width, j->activation);
                 if (j->activation && j->out) memcpy(j->out + row * width, y, 4 * width);
                 x = out;
             }

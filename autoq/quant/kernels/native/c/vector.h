@@ -20,7 +20,11 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 /* Unrolled, so that an array indexed by `i` can live in registers. */
+#ifdef __clang__
+#define EACH(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#else
 #define EACH(i, count) _Pragma("GCC unroll 24") for (int i = 0; i < (count); i++)
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -159,7 +163,6 @@ INLINE float maximum_across(Floats x) {
 
 /* Zero while all that it has seen is finite, and NaN after that. */
 INLINE Floats watch(Floats seen, Floats x) { return multiply_add(x, all(0), seen); }
-INLINE int saw_only_finite(Floats seen) { return sum_across(seen) == 0; }
 
 /* Eight rows of eight 32-bit values. */
 INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {

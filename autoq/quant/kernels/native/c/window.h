@@ -26,7 +26,7 @@ INLINE void decode_line(Worker *w, const Window *j, int64_t image, int64_t y, in
             store(to + at * CHANNELS + i, values);
         }
     }
-    if (j->reduction == MAXIMUM && !saw_only_finite(seen)) fail(w, NOT_FINITE); /* `maximum` would lose a NaN */
+    if (j->reduction == MAXIMUM) require_finite(w, seen); /* `maximum` would lose a NaN */
 }
 
 /* One line of outputs, as [outputs rounded up to POSITIONS][CHANNELS]. */
