@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: demo test test-ui test-install lint setup
+.PHONY: demo test test-sanitized test-ui test-install lint setup
 
 demo: setup
 	rm -rf out/demo
@@ -10,6 +10,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-sanitized: setup
+	SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest -q -n auto --maxprocesses 4 tests/quant/native
 
 test-ui: setup
 	$(BIN)/pytest -q -m ui
@@ -21,6 +25,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	CFLAGS="-Wall -Wextra -Wno-unused-parameter -Werror" $(BIN)/python setup.py -q build_ext -j 2 --force
 
 setup: .venv/installed
 

@@ -1,5 +1,6 @@
 """Builds the engine, once for each instruction set. Where that fails, autoq installs without it."""
 
+import os
 import platform
 import runpy
 from pathlib import Path
@@ -17,7 +18,7 @@ setup(
             depends=sorted(map(str, HOME.glob("c/*.h"))),
             extra_compile_args=[*SETS["FLAGS"], *own.flags],
             libraries=["m"],
-            optional=True,
+            optional="-Werror" not in os.environ.get("CFLAGS", ""),
             py_limited_api=True,  # these are plain libraries, which any Python loads through ctypes
         )
         for name, own in SETS["INSTRUCTION_SETS"].items()

@@ -24,6 +24,7 @@ THREADS = st.sampled_from([1, 1, 2, 3, 64])
 def _even_small_jobs_are_shared():
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(library, "_SHARED_WORK", -1)
+        patch.setattr("autoq.quant.fusion.script._MOST_KEPT", 0)  # scratch memory then ends where a sanitizer sees it
         yield
 
 
