@@ -134,45 +134,41 @@ class OnnxRuntimeInt8(Peer):
 
 
 class Nncf(Peer):
-    """`quantize`, and if that is over the budget, `quantize_with_accuracy_control` on the holdout itself."""
+    """Its defaults; then with its fix for CPUs without VNNI; then with all but the weights' products ignored."""
 
-    variants = ("plain", "accuracy control")
+    variants = ("defaults", "overflow fix", "products only")
 
-    def _controlled(self, model: Any, calibration: Any, kind: Any) -> Any:
-        import nncf
+    def _products(self) -> tuple[Any, dict[str, float]]:
+        model, work = import_openvino().Core().read_model(exported(self)), {}
+        for node in model.get_ops():
+            if (
+                node.get_type_name() in ("MatMul", "Convolution")
+                and (weight := node.input(1).get_partial_shape()).is_static
+            ):
+                pixels = [size.get_min_length() for size in node.output(0).get_partial_shape()][2:]
+                work[node.get_friendly_name()] = math.prod([*weight.to_shape(), *pixels * (len(weight) > 2)])
+        return model, work
 
-        bench, sign = self.bench, 1 if self.bench.scoring.higher_is_better else -1
-        scoring, batches = bench.scoring, list(bench.splits.holdout)
-        floats = (bench.settings.caller(bench.builder.float_model, batch) for batch in batches)
-        rows = [(batch, scoring.target(batch, output)) for batch, output in zip(batches, floats, strict=True)]
-
-        def validate(compiled: Any, items: Any) -> float:
-            found = [scoring.rows(torch.from_numpy(compiled(arrays(batch))[0]), target) for batch, target in items]
-            return sign * float(scoring.value(np.vstack(found).sum(0)))
-
-        budget = bench.settings.budget
-        return nncf.quantize_with_accuracy_control(
-            model,
-            calibration,
-            nncf.Dataset(rows, lambda row: arrays(row[0])),
-            validate,
-            max_drop=budget.limit * (1 if budget.absolute is not None else abs(bench.holdout.metric)),
-            model_type=kind,
-            advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(ranking_subset_size=4),
-        )
+    def work(self) -> dict[str, float]:
+        return self._products()[1]
 
     def build(self, variant: Any, excluded: Collection[str]) -> Entry:
-        file = self.folder / f"nncf {variant}.xml"
-        if not file.exists():
-            import nncf
+        openvino = import_openvino()
+        import nncf
 
-            openvino = import_openvino()
-            model = openvino.Core().read_model(exported(self))
-            kind = None if self.convolutional else nncf.ModelType.TRANSFORMER
-            calibration = nncf.Dataset(list(self.bench.splits.calibration), arrays)
-            if variant == "plain":
-                quantized = nncf.quantize(model, calibration, model_type=kind)
-            else:
-                quantized = self._controlled(model, calibration, kind)
-            openvino.save_model(quantized, file, compress_to_fp16=False)
-        return Entry(OnOpenVino(file), file.with_suffix(".bin").stat().st_size)
+        (model, work), batches, ignored = self._products(), list(self.bench.splits.calibration), list(excluded)
+        if variant == "products only" and not self.convolutional:
+            kinds = "MatMul", "Multiply", "Add", "Power"
+            ignored += {
+                node.get_friendly_name() for node in model.get_ops() if node.get_type_name() in kinds
+            } - work.keys()
+        fix = nncf.OverflowFix.ENABLE if variant != "defaults" and saturates() else None
+        quantized = nncf.quantize(
+            model,
+            nncf.Dataset(batches[:2] if len(excluded) == len(work) - 1 else batches, arrays),  # a ranking needs few
+            model_type=None if self.convolutional else nncf.ModelType.TRANSFORMER,
+            ignored_scope=nncf.IgnoredScope(names=ignored, validate=False),
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
+        )
+        openvino.save_model(quantized, file := self.folder / "nncf.xml", compress_to_fp16=False)
+        return Entry(OnOpenVino(quantized), file.with_suffix(".bin").stat().st_size)

@@ -98,7 +98,11 @@ class TorchAo(_ByModule):
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
         settings = {"is_dynamic": not self.convolutional, "reduce_range": saturates()}
-        quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(**settings))
+        config, quantizer = x86.get_default_x86_inductor_quantization_config(**settings), x86.X86InductorQuantizer()
+        if self.convolutional:
+            quantizer.set_global(config)
+        else:  # set globally, it would also round the inputs of elementwise products
+            quantizer.set_function_type_qconfig(nn.functional.linear, config)
         for name in names:
             quantizer.set_module_name_qconfig(f"model.{name.removesuffix('.convolution')}", None)
         flat = Flat(model, self.bench.settings.caller, batches[0])

@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-from experiments.peers.contestants import OnOpenVino, arrays, export_float
 
 import autoq
 from autoq.measure.latency import interleave
 from autoq.quant.batches import inputs_of
 from autoq.quant.storage.onnx_model import import_openvino
 from experiments import setups
+from experiments.peers.on_onnx import Nncf, OnOpenVino, arrays, exported
 
 LIMIT = 20 * 60
 
@@ -27,7 +27,7 @@ def run_nncf(data: Path, drop: float, folder: Path) -> None:
 
     with setups.bench_for(setups.config("sst2", data)) as bench:
         openvino = import_openvino()
-        model = openvino.Core().read_model(export_float(bench, folder))
+        model = openvino.Core().read_model(exported(Nncf(bench, folder)))
         calibration, validation = (
             nncf.Dataset(list(split), arrays) for split in (bench.splits.calibration, bench.splits.validation)
         )
