@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import small
 import torch
+from quant.native.engines import using
 
 import autoq
 
@@ -69,6 +70,12 @@ def test_doctor_reports_this_machine():
         facts["kernels"]["portable"]["missing"] is None and facts["runtimes"]["torch"] and facts["expected_speedup"] > 0
     )
     assert "saturate" in small.cli("doctor").stdout
+
+
+def test_doctor_says_what_is_lost_without_the_engine():
+    with using(None):
+        assert small.cli_json("doctor")["engine"]["instruction_set"] is None
+        assert "layers run one by one" in small.cli("doctor").stdout
 
 
 def test_init_writes_a_working_config_for_a_factory_and_never_overwrites():

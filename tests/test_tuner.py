@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import autoq
 from autoq.measure.latency import Timing
+from autoq.quant.kernels.native.library import engine
 from autoq.quant.layers.base import QuantLayer
 from autoq.runtimes.eager import Torch
 from autoq.search import bench
@@ -72,6 +73,23 @@ def test_a_run_delivers_a_certified_model_and_changes_nothing_else():
     x = torch.randn(5, 16)
     assert torch.equal(autoq.load("saved", small.mlp(seed=5))(x), result.model(x))
     assert "Certified" in repr(result) and "<table" in result._repr_html_() and result.plot().data
+
+
+@pytest.mark.skipif(engine() is None, reason="no engine")
+def test_the_report_says_what_was_fused_and_why_the_rest_was_not():
+    whole = small.tuner().tune()
+    assert "Fused: the model, in 1 native call." in repr(whole) and set(whole.layers["fused_in"]) == {"the model"}
+    model = nn.Sequential(small.mlp()[:4], small.mlp()[4:])
+    model[0].register_forward_hook(lambda *_: None)
+    parts = small.tuner(model).tune()
+    assert "Not fused as a whole because it has hooks inside: the model." in repr(parts)
+    assert list(parts.layers["fused_in"]) == ["0", "0", "1"]
+
+
+@pytest.mark.skipif(engine() is None, reason="no engine")
+def test_the_profile_prices_each_choice_inside_the_program(monkeypatch):
+    monkeypatch.setattr("autoq.runtimes.eager.Torch.layer_call", lambda *_: pytest.fail("a layer was timed alone"))
+    assert (small.tuner(objective="latency").tune().profile["latency_ms"] > 0).all()
 
 
 def test_real_timings_fill_every_trial():

@@ -1,5 +1,6 @@
 """What this CPU is and has."""
 
+import ctypes
 import platform
 from functools import cache
 from typing import Any
@@ -34,6 +35,12 @@ def cpu() -> str:
     """The CPU's name and the features that decide which kernels are fast."""
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return f"{name} ({', '.join(filter(has, _FEATURES)) or platform.machine()})"
+
+
+def release_free_memory() -> None:
+    """glibc keeps what is freed, unless it is asked to give that back."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def describe() -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import gc
 import json
 import pathlib
 from pathlib import Path
@@ -5,10 +6,14 @@ from pathlib import Path
 import pytest
 import small
 import torch
+from quant.programs import unfused
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import autoq
+from autoq.quant import machine
+from autoq.quant.batches import relative_error
+from autoq.quant.kernels.native.library import engine
 
 X = torch.linspace(-1, 1, 48).reshape(3, 16)
 
@@ -128,7 +133,38 @@ def test_a_model_saved_in_format_1_still_opens():
     from fixtures.format_1 import Mixed, inputs
 
     folder = small.ROOT / "tests/fixtures/format-1"
-    found = autoq.load(folder / "model", Mixed())(*inputs())
+    found = (model := autoq.load(folder / "model", Mixed()))(*inputs())
+    assert model.forward.last.scripts or engine() is None
     torch.testing.assert_close(
         found, torch.tensor(json.loads((folder / "outputs.json").read_text())), atol=2e-3, rtol=0
+    )
+
+
+@pytest.mark.skipif(engine() is None, reason="no engine")
+def test_a_loaded_model_holds_each_weight_once():
+    model, x = small.mlp(width=512), torch.randn(4, 16)
+    autoq.save(autoq.quantize(model, autoq.Choice("dynamic")), "saved")
+
+    def int8_bytes():
+        gc.collect()
+        tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype is torch.int8]
+        return sum({t.data_ptr(): t.nbytes for t in tensors}.values())
+
+    before, loaded = int8_bytes(), autoq.load("saved", model)
+    loaded(x)
+    assert 512 * 512 < int8_bytes() - before < 1.35 * 512 * 512
+
+
+def test_a_model_saved_before_the_engine_moves_to_it_and_keeps_its_residuals():
+    model, batches = small.resnet(), small.pictures()["calibration"]
+    plan = autoq.plan_of(autoq.quantize(model, autoq.Choice("static"), batches))
+    old = autoq.quantize(model, autoq.Plan(plan, kernels=dict.fromkeys(plan, "onednn")), batches)
+    autoq.save(old, "saved")
+    edit_manifest(engine=None, rewrites={"captured": [], "shared": [], "channels_last": True})
+    loaded = autoq.load("saved", model)
+    if engine() and not machine.has("amx_int8"):
+        assert set(autoq.plan_of(loaded).kernels.values()) == {engine().name}
+    assert (
+        relative_error(loaded(batches[0]), unfused(old, batches[0]))
+        < relative_error(old(batches[0]), loaded(batches[0])) / 2
     )

@@ -16,6 +16,7 @@ import small
 from mlflow import MlflowClient
 
 import autoq
+from autoq.measure.latency import Timing
 from autoq.passwords import masked
 from autoq.search.bench import Bench
 from autoq.search.study import open_storage
@@ -130,6 +131,21 @@ def test_another_cpu_is_never_mixed_in(monkeypatch):
     with pytest.raises(autoq.InputError, match="this worker's CPU is another CPU"):
         small.tuner(storage="s.journal").work()
     assert small.tuner(storage="s.journal", trials=3).tune().to_dict()["study"] != first.to_dict()["study"]
+
+
+def test_a_study_timed_on_other_kernels_keeps_its_trials_and_times_them_again(monkeypatch):
+    first = small.tuner(storage="s.journal", trials=4).tune()
+    monkeypatch.setattr("autoq.search.bench.kernel_set", lambda: "other kernels")
+    with pytest.raises(autoq.InputError, match="this worker's kernels are other kernels"):
+        small.tuner(storage="s.journal").work()
+    monkeypatch.setattr(Bench, "_race", lambda _, models, *__: (7.0, [Timing(1, 1, 0, 0)] * (len(models) + 1)))
+    for extended in (
+        small.tuner(storage="s.journal", trials=5).tune(),
+        small.tuner(storage="s.journal", trials=5).tune(),
+    ):
+        assert extended.to_dict()["study"] == first.to_dict()["study"]
+        assert extended.trials["distortion"][:4].equals(first.trials["distortion"])
+        assert list(extended.trials["latency_ms"]) == [7] * 5
 
 
 def test_a_finished_study_gives_the_same_verdict_without_new_trials(monkeypatch):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import one_line
+from autoq.quant import machine
 from autoq.quant.fusion.assumptions import Assumptions
 from autoq.quant.fusion.calls import Arguments, hooks_inside, is_observed
 from autoq.quant.fusion.capture import Capture, capture
@@ -180,7 +181,9 @@ class Fused:
         except Exception as error:
             raise _Refused(f"its captured steps do not run ({one_line(error)})") from error
         state.variants = [_Variant(arguments.kind, found, program), *state.variants[: _MOST_PROGRAMS - 1]]
-        if self._shared is not None and not any(isinstance(s, Call) and s.name == "weight" for s in found.graph.steps):
+        if self._shared is None:
+            machine.release_free_memory()  # the unfused run's, which programs will not use
+        elif not any(isinstance(s, Call) and s.name == "weight" for s in found.graph.steps):
             self._shared.append((arguments.kind, found))
         return state.variants[0], outputs
 

@@ -5,9 +5,9 @@ The first two are known by their values: the steps in question are run on a prob
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -20,6 +20,7 @@ from autoq.quant.fusion.views import View
 from autoq.quant.kernels.base import ACTIVATIONS
 
 _MOST_STEPS = 12
+_PROBE = np.array([*np.linspace(-8, 8, 161), *np.logspace(-3, 9, 25), *-np.logspace(-3, 9, 25)], np.float32)
 _NORMS: dict[str, Callable[..., Tensor]] = {"layer_norm": F.layer_norm, "rms_norm": F.rms_norm}
 
 
@@ -56,17 +57,9 @@ def _run(root: View, parts: Sequence[Call], probe: Tensor) -> Tensor:
     return values[parts[-1].out]
 
 
-@cache
-def _activations() -> tuple[Tensor, Tensor]:
-    far = torch.logspace(-3, 9, 25, dtype=torch.float32)
-    probe = torch.cat([torch.linspace(-8, 8, 161, dtype=torch.float32), far, -far])
-    return probe, torch.stack([function(probe) for function in ACTIVATIONS.values()])
-
-
 def _as_activation(root: View, parts: Sequence[Call]) -> dict[str, Any] | None:
-    probe, known = _activations()
-    fits = torch.isclose(_run(root, parts, probe), known, rtol=2e-6, atol=2e-6).all(1).tolist()
-    name = next((name for name, same in zip(ACTIVATIONS, fits, strict=True) if same), None)
+    found = _run(root, parts, probe := torch.from_numpy(_PROBE)).numpy()
+    name = next((name for name, own in ACTIVATIONS.items() if np.allclose(found, own(probe), 2e-6, 2e-6)), None)
     if name is None:
         return None
     return {
