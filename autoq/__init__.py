@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from autoq.errors import InputError as InputError
     from autoq.measure.budget import Budget as Budget
-    from autoq.measure.latency import Latency as Latency
-    from autoq.measure.metrics import Metric as Metric
+    from autoq.measure.budget import Limits as Limits
+    from autoq.measure.custom import Metric as Metric
+    from autoq.measure.goals import Check as Check
+    from autoq.measure.workload import Latency as Latency
     from autoq.quant.builder import plan_of as plan_of
     from autoq.quant.builder import quantize as quantize
     from autoq.quant.calibration.observers import HistogramObserver as HistogramObserver
@@ -32,9 +34,10 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "errors": ["InputError"],
-    "measure.budget": ["Budget"],
-    "measure.latency": ["Latency"],
-    "measure.metrics": ["Metric"],
+    "measure.budget": ["Budget", "Limits"],
+    "measure.custom": ["Metric"],
+    "measure.goals": ["Check"],
+    "measure.workload": ["Latency"],
     "quant.builder": ["plan_of", "quantize"],
     "quant.choice": ["Choice", "Plan"],
     "quant.layers.registry": ["register_layer"],

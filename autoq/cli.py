@@ -73,7 +73,7 @@ def _version(asked: bool) -> None:
 def main(version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True)] = False) -> None:
     """Find the fastest int8 version of a PyTorch model that keeps an accuracy budget.
 
-    Exit status: 0 on success, 2 for bad input, 3 when no model keeps the budget and beats float.
+    Exit status: 0 on success, 2 for bad input, 3 when no model keeps the budgets and limits and beats float.
     """
 
 
@@ -133,13 +133,14 @@ def tune(
         from autoq.measure.timing_lock import TimingLock
 
         with TimingLock(settings.storage).working():  # importing and loading are work that would disturb a timing
+            import autoq.tuner as tuner
             from autoq.commands import runs
 
-            tuner = runs.prepare(settings, began)
+            job = runs.prepare(settings)
         if worker:
-            facts: dict[str, Any] = {"trials": tuner.work()}
+            facts: dict[str, Any] = {"trials": tuner.work(job, began)}
         else:
-            result = tuner.tune()
+            result = tuner.tune(job, began)
             facts = runs.write(result, settings, Path(settings.output))
     if worker:
         advice = f"The study has {facts['trials']} trials. Run the same command without --worker for the verdict."
@@ -158,10 +159,11 @@ def deliver(
 ) -> None:
     """Deliver another trial of a finished run, with its own verdict."""
     with _command(as_json):
+        import autoq.tuner as tuner
         from autoq.commands import runs
 
         settings, _ = runs.reopen(run, overrides or [], trial, needs_study=True)
-        result = runs.prepare(settings)._deliver(trial)
+        result = tuner.deliver(runs.prepare(settings), trial)
         facts = runs.write(result, settings, output or run / f"trial-{trial}")
     _show(
         facts, as_json, lambda: runs.show(result, facts), met=result.verdict != "missed" and facts["improves_on_float"]

@@ -62,6 +62,8 @@ class Data(Section):
     """The column of image paths."""
     label: str | None = "label"
     """The column of labels; null to tune against the float model's own outputs."""
+    group: str | None = None
+    """A column, or a factory's key. Rows with the same value are not independent."""
     limit: dict[Split, PositiveInt] = {}
     """At most this many rows of a split."""
     batch_size: PositiveInt | None = None
@@ -82,6 +84,12 @@ class Metric(Section):
     """A function of (output, target) that returns a number for each row."""
     evaluate: str | None = None
     """A function of the model that returns the metric."""
+    compute: str | None = None
+    """A function of (predictions, targets) over a whole split, as in scikit-learn."""
+    predict: str | None = None
+    """For compute: a function from a batch's output to its predictions."""
+    bounds: tuple[float, float] | None = None
+    """For per_example: the range of a row's score."""
     higher_is_better: bool = True
 
 
@@ -95,10 +103,31 @@ class Budget(Section):
     """Deliver only a certified plan."""
 
 
+class Check(Section):
+    metric: str | Metric
+    budget: Budget
+    by: str | None = None
+    """`label` for each class, or a column for each of its values."""
+
+
+class Limits(Section):
+    latency_ms: Annotated[float, Field(gt=0)] | None = None
+    size_mb: Annotated[float, Field(gt=0)] | None = None
+
+
 class Latency(Section):
+    sample: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Time this many batches of real rows, at their own lengths."""
+    statistic: Literal["median", "mean", "p95"] = "median"
     batch_size: Annotated[int, Field(ge=1, le=65536)] | None = None
     sequence_length: PositiveInt | None = None
     threads: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _one_workload(self) -> Self:
+        if self.sample and self.sequence_length:
+            raise ValueError("a sample has its own lengths, so leave out sequence_length")
+        return self
 
 
 class Rule(Section):
@@ -142,12 +171,16 @@ class Config(Section):
     model: Model
     data: Data
     metric: str | Metric | None = None
-    """accuracy, f1, perplexity, mse, correlation, agreement, cosine, or a function of your own."""
+    """accuracy, f1, perplexity, mse, correlation, r2, agreement, cosine, or a function of your own."""
     budget: Budget = Budget()
+    checks: list[Check] = []
+    """Further budgets, which must all hold."""
+    limits: Limits = Limits()
     latency: Latency = Latency()
     space: list[Rule] = []
     search: Search = Search()
-    objective: Literal["latency", "size"] = "latency"
+    objective: Literal["latency", "size", "accuracy"] = "latency"
+    """accuracy is the least distortion within the limits."""
     runtime: Literal["torch", "onnxruntime", "openvino", "auto"] = "torch"
     compile: bool = False
     tracking: Tracking = Tracking()
@@ -160,6 +193,12 @@ class Config(Section):
                 "data.task takes its tokenizer or image processor from model.huggingface; use data.factory"
             )
         return self
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that slice or group the rows."""
+        named = [self.data.group, *(check.by for check in self.checks if check.by != "label")]
+        return list(dict.fromkeys(filter(None, named)))
 
     @property
     def storage(self) -> str:

@@ -122,11 +122,12 @@ def _anchor_paths(config: Config, folder: Path, overridden: Sequence[str]) -> No
         return os.path.abspath((Path() if typed else folder) / Path(path).expanduser())
 
     config.output, config.data.root = anchored("output", config.output), anchored("data.root", config.data.root)
-    functions = [("model", "factory"), ("data", "factory"), ("metric", "per_example"), ("metric", "evaluate")]
-    for section, key in functions:
-        file, _, name = (getattr(getattr(config, section), key, None) or "").rpartition(":")
-        if file.endswith(".py"):
-            setattr(getattr(config, section), key, f"{anchored(f'{section}.{key}', file)}:{name}")
+    metrics = {"metric": config.metric} | {f"checks.{i}.metric": check.metric for i, check in enumerate(config.checks)}
+    for place, own in ({"model": config.model, "data": config.data} | metrics).items():
+        for key in "factory", "per_example", "evaluate", "compute", "predict":
+            file, _, name = (getattr(own, key, None) or "").rpartition(":")
+            if file.endswith(".py"):
+                setattr(own, key, f"{anchored(f'{place}.{key}', file)}:{name}")
     if (model := config.model.huggingface) and os.path.isdir(local := anchored("model.huggingface", model)):
         config.model.huggingface = local
     for section, key in ("search", "storage"), ("tracking", "uri"):

@@ -5,37 +5,171 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
+from optuna.storages import BaseStorage
 from torch import nn
 
 from autoq import runtimes
 from autoq.errors import InputError
-from autoq.measure.budget import Budget
-from autoq.measure.latency import Latency, threads
-from autoq.measure.metrics import Metric, scoring_for
-from autoq.measure.splits import Splits
+from autoq.measure.budget import Budget, Limits
+from autoq.measure.custom import Metric
+from autoq.measure.goals import Check
+from autoq.measure.grading import Holdout
+from autoq.measure.metrics import scoring_for
 from autoq.measure.timing_lock import TimingLock
+from autoq.measure.workload import Latency
+from autoq.problem import Problem, Terms
 from autoq.quant.batches import Caller, Forward
 from autoq.quant.builder import amend
-from autoq.quant.kernels.native import library as native
+from autoq.quant.kernels.native.library import why_slower
+from autoq.quant.rules import parse_rules
 from autoq.report.result import Result
 from autoq.report.summary import summarize
 from autoq.report.terminal import listening
-from autoq.report.tracking import Tracker
+from autoq.report.tracking import Tracker, Tracking
 from autoq.search.bench import Bench
 from autoq.search.listener import Listeners
 from autoq.search.loop import Loop
-from autoq.search.settings import Settings
-from autoq.search.space import parse_rules
+from autoq.search.reload import check_reload
+from autoq.search.settings import SearchSettings
+from autoq.search.setup import Setup, measuring
 from autoq.search.strategy import Strategy, strategy_for
 from autoq.search.study import Study, open_storage, quiet_optuna
-from autoq.search.verdict import Outcome, check_reload, judge, judge_one, too_small
+from autoq.search.verdict import Outcome, judge, judge_one, seconds_needed
+
+
+@dataclass(frozen=True)
+class Job:
+    problem: Problem
+    search: SearchSettings
+    tracking: Tracking | None
+    progress: bool
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What is open while a job runs."""
+
+    setup: Setup
+    storage: BaseStorage
+    study: Study
+    timing_lock: TimingLock
+    listeners: Listeners
+    tracker: Tracker | None
+
+    def holdout(self) -> Holdout:
+        self.listeners.phase("Scoring the float model on the holdout")
+        looked_at = self.study.rows_looked_at_before(self.setup.splits.holdout.digests())
+        holdout = Holdout(
+            self.setup.holdout(looked_at), looked_at, [found.name for found in self.setup.validation.unchanged]
+        )
+        for note in holdout.notes():
+            self.listeners.note(note)
+        return holdout
+
+    def bench(self) -> Bench:
+        return Bench(self.setup, self.study, self.timing_lock, self.listeners)
+
+
+@contextmanager
+def _opened(job: Job, storage: BaseStorage | None = None, worker: bool = False) -> Iterator[_Run]:
+    """Does everything that can refuse the input, before the long work."""
+    problem, search, timing_lock = job.problem, job.search, TimingLock(job.search.storage)
+    with (
+        measuring(problem),
+        quiet_optuna(),
+        timing_lock.working(),
+        listening(job.progress, problem.terms.budget) as terminal,
+    ):
+        listeners = Listeners([terminal])
+        listeners.phase("Reading the data")
+        setup = Setup(problem)
+        for space in setup.spaces.values():
+            search.strategy.count_trials(space.choices, {}, search.trials)
+        if "torch" in setup.runtimes and (why := why_slower()):
+            listeners.note(f"autoq's engine for this CPU is not in use, so models will be slower: {why}.")
+        listeners.phase("Scoring the float model on the validation rows")
+        identity = setup.identity(search.strategy_name)
+        with timing_lock.alone():  # workers that start together must not each create the tables and the parent run
+            storage = storage or open_storage(search.storage, worker)
+            study = Study(storage, identity, worker, setup.kernels)
+            tracker = Tracker(job.tracking, setup, search, study, listeners) if job.tracking else None
+        listeners.members += [tracker] if tracker else []
+        for note in study.notes:
+            listeners.note(note)
+        if done := len(study.trials()):
+            listeners.phase(f"Going on from {done} stored trials")
+        yield _Run(setup, storage, study, timing_lock, listeners, tracker)
+
+
+def _hand_over(job: Job, run: _Run, bench: Bench, holdout: Holdout, outcome: Outcome, ending: str) -> Result:
+    amend(outcome.model, source=job.problem.source, evidence=outcome.evidence)
+    run.listeners.phase("Saving and reloading")
+    check_reload(run.setup, outcome.model)
+    again = partial(deliver, job, storage=None if job.search.storage else run.storage)
+    return summarize(bench, holdout, outcome, run.listeners.notes, ending, again)
+
+
+def _deadline(job: Job, began: float | None) -> float:
+    return (began or time.monotonic()) + (job.search.timeout or math.inf)
+
+
+def tune(job: Job, began: float | None = None) -> Result:
+    """The timeout counts from `began`, on the monotonic clock."""
+    deadline = _deadline(job, began)
+    with _opened(job) as run:
+        try:
+            holdout, bench = run.holdout(), run.bench()
+            for runtime in bench.runtimes:
+                bench.profile(runtime)
+            loop = Loop(bench, job.search, deadline, partial(seconds_needed, bench, holdout))
+            try:
+                loop.run()
+                loop.wait_for_workers()
+            except KeyboardInterrupt:
+                loop.ending = "it was interrupted"
+                run.listeners.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
+            result = _hand_over(job, run, bench, holdout, judge(bench, holdout, deadline), loop.ending)
+        except BaseException:
+            if run.tracker:
+                run.tracker.abandon()
+            raise
+        if time.monotonic() > deadline:
+            run.listeners.note("The run took longer than its timeout: calibration and a verdict cannot be cut short.")
+        if run.tracker:
+            run.listeners.phase("Logging to MLflow")
+            run.tracker.finish(result)
+    return result
+
+
+def work(job: Job, began: float | None = None) -> int:
+    deadline = _deadline(job, began)
+    with _opened(job, worker=True) as run:
+        Loop(run.bench(), job.search, deadline).run()
+        return len(run.study.trials())
+
+
+def deliver(job: Job, number: int, storage: BaseStorage | None = None) -> Result:
+    """Another trial of the job's study. `storage` is for a study that lives in memory."""
+    with _opened(job, storage) as run:
+        if not run.study.trials():
+            raise InputError("the study has no trials for this model, data and settings; has one of them changed?")
+        trial = next((trial for trial in run.study.trials() if trial.number == number), None)
+        if trial is None or trial.status == "failed":
+            raise InputError(f"trial {number} {'failed' if trial else 'is not in the study'}; see the table of trials")
+        holdout, bench = run.holdout(), run.bench()
+        trial = next(trial for trial in run.study.trials() if trial.number == number)  # it may have been timed again
+        result = _hand_over(job, run, bench, holdout, judge_one(bench, holdout, trial), "a trial was picked by hand")
+        if run.tracker:
+            run.tracker.delivered(result)
+    return result
 
 
 class Tuner:
-    """Searches for the fastest int8 version of `model` that keeps `budget`. docs/api.md describes each argument."""
+    """Searches for the best int8 version of `model` that keeps `budget`. docs/api.md describes each argument."""
 
     def __init__(
         self,
@@ -46,6 +180,9 @@ class Tuner:
         *,
         metric: str | Metric | None = None,
         budget: Budget | None = None,
+        checks: Sequence[Check] = (),
+        limits: Limits | None = None,
+        group: str | None = None,
         space: Sequence[Mapping[str, Any]] | None = None,
         latency: Latency | None = None,
         forward: Forward | None = None,
@@ -63,145 +200,29 @@ class Tuner:
         experiment: str = "autoq",
         progress: bool = False,
     ) -> None:
-        self._settings = Settings(
-            None if metric is None else scoring_for(metric),
-            Budget() if budget is None else budget,
-            parse_rules(space),
-            latency or Latency(),
-            *strategy_for(strategy),
-            runtimes.names_for(runtime),
-            objective,
-            trials,
-            timeout,
-            patience,
-            validation_rows,
-            seed,
-            compile,
-            Caller(forward),
+        terms = Terms(
+            scoring=None if metric is None else scoring_for(metric),
+            budget=Budget() if budget is None else budget,
+            checks=() if checks is None else checks,
+            limits=Limits() if limits is None else limits,
+            objective=objective,
+            rules=parse_rules(space),
+            latency=latency or Latency(),
+            runtimes=runtimes.names_for(runtime),
+            compile=compile,
+            validation_rows=validation_rows,
+            group=group,
+            caller=Caller(forward),
         )
-        self._model, self._data = model, (calibration, validation, holdout)
-        self._storage = None if storage is None else os.fspath(storage)
-        self._tracking_uri, self._experiment, self._progress = tracking_uri, experiment, progress
-        self._timing_lock = TimingLock(self._storage)
-        self._splits: Splits | None = None
-        # Set for a run from a config: the config, how to make the architecture again, and when the command began.
-        self._config: dict[str, Any] | None = None
-        self._source: dict[str, Any] | None = None
-        self._began: float | None = None
+        place = None if storage is None else os.fspath(storage)
+        search = SearchSettings(*strategy_for(strategy), trials, timeout, patience, seed, place)
+        tracking = None if tracking_uri is None else Tracking(tracking_uri, experiment)
+        self._job = Job(Problem(model, (calibration, validation, holdout), terms), search, tracking, progress)
 
     def tune(self) -> Result:
         """Searches, judges the finalists on the holdout, and reports. Ctrl-C ends the search and keeps the rest."""
-        deadline = self._deadline()
-        with self._session() as listeners:
-            bench, tracker = self._open(listeners)
-            try:
-                listeners.phase("Scoring the float model on the holdout")
-                if warning := too_small(bench):
-                    listeners.note(warning)
-                bench.start()
-                for runtime in bench.runtimes:
-                    bench.profile(runtime)
-                loop = Loop(bench, deadline, keeps_time_for_verdict=True)
-                try:
-                    loop.run()
-                    loop.wait_for_workers()
-                except KeyboardInterrupt:
-                    loop.ending = "it was interrupted"
-                    listeners.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
-                result = self._hand_over(bench, judge(bench, deadline), listeners, loop.ending, tracker)
-            except BaseException:
-                if tracker:
-                    tracker.abandon()
-                raise
-            if time.monotonic() > deadline:
-                listeners.note("The run took longer than its timeout: calibration and a verdict cannot be cut short.")
-            if tracker:
-                listeners.phase("Logging to MLflow")
-                tracker.finish(result)
-        return result
+        return tune(self._job)
 
     def work(self) -> int:
         """Only adds trials to the study in `storage`, beside other workers. Returns how many the study then has."""
-        deadline = self._deadline()
-        with self._session() as listeners:
-            bench, _ = self._open(listeners, worker=True)
-            bench.start()
-            Loop(bench, deadline, keeps_time_for_verdict=False).run()
-            return len(bench.study.trials())
-
-    def _deadline(self) -> float:
-        return (self._began or time.monotonic()) + (self._settings.timeout or math.inf)
-
-    @contextmanager
-    def _session(self) -> Iterator[Listeners]:
-        """Nothing set here outlives the call."""
-        settings = self._settings
-        with (
-            threads(settings.latency.threads),
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            quiet_optuna(),
-            self._timing_lock.working(),
-            listening(self._progress, settings.budget) as listener,
-        ):
-            torch.default_generator.manual_seed(0)  # a shuffling loader gives the same rows on resuming
-            yield Listeners([listener])
-
-    def _bench(self, listeners: Listeners) -> Bench:
-        listeners.phase("Reading the data")
-        self._splits = self._splits or Splits.read(*self._data)
-        return Bench(self._model, self._splits, self._settings, self._timing_lock, listeners)
-
-    def _open(self, listeners: Listeners, worker: bool = False) -> tuple[Bench, Tracker | None]:
-        """Everything that can refuse the input, before the long work."""
-        settings, tracker = self._settings, None
-        bench = self._bench(listeners)
-        for space in bench.spaces.values():
-            settings.strategy.count_trials(space.choices, {}, settings.trials)
-        for leak in bench.splits.leaks():
-            listeners.note(leak)
-        if "torch" in settings.runtimes and (why := native.why_slower()):
-            listeners.note(f"autoq's engine for this CPU is not in use, so models will be slower: {why}.")
-        listeners.phase("Scoring the float model on the validation rows")
-        identity = bench.identity(torch.get_num_threads())
-        with (
-            self._timing_lock.alone()
-        ):  # workers that start together must not each create the tables and the parent run
-            bench.study = Study(open_storage(self._storage, worker), identity, worker, bench.kernels)
-            if self._tracking_uri is not None:
-                tracker = Tracker(self._tracking_uri, self._experiment, listeners, self._config)
-                tracker.begin(bench)
-                listeners.members.append(tracker)
-        for note in bench.study.notes:
-            listeners.note(note)
-        if done := len(bench.study.trials()):
-            listeners.phase(f"Going on from {done} stored trials")
-        return bench, tracker
-
-    def _hand_over(
-        self, bench: Bench, outcome: Outcome, listeners: Listeners, ending: str, tracker: Tracker | None
-    ) -> Result:
-        amend(outcome.model, source=self._source)
-        check_reload(bench, outcome.model)
-        return summarize(bench, outcome, listeners.notes, ending, lambda number: self._deliver(number, bench, tracker))
-
-    def _deliver(self, number: int, bench: Bench | None = None, tracker: Tracker | None = None) -> Result:
-        """Without a `bench`, from the stored study."""
-        with self._session() as listeners:
-            fresh = bench is None
-            if bench is None:
-                bench, tracker = self._open(listeners)
-            trial = next((t for t in bench.study.trials() if t.number == number), None)
-            if trial is None or trial.status == "failed":
-                raise InputError(
-                    f"trial {number} {'failed' if trial else 'is not in the study'}; see the table of trials"
-                )
-            bench.listener = listeners
-            if fresh:
-                bench.start()
-            result = self._hand_over(bench, judge_one(bench, trial), listeners, "a trial was picked by hand", tracker)
-            if tracker:
-                tracker.listeners = listeners
-                tracker.delivered(result)
-        return result
+        return work(self._job)

@@ -7,11 +7,8 @@ from pathlib import Path
 
 from autoq.config import Config
 from autoq.config_file import read_config
-from autoq.measure.reference import Reference
-from autoq.search.bench import Bench
-from autoq.search.listener import Listeners
-from autoq.tasks.job import tuner_for
-from autoq.tuner import Tuner
+from autoq.search.setup import Setup, measuring
+from autoq.tasks.job import problem_for
 
 HERE = Path(__file__).parent
 DATA = {"sst2": "sst2", "minilm": "sst2", "distilgpt2": "wikitext2", "resnet50": "photos", "vit": "photos"}
@@ -33,20 +30,8 @@ def config(name: str, data: Path, *overrides: str) -> Config:
 
 
 @contextmanager
-def bench_for(given: Config) -> Iterator[Bench]:
-    """The config's model, data and scoring, on its threads."""
-    tuner = tuner_for(given)
-    with tuner._session() as listeners:
-        yield tuner._bench(listeners)
-
-
-class Keeping(Tuner):
-    """Keeps its bench, so that a benchmark can score other models against the same float results."""
-
-    holdout: Reference | None = None  # the float model's results on the same rows, if they are known
-
-    def _bench(self, listeners: Listeners) -> Bench:
-        self.bench = super()._bench(listeners)
-        if self.holdout:
-            self.bench.holdout = self.holdout
-        return self.bench
+def setup_for(given: Config) -> Iterator[Setup]:
+    """The config's model, data and goals, on its threads."""
+    problem = problem_for(given)
+    with measuring(problem):
+        yield Setup(problem)

@@ -8,7 +8,7 @@ from optuna.samplers import TPESampler
 
 from autoq import Choice, Plan, Search, Strategy, Trial
 from autoq_strategies.curve import Curve
-from autoq_strategies.knapsack import Knapsack
+from autoq_strategies.knapsack import Knapsack, is_feasible
 from autoq_strategies.sampling import sample
 
 _OPEN_LAYERS = 8
@@ -16,10 +16,12 @@ _ALTERNATIVES = 3
 
 
 def _best(search: Search) -> Trial | None:
-    """The cheapest quantized plan within budget or, failing that, the least distorted."""
+    """The cheapest quantized plan that keeps everything or, failing that or for accuracy, the least distorted."""
     quantized = [t for t in search.trials if t.status != "failed" and t.origin != "float"]
-    kept = [trial for trial in quantized if search.within_budget(trial)]
-    return min(kept, key=search.cost) if kept else min(quantized, key=lambda t: t.distortion, default=None)
+    kept = [trial for trial in quantized if is_feasible(search, trial)]
+    if kept and search.objective != "accuracy":
+        return min(kept, key=search.cost)
+    return min(quantized, key=lambda t: (not search.within_limits(t), t.distortion), default=None)
 
 
 def _neighbourhood(search: Search, trial: Trial) -> dict[str, list[Choice]]:
@@ -50,6 +52,7 @@ class Auto(Strategy):
             sampler = TPESampler(seed=search.seed, n_startup_trials=0)
             # Where the budget does not bind, there is little to trade, and so little to refine.
             curve = Curve(search)
-            binds = curve.estimate(best.plan)[0] > 1.03 * curve.points[0].cost or not search.within_budget(best)
+            binds = curve.estimate(best.plan)[0] > 1.03 * curve.points[0].cost or not is_feasible(search, best)
+            binds &= search.objective != "accuracy"
             refined = sample(search, sampler, _neighbourhood(search, best), {}, best.plan)
             yield from islice(refined, None if binds else 3)

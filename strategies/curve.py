@@ -7,13 +7,14 @@ import numpy as np
 from autoq import Choice, Plan, Search
 
 _STEPS = 1500  # the dynamic programme's resolution in cost
+_MIXES = 0.02, 0.1, 0.25, 0.5, 0.75, 0.95  # where two resources matter: the other's share in the cost that is minimised
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Point:
     cost: float
     distortion: float
-    step: int
+    rows: np.ndarray  # each layer's, in the profile
 
 
 def _multipliers(parts: np.ndarray, wanted: np.ndarray, doubt: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -23,17 +24,21 @@ def _multipliers(parts: np.ndarray, wanted: np.ndarray, doubt: np.ndarray, noise
 
 
 class Curve:
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, headroom: float = 1.03) -> None:
+        """A point's expected latency, times `headroom`, is within the limit."""
+        self._headroom = headroom
         self._search, table = search, search.profile
         self._choices: list[Choice] = list(table["choice"])
         self._layers = {
             str(layer): np.asarray(rows) for layer, rows in table.groupby("layer", sort=False).indices.items()
         }
         self._index = {key: row for row, key in enumerate(zip(table["layer"], self._choices, strict=True))}
-        self._cost, self._harm = table["cost"].to_numpy(float).copy(), table["distortion"].to_numpy(float).copy()
-        self._overhead = 0.0
+        self._harm = table["distortion"].to_numpy(float).copy()
+        # Each resource has a figure for each row, and an overhead.
+        self._costs = {name: table[name].to_numpy(float).copy() for name in ("cost", *search.limits.given)}
+        self._overheads = dict.fromkeys(self._costs, 0.0)
         self._correct()
-        self._solve()
+        self.points = self._within_limits()
 
     def _rows(self, plan: Plan) -> list[int]:
         return [self._index[item] for item in plan.items()]
@@ -47,20 +52,25 @@ class Curve:
         ]
         if not trials:
             return
-        used = np.zeros((len(trials), len(self._cost)))
+        used = np.zeros((len(trials), len(self._harm)))
         for row, trial in enumerate(trials):
             used[row, self._rows(trial.plan)] = 1
         # A layer timed alone misses what fusion and the caches do, and that goes by the kind of choice.
         _, kinds = np.unique(
             [f"{c.mode} {c.per_token} {bool(c.reduce_range)}" for c in self._choices], return_inverse=True
         )
-        parts = np.stack([used @ (self._cost * (kinds == kind)) for kind in range(kinds.max() + 1)], 1)
-        costs = np.array([search.cost(trial) for trial in trials])
-        rest = max(float(np.median(costs - parts.sum(1))), 0.05 * float(costs.min()))
-        parts = np.column_stack([parts, np.full(len(trials), rest)])
-        factors = _multipliers(parts, costs, np.append(np.full(parts.shape[1] - 1, 0.08), 2.0), 0.04 * costs)
-        self._cost *= factors[kinds].clip(0.5, 2)
-        self._overhead = rest * float(factors[-1])
+        for name, own in self._costs.items():
+            parts = np.stack([used @ (own * (kinds == kind)) for kind in range(kinds.max() + 1)], 1)
+            costs = np.array([search.cost(trial) if name == "cost" else getattr(trial, name) for trial in trials])
+            rest = float(np.median(costs - parts.sum(1)))
+            if name == "size_mb":  # the layers' sizes are exact
+                self._overheads[name] = max(rest, float(costs[-1] - parts[-1].sum()))
+                continue
+            rest = max(rest, 0.05 * float(costs.min()))
+            parts = np.column_stack([parts, np.full(len(trials), rest)])
+            factors = _multipliers(parts, costs, np.append(np.full(parts.shape[1] - 1, 0.08), 2.0), 0.04 * costs)
+            own *= factors[kinds].clip(0.5, 2)
+            self._overheads[name] = rest * float(factors[-1])
         # Distortion: one factor for all, then one for each choice that the trials used.
         found, estimated = np.array([trial.distortion for trial in trials]), used @ self._harm
         known = (found > 0) & (estimated > 0)
@@ -70,36 +80,56 @@ class Curve:
             noise = 0.15 * np.maximum(found[known], parts.sum(1))
             self._harm *= _multipliers(parts, found[known], np.full(len(self._harm), 0.7), noise).clip(0.3, 30)
 
-    def _solve(self) -> None:
-        """A multiple-choice knapsack, solved for every cost at once."""
-        offered = {}
-        for layer, rows in self._layers.items():
-            rows = rows[np.lexsort((self._harm[rows], self._cost[rows]))]
+    def _solve(self, cost: np.ndarray) -> np.ndarray:
+        """A multiple-choice knapsack, solved for every cost at once. Returns each solution's row for each layer."""
+        offered = []
+        for rows in self._layers.values():
+            rows = rows[np.lexsort((self._harm[rows], cost[rows]))]
             earlier = np.minimum.accumulate(np.append(np.inf, self._harm[rows][:-1]))
-            offered[layer] = rows[self._harm[rows] < earlier]
-        span = sum(self._cost[rows[-1]] - self._cost[rows[0]] for rows in offered.values())
-        unit = span / _STEPS or 1.0
-        least = np.zeros(_STEPS + len(offered) + 1)
-        self._moves = []
-        for layer, rows in offered.items():
-            steps = np.round((self._cost[rows] - self._cost[rows[0]]) / unit).astype(int)
+            offered.append(rows[self._harm[rows] < earlier])
+        unit = sum(cost[rows[-1]] - cost[rows[0]] for rows in offered) / _STEPS or 1.0
+        least, moves = np.zeros(_STEPS + len(offered) + 1), []
+        for rows in offered:
+            steps = np.round((cost[rows] - cost[rows[0]]) / unit).astype(int)
             totals = np.full((len(rows), len(least)), np.inf)
             for place, (row, step) in enumerate(zip(rows, steps, strict=True)):
                 totals[place, step:] = least[: len(least) - step] + self._harm[row]
             least = totals.min(0)
-            self._moves.append((layer, rows, steps, totals.argmin(0)))
-        floor = self._overhead + sum(self._cost[rows[0]] for rows in offered.values())
-        falls = np.flatnonzero(np.diff(least, prepend=np.inf) < 0)
-        self.points = [Point(floor + step * unit, float(least[step]), int(step)) for step in falls]
+            moves.append((rows, steps, totals.argmin(0)))
+        at, picked = np.flatnonzero(np.diff(least, prepend=np.inf) < 0), []
+        for rows, steps, best in reversed(moves):
+            picked.append(rows[best[at]])
+            at = at - steps[best[at]]
+        return np.stack(picked[::-1], 1)
+
+    def _total(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return self._overheads[name] + self._costs[name][rows].sum(-1)
+
+    def _within_limits(self) -> list[Point]:
+        """Cheapest first, and ever less distorted. If none is expected to keep the limits, the nearest alone."""
+        limits, cost = self._search.limits.given, self._costs["cost"]
+        others = [own / max(own.sum(), 1e-30) * cost.sum() for name, own in self._costs.items() if name != "cost"]
+        mixed = [
+            (1 - share) * cost + share * own for own in others if not np.allclose(own, cost, 0.05) for share in _MIXES
+        ]
+        rows = np.vstack([self._solve(own) for own in (cost, *mixed)])
+        needs = [
+            self._total(name, rows) * (self._headroom if name == "latency_ms" else 1) / limit
+            for name, limit in limits.items()
+        ]
+        share = np.max([np.zeros(len(rows)), *needs], 0)
+        rows = rows[share <= max(1, share.min())]
+        costs, harms = self._total("cost", rows), self._harm[rows].sum(1)
+        order = np.lexsort((harms, costs))
+        order = order[harms[order] < np.minimum.accumulate(np.append(np.inf, harms[order][:-1]))]
+        return [Point(float(costs[place]), float(harms[place]), rows[place]) for place in order]
 
     def plan(self, point: Point) -> Plan:
-        choices, step = {}, point.step
-        for layer, rows, steps, best in reversed(self._moves):
-            choices[layer] = self._choices[rows[best[step]]]
-            step -= steps[best[step]]
-        return self._search.plan(choices)
+        return self._search.plan(
+            {layer: self._choices[row] for layer, row in zip(self._layers, point.rows, strict=True)}
+        )
 
     def estimate(self, plan: Plan) -> tuple[float, float]:
         """Its cost and distortion."""
-        rows = [self._index[item] for item in plan.items() if item in self._index]
-        return self._overhead + float(self._cost[rows].sum()), float(self._harm[rows].sum())
+        rows = np.array([self._index[item] for item in plan.items() if item in self._index], int)
+        return float(self._total("cost", rows)), float(self._harm[rows].sum())

@@ -20,5 +20,8 @@ class Greedy(Strategy):
             plan = search.plan({layer: start[layer] for layer in order[count:]})
             yield plan
             trial = search.trial_of(plan)
-            if trial and search.within_budget(trial):
+            # Each step costs more, so past a limit there is nothing to find.
+            if trial and (
+                not search.within_limits(trial) or (search.within_budget(trial) and search.objective != "accuracy")
+            ):
                 return

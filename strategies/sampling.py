@@ -54,12 +54,15 @@ def _parameters(
 def sample(
     search: Search, sampler: BaseSampler, space: Space, options: Mapping[str, bool], base: Plan | None = None
 ) -> Iterator[Plan]:
-    """Minimises cost and distortion within the budget. The sampler learns from every trial, whoever proposed it."""
+    """Minimises cost and distortion within the budgets and limits. The sampler learns from others' trials too."""
     study = optuna.create_study(directions=["minimize", "minimize"], sampler=sampler)
     told: set[int] = set()
 
     def violation(trial: Trial) -> float:
-        return 0.0 if search.within_budget(trial) else 1 + trial.distortion
+        over = [getattr(trial, name) / limit for name, limit in search.limits.given.items()]
+        return (0.0 if search.within_budget(trial) else 1 + trial.distortion) + (
+            0.0 if search.within_limits(trial) else max(over)
+        )
 
     while True:
         for trial in search.trials:

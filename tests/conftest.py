@@ -15,3 +15,30 @@ settings.load_profile("seeded")
 def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Replaces timings by a table: a float layer takes 10 ms, and a quantized one what the table says."""
+    from small import quantized_layers
+
+    from autoq.measure.workload import Timing
+    from autoq.search.space import cost_class
+
+    table = {"0": 4.0, "2": 2.0, "4": 4.0}
+
+    def milliseconds(model):
+        return sum(table[name] if name in quantized_layers(model) else 10.0 for name in table)
+
+    def race(self, models, seconds, rounds):
+        return 30.0, [Timing(milliseconds(model) / 30, 1.0, 0.0, 0.0) for model in models]
+
+    def layers(runtime, space, example):
+        return {
+            n: {cost_class(c): (10.0 if c.mode == "skip" else table[n], "portable") for c in cs}
+            for n, cs in space.choices.items()
+        }
+
+    monkeypatch.setattr("autoq.search.bench.Bench._race", race)
+    monkeypatch.setattr("autoq.search.profile.profiler.time_layers", layers)
+    return table

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import autoq
 from autoq.cli import app
+from autoq.quant.layers.base import QuantLayer
 
 ROOT = Path(__file__).parent.parent
 
@@ -42,6 +43,11 @@ def tuner(model=None, **settings):
     """Minimises size by default, so that no outcome depends on a timing."""
     defaults = {"objective": "size", "budget": autoq.Budget(absolute=0.02), "trials": 6, "tracking_uri": None}
     return autoq.Tuner(mlp() if model is None else model, **data() | defaults | settings)
+
+
+def quantized_layers(model):
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
+    return {name for name, layer in layers.items() if layer.choice.mode != "skip"}
 
 
 def write_config(folder, **changes):

@@ -16,6 +16,7 @@ ORDER = [
     ["config", "tuner"],
     ["report"],
     ["search"],
+    ["problem"],
     ["measure", "runtimes"],
     ["quant"],
     ["errors", "passwords"],

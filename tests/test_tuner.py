@@ -4,49 +4,18 @@ import numpy as np
 import pytest
 import small
 import torch
+from small import quantized_layers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autoq
-from autoq.measure.latency import Timing
+from autoq.measure.workload import Timing
 from autoq.quant.kernels.native.library import engine
-from autoq.quant.layers.base import QuantLayer
 from autoq.runtimes.eager import Torch
 from autoq.search import bench
-from autoq.search.space import cost_class
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ALL_FOUR = [{"mode": ["skip", "static"], "observer": "minmax", "reduce_range": "weights", "smooth": None}]
-
-
-def quantized_layers(model):
-    return {
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, QuantLayer) and module.choice.mode != "skip"
-    }
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Replaces timings by a table: a float layer takes 10 ms, and a quantized one what the table says."""
-    table = {"0": 4.0, "2": 2.0, "4": 4.0}
-
-    def milliseconds(model):
-        return sum(table[name] if name in quantized_layers(model) else 10.0 for name in table)
-
-    def race(self, models, seconds, rounds):
-        return 30.0, [Timing(milliseconds(m) / 30, 1.0, 0.0, 0.0) for m in (self.builder.float_model, *models)]
-
-    def layers(runtime, space, example):
-        return {
-            n: {cost_class(c): (10.0 if c.mode == "skip" else table[n], "portable") for c in cs}
-            for n, cs in space.choices.items()
-        }
-
-    monkeypatch.setattr(bench.Bench, "_race", race)
-    monkeypatch.setattr("autoq.search.profile.profiler.time_layers", layers)
-    return table
 
 
 def test_a_run_delivers_a_certified_model_and_changes_nothing_else():
@@ -68,7 +37,12 @@ def test_a_run_delivers_a_certified_model_and_changes_nothing_else():
         "size_mb",
     } <= set(result.trials)
     for row in result.front.itertuples():
-        assert not ((result.trials["size_mb"] < row.size_mb) & (result.trials["metric"] >= row.metric)).any()
+        assert (
+            row.delivered
+            or result.trials.query(
+                f"size_mb < {row.size_mb} and drop <= {row.drop} and latency_ms <= {row.latency_ms}"
+            ).empty
+        )
     result.save("saved")
     x = torch.randn(5, 16)
     assert torch.equal(autoq.load("saved", small.mlp(seed=5))(x), result.model(x))
@@ -144,7 +118,7 @@ def test_a_lucky_timing_does_not_win(clock, monkeypatch):
     def lucky(self, models, seconds, rounds):
         ms, timings = honest(self, models, seconds, rounds)
         flukes = len(models) == 1 and quantized_layers(models[0]) == {"0", "2"}
-        return ms, [timings[0], Timing(0.3, 1.0, 0.0, 0.0)] if flukes else timings
+        return ms, [Timing(0.3, 1.0, 0.0, 0.0)] if flukes else timings
 
     monkeypatch.setattr(bench.Bench, "_race", lucky)
     result = small.tuner(objective="latency", strategy="grid", space=ALL_FOUR, trials=8).tune()
@@ -220,7 +194,7 @@ def test_forward_and_a_per_example_metric():
 
 def test_without_labels_the_metric_is_closeness_to_float():
     result = autoq.Tuner(small.resnet(), **small.pictures(), objective="size", trials=6, tracking_uri=None).tune()
-    assert result.to_dict()["metric_name"] == "cosine" and result.verdict == "certified"
+    assert result.to_dict()["metric_name"] == "cosine" and result.verdict == "observed"
     assert result.to_dict()["coverage"]["bytes"] > 0.9
 
 
@@ -267,6 +241,6 @@ def test_a_timeout_ends_the_search_with_a_result():
     ],
 )
 def test_bad_input_is_refused_before_calibration(settings, message, monkeypatch):
-    monkeypatch.setattr(bench.Bench, "start", lambda self: pytest.fail("the long work started"))
+    monkeypatch.setattr(bench.Bench, "__init__", lambda *_: pytest.fail("the long work started"))
     with pytest.raises(autoq.InputError, match=message):
         small.tuner(**settings).tune()

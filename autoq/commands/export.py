@@ -17,33 +17,35 @@ from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors, relative_error
 from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import Plan
+from autoq.quant.storage import folder
 from autoq.quant.storage.saving import load, save
+from autoq.report.terminal import listening
 from autoq.runtimes.tracing import Flat
-from autoq.search.bench import Bench
-from autoq.tasks.job import check_output, tuner_for
+from autoq.search.setup import Setup, measuring
+from autoq.tasks.job import check_output, problem_for
 
 Reopened = Callable[[Any], Any]  # runs the written file on a batch
 
 
-def _on(bench: Bench, runtime: str, plan: Plan) -> nn.Module:
-    started = runtimes.runtime_class(runtime)(bench.builder)
-    started.start(bench.splits.calibration, bench.example)
+def _on(setup: Setup, runtime: str, plan: Plan) -> nn.Module:
+    started = runtimes.runtime_class(runtime)(setup.builder)
+    started.start(setup.splits.calibration, setup.workload.example)
     return started.deliver(
         replace(plan, options={key: on for key, on in plan.options.items() if key in started.options})
     )
 
 
-def _onnx(bench: Bench, model: Any, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
+def _onnx(setup: Setup, model: Any, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
     if not hasattr(model, "graph"):
         usable = [name for name in runtimes.installed() if name != "torch"] or runtimes.names_for("onnxruntime")
-        model = _on(bench, usable[0], plan_of(model))
+        model = _on(setup, usable[0], plan_of(model))
     file.write_bytes(model.graph)
     reopened = type(model)(file.read_bytes(), model.runtime, model.signature, record_of(model))
-    return lambda batch: bench.settings.caller(reopened, batch), plan_of(model)
+    return lambda batch: setup.caller(reopened, batch), plan_of(model)
 
 
-def _torch_export(bench: Bench, model: nn.Module, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
-    flat = Flat(model, bench.settings.caller, batches[0])
+def _torch_export(setup: Setup, model: nn.Module, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
+    flat = Flat(model, setup.caller, batches[0])
     inputs, shapes = flat.example(batches)
     program = torch.export.export(flat, inputs, dynamic_shapes=shapes)
     program._example_inputs = None  # the user's data has no place in the file
@@ -54,8 +56,8 @@ def _torch_export(bench: Bench, model: nn.Module, file: Path, batches: Sequence[
     return lambda batch: reopened(*flat.tensors(batch)), plan_of(model)
 
 
-def _torchscript(bench: Bench, model: nn.Module, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
-    flat = Flat(model, bench.settings.caller, batches[0])
+def _torchscript(setup: Setup, model: nn.Module, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
+    flat = Flat(model, setup.caller, batches[0])
     torch.jit.save(torch.jit.trace(flat, flat.example(batches)[0], check_trace=False), file)
     reopened = torch.jit.load(file)
     return lambda batch: reopened(*flat.tensors(batch)), plan_of(model)
@@ -64,11 +66,11 @@ def _torchscript(bench: Bench, model: nn.Module, file: Path, batches: Sequence[A
 _WRITERS = {"onnx": _onnx, "torch.export": _torch_export, "torchscript": _torchscript}
 
 
-def _difference(bench: Bench, model: nn.Module, reopened: Reopened, batches: Sequence[Any]) -> float:
+def _difference(setup: Setup, model: nn.Module, reopened: Reopened, batches: Sequence[Any]) -> float:
     """Another runtime rounds differently, which can grow to about the plan's own error, but no further."""
     worst = 0.0
     for batch in batches:
-        expected, exact = (named_tensors(bench.settings.caller(m, batch)) for m in (model, bench.builder.float_model))
+        expected, exact = (named_tensors(setup.caller(m, batch)) for m in (model, setup.builder.float_model))
         found = relative_error(named_tensors(reopened(batch)), expected)
         if not found <= 3 * relative_error(expected, exact) + 1e-3:
             raise InputError(f"the exported file's outputs differ from the trial's by {found:.1%}, so it was not kept")
@@ -81,27 +83,33 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
     if kind != "autoq" and output.is_dir():
         raise InputError(f"--output: {output} is a folder; name the file to write")
     check_output(output.parent)
-    tuner = tuner_for(config, progress=True)
-    with tuner._session() as listeners:
-        bench = tuner._bench(listeners)
-        if bench.checksums != json.loads((run / "result.json").read_bytes())["checksums"]:
+    problem, facts = problem_for(config), json.loads((run / "result.json").read_bytes())
+    with measuring(problem), listening(True, problem.terms.budget) as listeners:
+        setup = Setup(problem)
+        if setup.checksums != facts["checksums"]:
             raise InputError(f"the model or its calibration data has changed since {run} was tuned; tune it again")
         listeners.phase("Calibrating")
-        bench.builder.calibrate(bench.splits.calibration, {c.observer for c in plan.values() if c.observer})
-        model = _on(bench, runtime, plan)
-        amend(model, source=tuner._source)
-        batches = [bench.example, bench.splits.first, next(iter(bench.splits.holdout))]
+        setup.builder.calibrate(setup.splits.calibration, {c.observer for c in plan.values() if c.observer})
+        model = _on(setup, runtime, plan)
+        evidence = folder.read(run / "model")[0].get("evidence") if (run / "model" / folder.MANIFEST).exists() else None
+        # Another trial was not one of the finalists, as far as is known here.
+        amend(
+            model,
+            source=problem.source,
+            evidence=evidence and evidence | ({} if number == facts["trial"] else {"finalists": None}),
+        )
+        batches = [setup.workload.example, setup.splits.first, next(iter(setup.splits.holdout))]
         listeners.phase(f"Writing {output}")
         if kind == "autoq":
             save(model, output)
-            loaded, written = load(output, bench.builder.float_model), plan_of(model)
-            difference = _difference(bench, model, lambda batch: bench.settings.caller(loaded, batch), batches)
+            loaded, written = load(output, setup.builder.float_model), plan_of(model)
+            difference = _difference(setup, model, lambda batch: setup.caller(loaded, batch), batches)
         else:
-            source = model if kind == "onnx" or runtime == "torch" else _on(bench, "torch", plan)
+            source = model if kind == "onnx" or runtime == "torch" else _on(setup, "torch", plan)
             with tempfile.TemporaryDirectory(dir=output.parent) as scratch, warnings.catch_warnings(action="ignore"):
                 try:
-                    reopened, written = _WRITERS[kind](bench, source, Path(scratch, output.name), batches)
-                    difference = _difference(bench, model, reopened, batches)
+                    reopened, written = _WRITERS[kind](setup, source, Path(scratch, output.name), batches)
+                    difference = _difference(setup, model, reopened, batches)
                 except RuntimeError as error:
                     raise InputError(f"this model cannot be exported as {kind} ({one_line(error)})") from error
                 Path(scratch, output.name).replace(output)

@@ -11,7 +11,8 @@ from autoq.config import Config
 from autoq.quant.choice import FIELDS, Choice
 from autoq.report.terminal import console
 from autoq.search.profile.layer_times import shares
-from autoq.tasks.job import tuner_for
+from autoq.search.setup import Setup, measuring
+from autoq.tasks.job import problem_for
 
 
 def _values(choices: Sequence[Choice]) -> dict[str, list[Any]]:
@@ -21,11 +22,10 @@ def _values(choices: Sequence[Choice]) -> dict[str, list[Any]]:
 
 
 def describe(config: Config) -> dict[str, Any]:
-    tuner = tuner_for(config)
-    with tuner._session() as listeners:
-        bench = tuner._bench(listeners)
-        found = shares(bench.builder, bench.example)
-    runtime, space = next(iter(bench.spaces.items()))
+    with measuring(problem := problem_for(config)):
+        setup = Setup(problem)
+        found = shares(setup.builder, setup.workload.example)
+    runtime, space = next(iter(setup.spaces.items()))
     layers = [
         {
             "layer": name,
@@ -36,7 +36,7 @@ def describe(config: Config) -> dict[str, Any]:
             "choices": _values(space.choices[name]),
             "reason": space.reasons.get(name),
         }
-        for name, layer in bench.builder.layers.items()
+        for name, layer in setup.builder.layers.items()
     ]
     return {
         "runtime": runtime,

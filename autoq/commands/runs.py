@@ -14,17 +14,15 @@ from autoq.quant.choice import Plan
 from autoq.report.files import PLANS_VERSION, write_json, write_report
 from autoq.report.result import Result
 from autoq.report.terminal import console, print_result
-from autoq.tasks.job import check_output, tuner_for
-from autoq.tuner import Tuner
+from autoq.tasks.job import check_output, job_for
+from autoq.tuner import Job
 
 _CONFIG = "resolved-config.yaml"  # not config.yaml, which may be the user's own
 
 
-def prepare(config: Config, began: float | None = None) -> Tuner:
+def prepare(config: Config) -> Job:
     check_output(Path(config.output, "model"))
-    tuner = tuner_for(config, progress=True)
-    tuner._began = began
-    return tuner
+    return job_for(config, progress=True)
 
 
 def write(result: Result, config: Config, folder: Path) -> dict[str, Any]:

@@ -1,19 +1,27 @@
 """Confidence bounds on the paired drop of a metric.
 
-This is a paired Bayesian bootstrap with one extra row that goes as badly as a row can. For a count of errors that
-is exactly the Clopper-Pearson bound, so it holds when few rows or none differ, where the plain bootstrap and the
-normal approximation claim certainty.
+Each is a paired bootstrap with one extra row that goes badly. Where a row's score has a range, that row goes from the
+best end to the worst. For a count of errors this is exactly the Clopper-Pearson bound, so it holds when few rows or
+none differ, where the plain bootstrap and the normal approximation claim certainty.
+
+Where there is no range, no bound is free of assumptions. The extra row is then three times as bad as the worst that was
+seen, and there must be enough rows for that to say something of the tail. A "row" here may be a group of them.
 """
 
 import math
+from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 
 from autoq.measure.budget import Budget
-from autoq.measure.metrics import Scoring
+from autoq.measure.custom import Computed
+from autoq.measure.scoring import Scoring
 
-_GROUPS = 2000  # more distinct rows than this are resampled in groups
-_DRAWS = 4000
+LEAST_ROWS = 500  # with no range. With 95% confidence, under 0.6% of all rows are then worse than any that was seen.
+_UNSEEN = 3
+_BLOCKS = 500  # more distinct rows than this are resampled in random blocks
+_CHUNK = 2**21
 
 
 def drop_of(scoring: Scoring, budget: Budget, before: np.ndarray | float, after: np.ndarray | float) -> np.ndarray:
@@ -21,49 +29,163 @@ def drop_of(scoring: Scoring, budget: Budget, before: np.ndarray | float, after:
     return drop if budget.absolute is not None else drop / np.maximum(np.abs(before), 1e-300)
 
 
-class Paired:
+def _quantile(draws: np.ndarray, risk: float) -> float:
+    """On the safe side by one standard error of the simulation."""
+    beyond = risk * len(draws)
+    return float(np.sort(np.nan_to_num(draws, nan=np.inf))[-max(1, int(beyond - beyond**0.5))])
+
+
+class Paired(ABC):
     """The float model's rows and another model's, on the same data."""
 
-    def __init__(self, scoring: Scoring, budget: Budget, before: np.ndarray, after: np.ndarray) -> None:
-        self.scoring, self.budget, self.size = scoring, budget, len(before)
-        both = np.hstack([before, after])
-        self.metric = float(scoring.value(after.sum(0)))
-        self.drop = float(self._drop(both.sum(0)))
-        self._rows, self._counts = np.unique(both, axis=0, return_counts=True)
-        if limits := scoring.extremes(np.vstack([before, after])):
-            self._worst, self._best = np.hstack(limits), np.hstack(limits[::-1])
-        else:
-            harm = self._drop(both.sum(0) + self._rows)
-            self._worst, self._best = self._rows[harm.argmax()], self._rows[harm.argmin()]
-        if len(self._rows) > _GROUPS:
-            groups = np.array_split(np.random.default_rng(0).permutation(both), _GROUPS)
-            self._rows, self._counts = np.stack([g.sum(0) for g in groups]), np.ones(_GROUPS, int)
+    def __init__(
+        self, scoring: Scoring, budget: Budget, before: np.ndarray, after: np.ndarray, units: np.ndarray
+    ) -> None:
+        """`units` numbers the independent rows, or groups of rows, from 0."""
+        self.scoring, self.budget, self._before, self._after, self._units = scoring, budget, before, after, units
+        self.float_metric, self.metric = scoring.total(before), scoring.total(after)
+        self.drop = float(drop_of(scoring, budget, self.float_metric, self.metric))
+        self.rows, self.size = len(before), int(units.max()) + 1
+
+    @staticmethod
+    def of(
+        scoring: Scoring, budget: Budget, before: np.ndarray, after: np.ndarray, groups: np.ndarray | None = None
+    ) -> "Paired":
+        units = np.arange(len(before)) if groups is None else np.unique(groups, return_inverse=True)[1]
+        return (_Summed if scoring.adds_up else _Resampled)(scoring, budget, before, after, units)
+
+    @abstractmethod
+    def _draws(self, risk: float, harmful: bool, times: float) -> np.ndarray:
+        """Of the true drop; enough for that tail. `times` supposes that many times the rows."""
+
+    @property
+    def has_range(self) -> bool:
+        return self.scoring.bounds is not None
+
+    def upper(self, risk: float, times: float = 1) -> float:
+        """The true drop is above this with chance `risk` at most, given `LEAST_ROWS` where there is no range."""
+        return _quantile(self._draws(risk, True, times), risk)
+
+    def lower(self, risk: float) -> float:
+        return -_quantile(-self._draws(risk, False, 1), risk)
+
+    def error(self) -> float:
+        """The drop's standard error."""
+        return float(np.nanstd(self._draws(0.5, False, 1)))
+
+    def certifies(self, risk: float, times: float = 1) -> bool:
+        enough = self.has_range or self.size * times >= LEAST_ROWS
+        return enough and self.budget.allows(self.drop) and self.budget.allows(self.upper(risk, times))
+
+    def times_needed(self, risk: float) -> float | None:
+        """How many times these rows, and at least once, would certify. None if no number would."""
+        if self.certifies(risk):
+            return 1
+        low, high = math.log2(1 if self.has_range else max(1, LEAST_ROWS / self.size)) + 1e-12, 20.0
+        if self.certifies(risk, 2**low):
+            return 2**low - 1e-9
+        if self.drop >= self.budget.limit or not self.certifies(risk, 2**high):
+            return None
+        for _ in range(11):
+            middle = (low + high) / 2
+            low, high = (low, middle) if self.certifies(risk, 2**middle) else (middle, high)
+        return 2**high
+
+
+class _Summed(Paired):
+    """A Bayesian bootstrap, for a metric of sums."""
 
     def _drop(self, sums: np.ndarray) -> np.ndarray:
         return drop_of(self.scoring, self.budget, *map(self.scoring.value, np.split(sums, 2, axis=-1)))
 
-    def _draws(self, extra: np.ndarray, times: float = 1) -> np.ndarray:
-        draws = _DRAWS * (5 if len(self._rows) < 20 else 1)
-        weights = np.random.default_rng(0).gamma(np.append(self._counts * times, 1), size=(draws, len(self._rows) + 1))
-        return self._drop(weights @ np.vstack([self._rows, extra]))
+    @cached_property
+    def _both(self) -> np.ndarray:
+        both = np.zeros((self.size, 2 * self._before.shape[1]))
+        np.add.at(both, self._units, np.hstack([self._before, self._after]))
+        return both
 
-    def upper(self, risk: float, times: float = 1) -> float:
-        """The true drop is above this with chance `risk` at most. `times` supposes that many times the rows."""
-        return float(np.quantile(self._draws(self._worst, times), 1 - risk))
+    @cached_property
+    def _worst(self) -> np.ndarray:
+        """The extra row. A row that gained might as well have lost, so each is also tried the other way round."""
+        both, halves = self._both, np.split(self._both, 2, axis=1)
+        extremes = self.scoring.extremes(np.vstack(halves))
+        options = [np.hstack(extremes)[None]] if extremes else []
+        if not self.has_range:
+            options += [_UNSEEN * both, _UNSEEN * np.hstack(halves[::-1])]
+        rows = np.vstack(options)
+        return rows[np.nan_to_num(self._drop(both.sum(0) + rows), nan=-np.inf).argmax()]
 
-    def lower(self, risk: float) -> float:
-        return float(np.quantile(self._draws(self._best), risk))
+    @cached_property
+    def _distinct(self) -> tuple[np.ndarray, np.ndarray]:
+        rows, counts = np.unique(self._both, axis=0, return_counts=True)
+        if len(rows) <= _BLOCKS:
+            return rows, counts
+        blocks = np.array_split(np.random.default_rng(0).permutation(self._both), _BLOCKS)
+        return np.stack([block.sum(0) for block in blocks]), np.ones(_BLOCKS)
+
+    def _draws(self, risk: float, harmful: bool, times: float) -> np.ndarray:
+        """The lower side only guides the search, so it goes by the rows seen unless those are nearly all alike."""
+        (rows, counts), random = self._distinct, np.random.default_rng(0)
+        best = np.hstack(np.split(self._worst, 2)[::-1]) * (len(rows) <= max(4, self.size / 4))
+        rows = np.vstack([rows, self._worst if harmful else best])
+        shapes, wanted = np.append(counts * times, 1), math.ceil((1000 if len(rows) < 20 else 100) / risk)
+        sizes = np.diff([*range(0, wanted, max(1, _CHUNK // max(rows.shape))), wanted])
+        plain = (shapes == 1).all()
+        weights = (
+            random.standard_exponential((n, len(rows))) if plain else random.gamma(shapes, size=(n, len(rows)))
+            for n in sizes
+        )
+        return np.concatenate([self._drop(own @ rows) for own in weights])
+
+
+class _Resampled(Paired):
+    """An ordinary bootstrap, for a function that takes rows and no weights. The extra row's harm is added on."""
+
+    scoring: Computed
+
+    @cached_property
+    def _members(self) -> list[np.ndarray]:
+        order = np.argsort(self._units, kind="stable")
+        return np.split(order, np.cumsum(np.bincount(self._units))[:-1])
+
+    @cached_property
+    def _scorers(self) -> list:
+        return [self.scoring.scorer(rows) for rows in (self._before, self._after)]
+
+    def _drop_at(self, units: np.ndarray) -> float:
+        if self._after is self._before:
+            return 0.0
+        rows = units if self.size == self.rows else np.concatenate([self._members[unit] for unit in units])
+        try:
+            return float(drop_of(self.scoring, self.budget, *(score(rows) for score in self._scorers)))
+        except ValueError:  # as an area under a curve does for a resample with one class
+            return math.nan
+
+    @cached_property
+    def _harm(self) -> float:
+        """By leaving rows out. A class or a text can also be wholly wrong, even if none has been seen to."""
+        random, units = np.random.default_rng(0), np.arange(self.size)
+        blocks = np.array_split(random.permutation(units), min(self.size, _BLOCKS // 2)) if self.size > 1 else []
+        moves = [_UNSEEN * abs(self._drop_at(np.delete(units, block)) - self.drop) for block in blocks]
+        if np.asarray(self._before[0, 0]).dtype.kind != "f":
+            for unit in random.choice(self.size, 24):
+                wrong = self._after.copy()
+                wrong[self._members[unit], 0] = self._after[random.choice(self.rows, len(self._members[unit])), 0]
+                moves.append(
+                    float(drop_of(self.scoring, self.budget, self.float_metric, self.scoring.total(wrong))) - self.drop
+                )
+        return float(np.nanmax([0, *moves]))
+
+    def _resamples(self, count: int) -> np.ndarray:
+        known = vars(self).setdefault("_known", [])
+        for draw in range(len(known), count):
+            known.append(self._drop_at(np.random.default_rng(draw).integers(self.size, size=self.size)))
+        return np.array(known[:count])
 
     def error(self) -> float:
-        """The drop's standard error."""
-        return float(self._draws(self._worst).std())
+        return float(np.nan_to_num(np.nanstd(self._resamples(40))))
 
-    def rows_to_settle(self, risk: float) -> int | None:
-        """How many rows like these would bring the upper bound within the budget. None if no number would."""
-        low, high = 0.0, 16.0
-        if not self.budget.allows(self.upper(risk, 2**high)) or self.drop >= self.budget.limit:
-            return None
-        for _ in range(10):
-            middle = (low + high) / 2
-            low, high = (low, middle) if self.budget.allows(self.upper(risk, 2**middle)) else (middle, high)
-        return math.ceil(self.size * 2**high)
+    def _draws(self, risk: float, harmful: bool, times: float) -> np.ndarray:
+        draws = self._resamples(math.ceil(25 / risk))
+        extra = self._harm * np.random.default_rng(0).standard_exponential(len(draws)) / times
+        return self.drop + (draws - self.drop) / times**0.5 + (extra if harmful else -extra)

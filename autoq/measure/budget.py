@@ -1,7 +1,7 @@
-"""How much of the metric a user will give up."""
+"""How much of the metric a user will give up, and what the model may cost."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from autoq.errors import InputError
 
@@ -37,3 +37,20 @@ class Budget:
 
     def show(self, drop: float) -> str:
         return f"{drop:z.2%}" if self.absolute is None else f"{drop:z.3g}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the delivered model may cost: the workload's latency statistic, and its size as saved."""
+
+    latency_ms: float | None = None
+    size_mb: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.given.items():
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise InputError(f"limits.{name}: {value!r} is not a positive number")
+
+    @property
+    def given(self) -> dict[str, float]:
+        return {name: value for name, value in asdict(self).items() if value is not None}

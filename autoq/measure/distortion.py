@@ -1,4 +1,4 @@
-"""How far a model's outputs are from the float model's. Both measures add up over independent errors."""
+"""How far a model's outputs are from the float model's. The measures add up over independent errors."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoq.measure.metrics import scored_outputs
+from autoq.measure.outputs import answers_in, same_answer, scored_outputs
 
 _KEPT_VALUES = 2**16
 _KEPT_TOKENS = 32
@@ -80,3 +80,16 @@ class Divergence(Distortion):
         direction = _signs(chances, random).mul_(chances.sqrt())
         direction -= chances.mul_(direction.sum(-1, keepdim=True))
         return (logits.nan_to_num(0, 0, 0) * direction).sum() / 2**0.5, logits.shape[:-1].numel()
+
+
+class Mismatch(Distortion):
+    """For token ids or text: the share of rows whose answer changed."""
+
+    def sketch(self, output: Any) -> list[Any]:
+        return answers_in(output)
+
+    def compare(self, output: Any, sketch: list[Any]) -> tuple[float, float]:
+        return len(sketch) - sum(map(same_answer, answers_in(output), sketch)), len(sketch)
+
+    def probe(self, output: Any, random: torch.Generator) -> tuple[Tensor, float]:
+        raise RuntimeError("the output holds no floats")

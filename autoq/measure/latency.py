@@ -1,49 +1,16 @@
 """Times calls side by side, so that a machine's drift cancels."""
 
 import gc
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from autoq.errors import InputError
-
 _BURST = 0.002  # quick calls are repeated for this many seconds, so that they run on warm caches
 _SETTLE = 0.02
-
-
-@dataclass(frozen=True)
-class Latency:
-    """What to time. By default: the first validation batch, on torch's current number of threads."""
-
-    example: Any = None
-    threads: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.threads is not None and not 1 <= self.threads <= 4 * (os.cpu_count() or 1):
-            raise InputError(f"latency.threads: {self.threads} does not suit a machine of {os.cpu_count()} CPUs")
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Times as multiples of the baseline's in the same round."""
-
-    median: float
-    p90: float
-    spread: float  # the interquartile range over the median
-    noise: float  # the median's standard error over the median
-
-    @classmethod
-    def of(cls, seconds: np.ndarray, baseline: np.ndarray) -> "Timing":
-        low, median, high = np.quantile(seconds / baseline, [0.25, 0.5, 0.75])
-        spread = float((high - low) / median)
-        p90 = median * np.quantile(seconds, 0.9) / np.median(seconds)
-        return cls(float(median), float(p90), spread, 0.93 * spread / len(seconds) ** 0.5)
 
 
 @contextmanager

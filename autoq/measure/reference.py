@@ -2,18 +2,24 @@
 
 import math
 import time
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import nn
 
 from autoq.errors import InputError
 from autoq.measure.bounds import Paired, drop_of
-from autoq.measure.budget import Budget
-from autoq.measure.distortion import Distortion, Divergence, SquaredError
-from autoq.measure.metrics import Perplexity, Scoring
-from autoq.measure.splits import Batches, Shelf
+from autoq.measure.continuous import Perplexity
+from autoq.measure.distortion import Distortion, Divergence, Mismatch, SquaredError
+from autoq.measure.goals import Finding, Goal
+from autoq.measure.sanity import Sanity
+from autoq.measure.scoring import Scoring
+from autoq.measure.slices import Slicer
+from autoq.measure.splits import Batches, Entry, Shelf
 from autoq.quant.batches import Caller, target_of
 
 _STOP_RISK = 0.005  # for each of the few looks at which a trial may be stopped
@@ -21,15 +27,68 @@ _STOP_RISK = 0.005  # for each of the few looks at which a trial may be stopped
 
 @dataclass(frozen=True)
 class Score:
-    metric: float
-    drop: float
+    findings: list[Finding]  # the main budget's first
     distortion: float
-    paired: Paired | None  # None for a black box
     stopped: bool = False
+
+    @property
+    def metric(self) -> float:
+        return math.nan if self.stopped else self.findings[0].metric
+
+    @property
+    def drop(self) -> float:
+        return self.findings[0].drop
+
+    def worst(self) -> list[Finding]:
+        """For each goal, the slice with the largest drop."""
+        goals = dict.fromkeys(found.goal for found in self.findings)
+        return [max((f for f in self.findings if f.goal is goal), key=lambda f: f.drop) for goal in goals]
 
 
 def distortion_for(scoring: Scoring) -> Distortion:
-    return Divergence() if isinstance(scoring, Perplexity) else SquaredError()
+    return (
+        Mismatch() if not scoring.head.outputs else Divergence() if isinstance(scoring, Perplexity) else SquaredError()
+    )
+
+
+def _identities(entry: Entry, count: int) -> list[tuple[bytes, bytes]]:
+    """For each of the `count` rows that a metric made of a batch: the fingerprints of its input and of its group."""
+    own = entry.digests
+    if len(own) == entry.rows and count % entry.rows == 0:
+        pairs = zip(own, entry.groups or own, strict=True)
+        return [pair for pair in pairs for _ in range(count // entry.rows)]
+    # Its inputs are not laid out in those rows, so all that is known is the batch.
+    return [(own[0] + row.to_bytes(4), (entry.groups or [own[0] + row.to_bytes(4)])[0]) for row in range(count)]
+
+
+def _units(identities: Sequence[tuple[bytes, bytes]]) -> np.ndarray:
+    """Rows of one group are not independent, and nor are copies of one input."""
+    numbers: dict[bytes, int] = {}
+    ends = np.array([[numbers.setdefault(digest, len(numbers)) for digest in pair] for pair in identities]).T
+    links = coo_array((np.ones(len(identities)), tuple(ends)), shape=(len(numbers),) * 2)
+    return connected_components(links, directed=False)[1][ends[0]]
+
+
+class _Tally:
+    """One goal's rows for the float model."""
+
+    def __init__(
+        self, goal: Goal, slicer: Slicer, entries: Sequence[Entry], rows: list[np.ndarray], used: Collection[bytes]
+    ) -> None:
+        self.goal, self.slicer, self.before = goal, slicer, np.concatenate(rows)
+        identities = [pair for entry, own in zip(entries, rows, strict=True) for pair in _identities(entry, len(own))]
+        size = len(entries[0].digests[0])
+        self.fresh = np.array([digest[:size] not in used and group not in used for digest, group in identities])
+        self.units = _units(identities)
+
+    def findings(self, rows: Sequence[np.ndarray] | None) -> Iterator[Finding]:
+        """On the first batches, or for the float model itself. If no row is fresh, all are used."""
+        after = self.before if rows is None else np.concatenate(rows)
+        before = self.before if rows is None else self.before[: len(after)]
+        kept = (self.fresh if self.fresh.any() else ~self.fresh)[: len(after)]
+        for name, scoring, places, own in self.slicer.slices(kept, before, after):
+            paired = Paired.of(scoring, self.goal.budget, *own, self.units[places])
+            yield Finding(self.goal, name, paired.float_metric, paired.metric, paired.drop, paired)
 
 
 class Reference:
@@ -40,62 +99,91 @@ class Reference:
         model: nn.Module,
         batches: Batches,
         caller: Caller,
-        scoring: Scoring,
-        budget: Budget,
-        metric: float | None = None,
+        goals: Sequence[Goal],
+        used: Collection[bytes] = (),
     ) -> None:
-        """`metric` is a black box's value for `model`, if that is already known."""
-        self.batches, self.caller, self.scoring, self.budget = batches, caller, scoring, budget
-        self.distortion = distortion_for(scoring)
-        self._kept, self._rows = Shelf(), []
-        start = time.monotonic()
-        for batch in batches:
-            output = caller(model, batch)
-            if scoring.needs_labels and target_of(batch) is None:
+        """The rows with a fingerprint in `used` are left out of every finding."""
+        self.batches, self.caller, self.goals = batches, caller, goals
+        self.distortion, self.sanity = distortion_for(goals[0].scoring), Sanity(goals)
+        self._kept, start = Shelf(), time.monotonic()
+        slicers = {goal: Slicer(goal, model) for goal in goals if not goal.scoring.evaluate}
+        rows: dict[Goal, list[np.ndarray]] = {goal: [] for goal in slicers}
+        for entry, batch in zip(batches.entries, batches, strict=True):
+            output, targets = caller(model, batch), []
+            for goal, slicer in slicers.items():
+                if goal.scoring.needs_labels and target_of(batch) is None:
+                    raise InputError(
+                        f'{name}: the metric "{goal.scoring.name}" needs labels; without any, use agreement or cosine'
+                    )
+                targets.append(goal.scoring.target(batch, output))
+                rows[goal].append(slicer.float_rows(entry, batch, output, targets[-1]))
+                self.sanity.see(goal, output, targets[-1])
+            self._kept.add((targets, self.distortion.sketch(output)))
+        self._tallies = {goal: _Tally(goal, slicers[goal], batches.entries, rows[goal], used) for goal in slicers}
+        self._boxes = {goal: float(goal.scoring.evaluate(model)) for goal in goals if goal.scoring.evaluate}
+        self.unchanged = self._findings(None, model)  # what a model that changed no row would score
+        self.metric, self.seconds = self.unchanged[0].float_metric, time.monotonic() - start
+        for found in self.unchanged:
+            if not math.isfinite(found.float_metric):
                 raise InputError(
-                    f'{name}: the metric "{scoring.name}" needs labels; without any, use agreement or cosine'
+                    f"{name}: the float model's {found.name} is {found.float_metric}; check the data for NaN"
                 )
-            target = scoring.target(batch, output)
-            self._rows.append(scoring.rows(output, target))
-            self._kept.add((target, self.distortion.sketch(output)))
-        rows = np.vstack(self._rows)
-        if metric is None:
-            metric = scoring.evaluate(model) if scoring.evaluate else float(scoring.value(rows.sum(0)))
-        self.metric, self.seconds = float(metric), time.monotonic() - start
-        if not math.isfinite(self.metric):
-            raise InputError(f"{name}: the float model's {scoring.name} is {self.metric}; check the data for NaN")
-        if self.metric == 0 and budget.absolute is None:
-            raise InputError(f"budget: the float model's {scoring.name} is 0, so use an absolute budget")
+            if found.float_metric == 0 and found.goal.budget.absolute is None and found.slice is None:
+                raise InputError(f"budget: the float model's {found.name} is 0, so use an absolute budget")
 
-    def _paired(self, rows: list[np.ndarray]) -> Paired:
-        return Paired(self.scoring, self.budget, np.vstack(self._rows[: len(rows)]), np.vstack(rows))
+    @property
+    def rows(self) -> int:
+        """Those that a metric reads. A black box reads none."""
+        return self.batches.rows if self._tallies else 0
 
-    def unchanged(self) -> Paired:
-        """What a model that changed no row would score."""
-        return self._paired(self._rows)
+    @property
+    def fresh_rows(self) -> int:
+        return min((round(self.rows * tally.fresh.mean()) for tally in self._tallies.values()), default=0)
+
+    def _findings(self, rows: dict[Goal, list[np.ndarray]] | None, model: nn.Module) -> list[Finding]:
+        found: list[Finding] = []
+        for goal in self.goals:
+            if goal.scoring.evaluate:
+                before = self._boxes[goal]
+                after = before if rows is None else float(goal.scoring.evaluate(model))
+                found.append(
+                    Finding(goal, None, before, after, float(drop_of(goal.scoring, goal.budget, before, after)), None)
+                )
+            else:
+                found += self._tallies[goal].findings(None if rows is None else rows[goal])
+        return found
+
+    def _is_hopeless(self, rows: dict[Goal, list[np.ndarray]]) -> Finding | None:
+        main = self.goals[0]
+        if main not in rows or not main.scoring.adds_up:
+            return None
+        [found] = self._tallies[main].findings(rows[main])
+        over = (
+            found.paired
+            and not main.budget.allows(found.drop)
+            and not main.budget.allows(found.paired.lower(_STOP_RISK))
+        )
+        return found if over else None
 
     @torch.no_grad()
     def score(self, model: nn.Module, stop_early: bool = False) -> Score:
-        """With `stop_early`, scoring ends once the drop is surely over the budget."""
-        rows: list[np.ndarray] = []
+        """With `stop_early`, scoring ends once the main drop is surely over its budget."""
+        rows: dict[Goal, list[np.ndarray]] = {goal: [] for goal in self._tallies}
         error = size = 0.0
         seen, look = 0, max(8, self.batches.rows // 8)
-        for index, batch in enumerate(self.batches):
-            if stop_early and seen >= look and not self.scoring.evaluate:
-                look, paired = 2 * seen, self._paired(rows)
-                if not self.budget.allows(paired.drop) and not self.budget.allows(paired.lower(_STOP_RISK)):
-                    return Score(math.nan, paired.drop, error / max(size, 1e-300), paired, stopped=True)
-            output, (target, sketch) = self.caller(model, batch), self._kept[index]
-            rows.append(self.scoring.rows(output, target))
+        for index, (entry, batch) in enumerate(zip(self.batches.entries, self.batches, strict=True)):
+            if stop_early and seen >= look:
+                look = 2 * seen
+                if found := self._is_hopeless(rows):
+                    return Score([found], error / max(size, 1e-300), stopped=True)
+            output, (targets, sketch) = self.caller(model, batch), self._kept[index]
+            for (goal, tally), target in zip(self._tallies.items(), targets, strict=True):
+                rows[goal].append(tally.slicer.rows(output, target))
             more_error, more_size = self.distortion.compare(output, sketch)
-            error, size, seen = error + more_error, size + more_size, seen + len(rows[-1])
-            if not (math.isfinite(error) and np.isfinite(rows[-1]).all()):
+            error, size, seen = error + more_error, size + more_size, seen + entry.rows
+            if not math.isfinite(error):
                 raise FloatingPointError("the model's outputs hold NaN or infinity")
-        distortion = error / max(size, 1e-300)
-        if self.scoring.evaluate is None:
-            paired = self._paired(rows)
-            return Score(paired.metric, paired.drop, distortion, paired)
-        metric = float(self.scoring.evaluate(model))
-        if not math.isfinite(metric):
-            raise FloatingPointError(f"evaluate returned {metric}")
-        return Score(metric, float(drop_of(self.scoring, self.budget, self.metric, metric)), distortion, None)
+        findings = self._findings(rows, model)
+        if wrong := [found for found in findings if not math.isfinite(found.metric)]:
+            raise FloatingPointError(f"its {wrong[0].name} is {wrong[0].metric}")
+        return Score(findings, error / max(size, 1e-300))

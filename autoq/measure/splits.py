@@ -5,7 +5,7 @@ import random
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoq.errors import InputError
-from autoq.quant.batches import cloned, is_empty, map_tensors, rows_of, target_of, tensors_in
+from autoq.errors import InputError, nearest
+from autoq.measure.rows import checksum_of, digests_of, with_rows
+from autoq.quant.batches import cloned, is_empty, map_tensors, rows_of, tensors_in
 
 _IN_MEMORY = 32 * 2**20
 
@@ -55,53 +56,66 @@ class Shelf:
         return map_tensors(lambda place: moved[int(place)], self._items[index])
 
 
-def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
-
-
-def _row_digests(batch: Any, rows: int) -> list[bytes]:
-    """One for each row's inputs, whatever it was padded to. One for the whole batch if it has no such rows."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    labels = {id(tensor) for tensor in tensors_in(target_of(batch))}
-    inputs = [tensor for tensor in tensors_in(batch) if id(tensor) not in labels]
-    by_row = [tensor for tensor in inputs if tensor.dim() and len(tensor) == rows]
-    digests = [hashlib.blake2b(digest_size=12) for _ in range(rows if by_row else 1)]
-    for row, digest in enumerate(digests):
-        for tensor in by_row or inputs:
-            padded = isinstance(mask, Tensor) and by_row and tensor.shape == mask.shape
-            digest.update(raw_bytes(tensor[row][mask[row] != 0] if padded else tensor[row] if by_row else tensor))  # type: ignore[index]
-    return [digest.digest() for digest in digests]
-
-
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
+    """What is known of one batch. `columns` are what slices or groups its rows, which the model is not given."""
+
     index: int
     rows: int
     digests: list[bytes]
     checksum: bytes
+    columns: Mapping[str, list[str]]
+    groups: list[bytes] | None  # a fingerprint of each row's
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Keys of the batches."""
+
+    group: str | None = None
+    slices: tuple[str, ...] = ()
+    inputs: Collection[str] = ()  # those that the model takes too
+
+    def taken_from(self, batch: Any, split: str) -> tuple[Any, dict[str, list[str]]]:
+        found = {}
+        for name in filter(None, (self.group, *self.slices)):
+            if not (isinstance(batch, Mapping) and name in batch):
+                if split == "calibration":
+                    continue
+                known = nearest(name, map(str, batch)) if isinstance(batch, Mapping) else "; make each batch a dict"
+                raise InputError(f'{split}: a batch has no column "{name}"{known}')
+            found[name] = [str(item.tolist() if hasattr(item, "tolist") else item) for item in batch[name]]
+        return self.without(batch), found
+
+    def without(self, batch: Any) -> Any:
+        dropped = {self.group, *self.slices} - {*self.inputs, "labels"}
+        if not (isinstance(batch, Mapping) and dropped.intersection(batch)):
+            return batch
+        return {key: item for key, item in batch.items() if key not in dropped}
 
 
 @dataclass(frozen=True)
 class Batches:
     shelf: Shelf
-    entries: list[_Entry]
+    entries: list[Entry]
 
     @classmethod
-    def read(cls, name: str, batches: Iterable[Any]) -> "Batches":
+    def read(cls, name: str, batches: Iterable[Any], columns: Columns | None = None) -> "Batches":
         if isinstance(batches, Tensor | Mapping | str) or not (
             isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
         ):
             raise InputError(f"{name}: expected an iterable of batches, found {type(batches).__name__}; try [batch]")
-        shelf, entries = Shelf(), []
-        for batch in batches:
-            if is_empty(batch):
+        shelf, entries, columns = Shelf(), [], columns or Columns()
+        for given in batches:
+            if is_empty(given):
                 continue
-            batch, checksum = cloned(batch), hashlib.sha256()
-            for tensor in tensors_in(batch):
-                checksum.update(f"{tensor.dtype}{tensor.shape}".encode())
-                checksum.update(raw_bytes(tensor))
-            rows = rows_of(batch)
-            entries.append(_Entry(shelf.add(batch), rows, _row_digests(batch, rows), checksum.digest()))
+            batch, own = columns.taken_from(cloned(given), name)
+            rows, checksum = rows_of(batch), checksum_of(batch)
+            if wrong := [key for key, values in own.items() if len(values) != rows]:
+                raise InputError(f'{name}: the column "{wrong[0]}" has {len(own[wrong[0]])} values for {rows} rows')
+            checksum = hashlib.sha256(checksum + repr(own).encode()).digest() if own else checksum
+            groups = digests_of([f"group {group}" for group in own[columns.group]]) if columns.group in own else None
+            entries.append(Entry(shelf.add(batch), rows, digests_of(batch), checksum, own, groups))
         if not entries:
             raise InputError(f"{name}: there are no batches, or all are empty")
         return cls(shelf, entries)
@@ -116,9 +130,9 @@ class Batches:
     def checksum(self) -> str:
         return hashlib.sha256(b"".join(entry.checksum for entry in self.entries)).hexdigest()
 
-    def shared_rows(self, other: "Batches") -> int:
-        theirs = {digest for entry in other.entries for digest in entry.digests}
-        return sum(digest in theirs for entry in self.entries for digest in entry.digests)
+    def digests(self) -> set[bytes]:
+        """Of its rows, and of their groups."""
+        return {digest for entry in self.entries for digest in (*entry.digests, *(entry.groups or ()))}
 
     def sample(self, rows: int) -> tuple["Batches", "Batches"]:
         """Whole batches in a fixed random order until there are `rows` rows, and the other batches."""
@@ -129,17 +143,32 @@ class Batches:
             count += 1
         return Batches(self.shelf, order[:count]), Batches(self.shelf, order[count:])
 
-    def halves(self) -> tuple["Batches", "Batches"]:
-        if len(self.entries) > 1:
+    def halves(self, columns: Columns | None = None) -> tuple["Batches", "Batches"]:
+        """A group stays whole."""
+        grouped = sorted({group for entry in self.entries for group in entry.groups or ()})
+        if len(self.entries) > 1 and not grouped:
             first, rest = self.sample(self.rows // 2)
             if not rest.entries:
                 return Batches(self.shelf, first.entries[:-1]), Batches(self.shelf, first.entries[-1:])
             return first, rest
-        batch, rows = next(iter(self)), self.rows
-        if rows < 2 or any(not tensor.dim() or len(tensor) != rows for tensor in tensors_in(batch)):
+        if len(grouped) == 1:
+            raise InputError("validation: its rows are all of one group, so it cannot be split; pass a holdout")
+        if (
+            any(not tensor.dim() or len(tensor) != self.entries[0].rows for tensor in tensors_in(next(iter(self))))
+            or self.rows < 2
+        ):
             raise InputError("validation: one batch like this cannot be split; pass a holdout, or more batches")
-        even, odd = (map_tensors(lambda t, start=start: t[start::2], batch) for start in (0, 1))  # type: ignore[misc]
-        return Batches.read("validation", [even]), Batches.read("holdout", [odd])
+        sides = {group: place % 2 for place, group in enumerate(grouped)}
+
+        def half(side: int) -> Iterator[Any]:
+            for entry, batch in zip(self.entries, self, strict=True):
+                own = (
+                    [sides[group] for group in entry.groups] if entry.groups else [row % 2 for row in range(entry.rows)]
+                )
+                if index := [row for row in range(entry.rows) if own[row] == side]:
+                    yield with_rows({**batch, **entry.columns} if entry.columns else batch, index, entry.rows)
+
+        return Batches.read("validation", half(0), columns), Batches.read("holdout", half(1), columns)
 
 
 @dataclass(frozen=True)
@@ -150,18 +179,21 @@ class Splits:
     first: Any  # the first validation batch as it was given
 
     @classmethod
-    def read(cls, calibration: Iterable[Any], validation: Iterable[Any], holdout: Iterable[Any] | None) -> "Splits":
-        seen = Batches.read("calibration", calibration)
-        tuned = seen if validation is calibration else Batches.read("validation", validation)
+    def read(
+        cls,
+        calibration: Iterable[Any],
+        validation: Iterable[Any],
+        holdout: Iterable[Any] | None,
+        columns: Columns | None = None,
+    ) -> "Splits":
+        shared = Batches.read("validation", validation, columns) if validation is calibration else None
+        seen = shared or Batches.read("calibration", calibration, columns)
+        tuned = shared or Batches.read("validation", validation, columns)
         first = next(iter(tuned))
         if holdout is None:
-            return cls(seen, *tuned.halves(), first)
-        return cls(seen, tuned, tuned if holdout is validation else Batches.read("holdout", holdout), first)
+            return cls(seen, *tuned.halves(columns), first)
+        return cls(seen, tuned, tuned if holdout is validation else Batches.read("holdout", holdout, columns), first)
 
-    def leaks(self) -> list[str]:
-        return [
-            f"{count} of the {self.holdout.rows} holdout rows also appear in the {name} data, "
-            "so the verdict may be too hopeful."
-            for name, batches in (("calibration", self.calibration), ("validation", self.validation))
-            if (count := self.holdout.shared_rows(batches))
-        ]
+    def searched(self) -> set[bytes]:
+        """The rows and groups that the search may have used."""
+        return self.calibration.digests() | self.validation.digests()

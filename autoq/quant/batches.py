@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -70,37 +71,56 @@ def relative_error(found: Any, expected: Any) -> float:
     return (error / max(power, 1e-30)) ** 0.5
 
 
+def is_column(value: Any) -> bool:
+    """Whether it has an item for each row and is no tensor: an array, or a list of texts, numbers or images."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    if type(value) not in (list, tuple) or not value or next(tensors_in(value), None) is not None:
+        return False
+    # Two columns side by side are inputs and a target, and a pair of strings in a tuple is one of each.
+    pair = len(value) <= 2 and (type(value) is tuple or isinstance(value[0], list | np.ndarray))
+    return not pair and len({type(item) for item in value} - {int, float}) <= 1 and value[0] is not None
+
+
 def target_of(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return batch.get("labels")
-    return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+    return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 and not is_column(batch) else None
 
 
 def inputs_of(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The positional and keyword arguments for the model."""
-    if isinstance(batch, tuple | list) and not hasattr(batch, "_fields"):
+    if isinstance(batch, tuple | list) and not hasattr(batch, "_fields") and not is_column(batch):
         if len(batch) not in (1, 2):
             raise InputError(
                 f"a batch has {len(batch)} items, but must be (inputs,) or (inputs, target); "
                 "write several inputs as ((a, b), target), or pass forward="
             )
         batch = batch[0]
-        if isinstance(batch, tuple | list) and not hasattr(batch, "_fields"):
+        if isinstance(batch, tuple | list) and not hasattr(batch, "_fields") and not is_column(batch):
             return tuple(batch), {}
     if isinstance(batch, Mapping):
         return (), {key: value for key, value in batch.items() if key != "labels"}
     return (batch,), {}
 
 
+def _first_column(value: Any) -> Any:
+    if (tensor := next(tensors_in(value), None)) is not None or is_column(value):
+        return value if tensor is None else tensor
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return next((found for item in items if (found := _first_column(item)) is not None), None)
+
+
 def is_empty(batch: Any) -> bool:
     first = next(tensors_in(batch), None)
-    return first is not None and not first.numel()
+    return (first is not None and not first.numel()) or (isinstance(batch, list) and not batch)
 
 
 def rows_of(batch: Any) -> int:
     """The target's length, or else the first input's."""
-    first = next(tensors_in([target_of(batch), batch]), None)
-    return len(first) if first is not None and first.dim() else 1
+    first = _first_column(target_of(batch))
+    first = _first_column(batch) if first is None else first
+    return 1 if first is None or getattr(first, "shape", None) == () else len(first)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Record:
     rewrites: Rewrites
     architecture: dict[str, Any]
     source: dict[str, Any] | None = None  # how to make the float architecture again
+    evidence: dict[str, Any] | None = None  # the rows that its search and its verdict used
 
 
 def record_of(model: nn.Module) -> Record:

@@ -26,7 +26,7 @@ def write_report(result: Result, folder: Path) -> None:
     plans = {number: plan.to_dict() for number, plan in result._plans.items()}
     runtimes = dict(zip(result.trials["trial"].tolist(), result.trials["runtime"], strict=True))
     write_json({"format_version": PLANS_VERSION, "plans": plans, "runtimes": runtimes}, folder / "plans.json")
-    for name in "trials", "front", "profile", "layers":
+    for name in "trials", "front", "profile", "layers", *["checks"] * bool(len(result.checks)):
         write_csv(getattr(result, name), folder / f"{name}.csv")
     # Each page carries plotly.js, so that it renders with no network.
     options = {"include_plotlyjs": True, "config": {"displaylogo": False, "showSendToCloud": False}}

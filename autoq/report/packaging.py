@@ -25,7 +25,7 @@ from autoq.quant.builder import record_of
 from autoq.quant.discovery import copy_of, state_of
 from autoq.report.files import write_json
 from autoq.report.result import Result
-from autoq.search.bench import Bench
+from autoq.search.setup import Setup
 
 
 def _schema(tensors: dict[str, Tensor], others: list[dict[str, Tensor]], named: bool) -> Any:
@@ -86,13 +86,13 @@ def _requirements(result: Result, model: nn.Module) -> list[str]:
 
 
 @torch.no_grad()
-def _pack(result: Result, bench: Bench, data: Path, target: Path) -> str | None:
+def _pack(result: Result, setup: Setup, data: Path, target: Path) -> str | None:
     """Says why not, if the model cannot be served."""
-    if bench.settings.caller.forward:
+    if setup.caller.forward:
         return "it is called through forward="
-    batches = bench.example, bench.splits.first, next(iter(bench.splits.calibration))
+    batches = setup.workload.example, setup.splits.first, next(iter(setup.splits.calibration))
     (inputs, positional), *others = map(_named_inputs, batches)
-    outputs = [named_tensors(bench.settings.caller(result.model, batch)) for batch in batches[:2]]
+    outputs = [named_tensors(setup.caller(result.model, batch)) for batch in batches[:2]]
     if not outputs[0] or not all(isinstance(value, Tensor) for value in inputs.values()):
         return "its inputs or outputs are not plain tensors"
     try:
@@ -101,11 +101,11 @@ def _pack(result: Result, bench: Bench, data: Path, target: Path) -> str | None:
             _schema(outputs[0], outputs[1:], named=list(outputs[0]) != ["output"]),
         )
         if result.runtime == "torch" and "transformers" not in (record_of(result.model).source or {}):
-            (data / "architecture.pkl").write_bytes(_architecture(bench.builder.float_model))
+            (data / "architecture.pkl").write_bytes(_architecture(setup.builder.float_model))
     except (TypeError, pickle.PicklingError) as error:
         return one_line(error)
     write_json({"positional": positional}, data / "call.json")
-    requirements = _requirements(result, bench.builder.float_model)
+    requirements = _requirements(result, setup.builder.float_model)
     # MLflow asks for an input example, which would put the user's data into the model.
     with warnings.catch_warnings(action="ignore"):
         mlflow.pyfunc.save_model(
@@ -120,13 +120,13 @@ def _pack(result: Result, bench: Bench, data: Path, target: Path) -> str | None:
 
 
 def log_model(
-    client: Any, experiment_id: str, run_id: str, name: str, result: Result, bench: Bench
+    client: Any, experiment_id: str, run_id: str, name: str, result: Result, setup: Setup
 ) -> tuple[str | None, str | None]:
     """The logged model's URI, or else why there is only the saved folder."""
     with tempfile.TemporaryDirectory() as scratch:
         data, packed = Path(scratch, "autoq"), Path(scratch, "packed")
         result.save(data / "model")
-        if why_not := _pack(result, bench, data, packed):
+        if why_not := _pack(result, setup, data, packed):
             client.log_artifacts(run_id, str(data / "model"), name)
             return None, why_not
         tags = {"verdict": result.verdict, "trial": str(result.trial)}

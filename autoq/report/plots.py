@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from autoq.measure.budget import Budget
+from autoq.measure.budget import Budget, Limits
 from autoq.report.text import headline
+from autoq.search.ranking import Ranking
 
 _BLUE, _GREY, _RED, _GREEN = "#2166ac", "#9aa3ad", "#c0392b", "#1b9e77"
 
@@ -27,8 +28,8 @@ def _hover(row: Any, budget: Budget) -> str:
 
 
 def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget) -> go.Figure:
-    by_size, name = facts["objective"] == "size", _escape(facts["metric_name"])
-    x = "size_mb" if by_size else "latency_ms"
+    x, name = Ranking.resource_of(facts["objective"], Limits(**facts["limits"])), _escape(facts["metric_name"])
+    by_size, limited = x == "size_mb", facts["limits"]
     scored = trials[trials["status"] == "complete"].sort_values(x)
     base = scored[scored["origin"] == "float"]
     reference = float(base["metric"].iloc[0])
@@ -49,7 +50,31 @@ def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget)
         )
 
     add(scored[~scored["on_front"]], "other trials", _GREY)
-    add(scored[scored["on_front"]], "front", _BLUE, mode="lines+markers", line={"shape": "hv", "color": _BLUE})
+    front = scored[scored["on_front"]]
+    # The front has three axes, and a line can join only those points that lead on these two.
+    steps = front[front["drop"] <= front["drop"].cummin()]
+    figure.add_scatter(
+        x=steps[x].tolist(),
+        y=steps["metric"].tolist(),
+        mode="lines",
+        line={"shape": "hv", "color": _BLUE},
+        hoverinfo="skip",
+        showlegend=False,
+    )
+    add(front, "front", _BLUE)
+    broken = ~scored["within_limits"] | (~scored["within_budget"] & bool(facts["checks"]))
+    if broken.any():
+        add(
+            scored[broken],
+            "over a limit or budget",
+            _RED,
+            False,
+            marker={"symbol": "x-thin-open", "size": 13, "color": _RED},
+        )
+    if x in limited:
+        figure.add_vline(
+            limited[x], line={"color": _RED, "dash": "dash"}, annotation_text="limit", annotation_font_color=_RED
+        )
     add(base, "eager float", "black", False, marker={"symbol": "diamond", "size": 12, "color": "black"})
     ring = {"symbol": "circle-open", "size": 20, "color": _GREEN, "line": {"width": 3}}
     add(scored[scored["delivered"]], f"delivered (trial {facts['trial']})", _GREEN, False, marker=ring)
@@ -67,7 +92,10 @@ def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget)
             "text": headline(facts).capitalize(),
             "subtitle": {"text": detail},
         },
-        xaxis={"title": "size (MB)" if by_size else "latency (ms)", "rangemode": "tozero"},
+        xaxis={
+            "title": "size (MB)" if by_size else f"{facts['workload']['statistic']} latency (ms)",
+            "rangemode": "tozero",
+        },
         yaxis_title=f"{name} on validation",
         legend={"orientation": "h", "y": -0.2},
         hoverlabel={"bgcolor": "white"},

@@ -34,6 +34,7 @@ class Result:
     front: pd.DataFrame
     profile: pd.DataFrame
     layers: pd.DataFrame
+    checks: pd.DataFrame
     notes: list[str]
     _budget: Budget
     _facts: dict[str, Any]
@@ -64,5 +65,5 @@ class Result:
 
     def _repr_html_(self) -> str:
         paragraphs = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in [*self._sentences, *self.notes])
-        columns = ["trial", "latency_ms", "speedup", "metric", "drop", "distortion", "size_mb"]
+        columns = ["trial", "latency_ms", "rows_per_second", "speedup", "metric", "drop", "distortion", "size_mb"]
         return paragraphs + self.front[columns].to_html(index=False, float_format="{:.4g}".format)

@@ -2,8 +2,9 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -83,21 +84,32 @@ def listening(progress: bool, budget: Budget) -> Iterator[Listener]:
 
 
 def print_result(result: Result) -> None:
-    headers = "trial", "runtime", "ms", "speed-up", result._facts["metric_name"], "drop", "distortion", "MB", ""
-    table = Table(*headers, title="The front, on the validation rows", title_justify="left", box=box.SIMPLE_HEAD)
-    shown = result.trials[result.trials["on_front"] | result.trials["delivered"]]
-    for row in shown.sort_values("size_mb" if result._facts["objective"] == "size" else "latency_ms").itertuples():
-        table.add_row(
-            str(row.trial),
-            row.runtime,
-            f"{row.latency_ms:.3g}",
-            f"{row.speedup:.2f}×",
-            f"{row.metric:.4g}",
-            result._budget.show(row.drop),
-            f"{row.distortion:.2g}",
-            f"{row.size_mb:.3g}",
-            "delivered" * row.delivered,
-        )
+    facts, budget = result._facts, result._budget
+    cells: dict[str, Callable[[Any], str]] = {
+        "trial": lambda row: str(row.trial),
+        "runtime": lambda row: row.runtime,
+        "ms" if facts["workload"]["statistic"] == "median" else f"{facts['workload']['statistic']} ms": lambda row: (
+            f"{row.latency_ms:.3g}"
+        ),
+        "rows/s": lambda row: f"{row.rows_per_second:,.0f}",
+        "speed-up": lambda row: f"{row.speedup:.2f}×",
+        f"{facts['metric_name']} ": lambda row: f"{row.metric:.4g}",
+        "drop": lambda row: budget.show(row.drop),
+        "distortion": lambda row: f"{row.distortion:.2g}",
+        "MB": lambda row: f"{row.size_mb:.3g}",
+        "": lambda row: (
+            "delivered"
+            if row.delivered
+            else "over a limit"
+            if not row.within_limits
+            else ""
+            if row.within_budget
+            else "over budget"
+        ),
+    }
+    table = Table(*cells, title="The front, on the validation rows", title_justify="left", box=box.SIMPLE_HEAD)
+    for row in result.front.itertuples():
+        table.add_row(*(cell(row) for cell in cells.values()))
     out = console()
     out.print(table)
     verdict, *details = result._sentences

@@ -18,7 +18,7 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 
 def headline(facts: Mapping[str, Any]) -> str:
-    if facts["objective"] == "size":
+    if facts["objective"] == "size" or (facts["objective"] == "accuracy" and "latency_ms" not in facts["limits"]):
         return f"{facts['verdict']}, {facts['size_mb'] / facts['float_size_mb']:.0%} of the float size"
     return f"{facts['verdict']}, {facts['speedup']:.2f}× eager float"
 

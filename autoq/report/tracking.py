@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,10 @@ from autoq.report.files import write_json, write_report
 from autoq.report.packaging import log_model
 from autoq.report.result import Result
 from autoq.report.text import headline, markdown
-from autoq.search.bench import Bench
 from autoq.search.listener import Listener
+from autoq.search.settings import SearchSettings
+from autoq.search.setup import Setup
+from autoq.search.study import Study
 from autoq.search.trial import Trial
 
 _PARENT, _TRIAL = "mlflow.parentRunId", "autoq.trial"
@@ -84,17 +87,28 @@ def _tags(values: Mapping[str, Any]) -> list[RunTag]:
     return [RunTag(key, str(value).lower() if isinstance(value, bool) else str(value)) for key, value in values.items()]
 
 
+@dataclass(frozen=True)
+class Tracking:
+    uri: str
+    experiment: str
+    config: Mapping[str, Any] | None = None  # for a run from a config
+
+
 class Tracker(Listener):
     """A store that fails is left alone until the end, when whatever it lacks is sent again."""
 
-    def __init__(self, uri: str, experiment: str, listeners: Listener, config: Mapping[str, Any] | None) -> None:
-        file = _sqlite_file(uri)
-        self.uri, self.experiment = f"sqlite:///{file}" if file else uri, experiment
-        self.listeners, self.config = listeners, config
+    def __init__(
+        self, tracking: Tracking, setup: Setup, search: SearchSettings, study: Study, listeners: Listener
+    ) -> None:
+        file = _sqlite_file(uri := tracking.uri)
+        self.uri, self.experiment = f"sqlite:///{file}" if file else uri, tracking.experiment
+        self.listeners, self.config = listeners, tracking.config
+        self.setup, self.search, self.study = setup, search, study
         self.run_id: str | None = None
         self._failed = False
         # A server may come back; any other store that cannot be opened now is a wrong setting.
         self._guarded(lambda: self._experiment_id, fatal=not uri.startswith(("http:", "https:")))
+        self._guarded(self._open_parent)
 
     @contextmanager
     def _manners(self) -> Iterator[None]:
@@ -139,12 +153,8 @@ class Tracker(Listener):
         location = (file.parent / "mlflow-artifacts").as_uri() if file else None
         return found.experiment_id if found else self._client.create_experiment(self.experiment, location, _KIND)
 
-    def begin(self, bench: Bench) -> None:
-        self.bench = bench
-        self._guarded(self._open_parent)
-
     def _open_parent(self) -> None:
-        study, settings = self.bench.study, self.bench.settings
+        study, settings = self.study, self.setup.terms
         key = f"mlflow run in {masked(self.uri)} {self._experiment_id}"
         if known := study.get(key):
             alive = self._client.search_runs([self._experiment_id], f"attributes.run_id = '{known}'")
@@ -156,19 +166,19 @@ class Tracker(Listener):
             [self._experiment_id], f"attributes.run_id = '{outer.info.run_id}'"
         ):
             tags[_PARENT] = outer.info.run_id
-        name = type(self.bench.builder.float_model).__name__
+        name = type(self.setup.builder.float_model).__name__
         self.run_id = self._client.create_run(self._experiment_id, tags=tags, run_name=name).info.run_id
         study.set(key, self.run_id)
         budget = settings.budget
         params = {
-            "metric": self.bench.scoring.name,
+            "metric": self.setup.goals[0].name,
             "budget": budget.limit,
             "confidence": budget.confidence,
             "budget_kind": "relative" if budget.absolute is None else "absolute",
-            "strategy": settings.strategy_name,
+            "strategy": self.search.strategy_name,
             "runtime": " ".join(settings.runtimes),
             "objective": settings.objective,
-            "seed": settings.seed,
+            "seed": self.search.seed,
         }
         self._client.log_batch(self.run_id, params=[Param(key, str(value)) for key, value in params.items()])
         rules = [{"layers": rule.globs, "type": rule.types, **rule.values} for rule in settings.rules]
@@ -210,7 +220,7 @@ class Tracker(Listener):
         if self.run_id is None:
             self._open_parent()
         children, rows = self._children(), result.trials.set_index("trial")
-        for trial in self.bench.study.trials():
+        for trial in self.study.trials():
             child = children.get(trial.number)
             run_id = child.info.run_id if child else None
             if child is None or child.info.status == "RUNNING":
@@ -234,7 +244,7 @@ class Tracker(Listener):
             self._client.log_artifacts(self.run_id, folder)
         self._log_model(result, "model")
         # The UI shows the description last, so the name carries the verdict too.
-        self._client.update_run(self.run_id, name=f"{type(self.bench.builder.float_model).__name__}: {headline(facts)}")
+        self._client.update_run(self.run_id, name=f"{type(self.setup.builder.float_model).__name__}: {headline(facts)}")
         self._client.set_terminated(self.run_id)
 
     def delivered(self, result: Result) -> None:
@@ -244,7 +254,7 @@ class Tracker(Listener):
 
     def _log_model(self, result: Result, name: str) -> None:
         assert self.run_id
-        uri, why_not = log_model(self._client, self._experiment_id, self.run_id, name, result, self.bench)
+        uri, why_not = log_model(self._client, self._experiment_id, self.run_id, name, result, self.setup)
         result._facts["mlflow"] = {"run_id": self.run_id, "model_uri": uri, "ui": ui_hint(self.uri)}
         if why_not:
             self.listeners.note(f"MLflow has the saved folder but no servable model: {why_not}.")

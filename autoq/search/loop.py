@@ -2,15 +2,15 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from autoq.quant.choice import INT8_MODES, Choice, Plan, digest, is_float
 from autoq.search.bench import Bench
 from autoq.search.ranking import Ranking
+from autoq.search.settings import SearchSettings
 from autoq.search.strategy import Search
 from autoq.search.trial import Trial
-from autoq.search.verdict import seconds_needed
 
 RECIPES = {
     "uniform dynamic": Choice("dynamic", per_token=True),
@@ -34,9 +34,16 @@ def _recipes(search: Search) -> list[tuple[str, Plan]]:
 
 
 class Loop:
-    def __init__(self, bench: Bench, deadline: float, keeps_time_for_verdict: bool) -> None:
-        self.bench, self.study, self.settings = bench, bench.study, bench.settings
-        self.deadline, self.keeps_time_for_verdict = deadline, keeps_time_for_verdict
+    def __init__(
+        self,
+        bench: Bench,
+        settings: SearchSettings,
+        deadline: float,
+        verdict_seconds: Callable[[Sequence[Trial]], float] | None = None,
+    ) -> None:
+        """A worker gives no verdict, and so keeps no time for one."""
+        self.bench, self.study, self.settings = bench, bench.study, settings
+        self.deadline, self.verdict_seconds = deadline, verdict_seconds
         self.most = max(
             self.settings.strategy.count_trials(bench.spaces[name].choices, runtime.options, self.settings.trials)
             for name, runtime in bench.runtimes.items()
@@ -59,7 +66,7 @@ class Loop:
             self.ending = ended["because"]
             return
         self._explore()
-        if self.keeps_time_for_verdict:
+        if self.verdict_seconds:
             self.study.set("ended", {"limits": limits, "because": self.ending})
 
     def _explore(self) -> None:
@@ -87,12 +94,14 @@ class Loop:
 
     def _trial_seconds(self) -> float:
         recent = [trial.seconds for trial in self._ranking.trials if trial.seconds][-5:]
-        return max(recent, default=self.bench.validation.seconds)
+        return max(recent, default=self.bench.setup.validation.seconds)
 
     def _seconds_left(self) -> float:
         """For starting further trials."""
-        kept = seconds_needed(self.bench, self._ranking.trials) if self.keeps_time_for_verdict else 0
-        return self.deadline - time.monotonic() - kept - self._trial_seconds()
+        return self.deadline - time.monotonic() - self._kept_seconds() - self._trial_seconds()
+
+    def _kept_seconds(self) -> float:
+        return self.verdict_seconds(self._ranking.trials) if self.verdict_seconds else 0
 
     def _why_stop(self, runtime: str, most: int, until: float) -> str | None:
         if len(self._ranking.trials) >= most:
@@ -141,9 +150,7 @@ class Loop:
         if trial:
             done = len(self._ranking.trials)
             left = min(self._seconds_left(), (self.most - done) * self._trial_seconds())
-            self.bench.listener.trial(
-                trial, done, self.most, max(0, left) + seconds_needed(self.bench, self._ranking.trials)
-            )
+            self.bench.listener.trial(trial, done, self.most, max(0, left) + self._kept_seconds())
         return trial is not None
 
     def wait_for_workers(self) -> None:

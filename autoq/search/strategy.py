@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 import pandas as pd
 
 from autoq.errors import InputError, nearest
+from autoq.measure.budget import Limits
 from autoq.quant.choice import SKIP, Choice, Plan
 from autoq.search.ranking import Ranking
 from autoq.search.space import closest
@@ -65,11 +66,22 @@ class Search:
         return next((trial for trial in self.trials if trial.plan == plan), None)
 
     def cost(self, trial: Trial) -> float:
-        """What the objective minimises: milliseconds or megabytes."""
+        """Milliseconds or megabytes: what the objective minimises or, if that is accuracy, what is limited."""
         return self._ranking().cost(trial)
 
     def within_budget(self, trial: Trial) -> bool:
         return self._ranking().within_budget(trial)
+
+    def within_limits(self, trial: Trial) -> bool:
+        return self._ranking().within_limits(trial)
+
+    @property
+    def objective(self) -> str:
+        return self._ranking().objective
+
+    @property
+    def limits(self) -> Limits:
+        return self._ranking().limits
 
     def distortion_limit(self) -> float:
         """The distortion at which, going by the trials so far, the budget runs out."""

@@ -20,6 +20,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autoq.errors import InputError, one_line
+from autoq.measure.rows import packed, unpacked
 from autoq.passwords import masked
 from autoq.quant import machine
 from autoq.search.trial import Trial, from_json, to_json
@@ -95,6 +96,7 @@ class Study:
             fewest = min(changes, key=len)
             changed = " and ".join(fewest) or "CPU"
             self.notes.append(f"The {changed} changed since the stored study, so this is a new one; the old is kept.")
+        self._facts = facts
         with suppress(optuna.exceptions.DuplicatedStudyError):
             storage.create_new_study([StudyDirection.MINIMIZE] * 2, self.name)
         self._id = storage.get_study_id_from_name(self.name)
@@ -108,6 +110,8 @@ class Study:
                 ("facts", facts),
             ):
                 self.set(key, value)
+        if self.get("looks") and self.get("rows looked at") is None:
+            self.notes.append("This study was last judged by a more generous bound, so its verdict may now be lower.")
         if (timed_on := self.get("kernels")) != kernels:
             if worker and timed_on:
                 raise InputError(f"this worker's kernels are {kernels}, but the study is timed on {timed_on}")
@@ -124,6 +128,24 @@ class Study:
         self.set("outdated", [stored.number for stored in self._stored() if "trial" in stored.user_attrs])
         self.set("kernels", kernels)
         self.notes.append("The kernels changed since the study was stored, so its trials are timed again.")
+
+    def rows_looked_at_before(self, holdout: set[bytes]) -> set[bytes]:
+        """Those of `holdout` that other studies of this model here had scored plans on, when this one first did."""
+        if (known := self.get("rows looked at before")) is not None:
+            return unpacked(known)
+        found: set[bytes] = set()
+        for study in self._storage.get_all_studies() if not self.get("looks") else ():
+            attrs, facts = study.user_attrs, study.user_attrs.get("facts", {})
+            if attrs.get("looks") and facts.get("model") == self._facts["model"]:
+                same = holdout if facts.get("data") == self._facts["data"] else set()  # before rows were recorded
+                found |= unpacked(attrs["rows looked at"]) & holdout if "rows looked at" in attrs else same
+        return found
+
+    def note_look(self, number: int, holdout: set[bytes]) -> None:
+        if self.get("rows looked at") is None:
+            self.set("rows looked at before", packed(self.rows_looked_at_before(holdout)))
+            self.set("rows looked at", packed(holdout))
+        self.set("looks", [*self.get("looks", []), number])
 
     def retime(self, measure: Callable[[Trial], Trial]) -> None:
         """Brings the trials that were timed on other kernels up to date."""

@@ -1,7 +1,7 @@
 """One measured plan."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from autoq.quant.choice import Plan
@@ -29,6 +29,8 @@ class Trial:
     rows: int = 0
     seconds: float = 0.0
     error: str = ""
+    rows_per_second: float = math.nan
+    checks: tuple[tuple[str, float, float], ...] = ()  # each check's name, worst drop and its standard error
 
 
 def figures(trial: Trial) -> dict[str, Any]:
@@ -41,5 +43,14 @@ def to_json(trial: Trial) -> dict[str, Any]:
 
 
 def from_json(data: dict[str, Any]) -> Trial:
-    values: dict[str, Any] = data | {"plan": Plan.from_dict(data["plan"])}
+    values: dict[str, Any] = data | {
+        "plan": Plan.from_dict(data["plan"]),
+        "checks": tuple(map(tuple, data.get("checks", ()))),
+    }
     return Trial(**values)
+
+
+def rescaled(trial: Trial, factor: float) -> Trial:
+    """On a machine that is that many times as slow."""
+    times: dict[str, Any] = {name: getattr(trial, name) * factor for name in ("latency_ms", "latency_p90_ms")}
+    return replace(trial, rows_per_second=trial.rows_per_second / factor, **times)

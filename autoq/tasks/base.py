@@ -3,6 +3,7 @@
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -10,7 +11,8 @@ from torch import nn
 
 from autoq.config import Config, Rows
 from autoq.errors import InputError
-from autoq.measure.metrics import METRICS, Scoring
+from autoq.measure.metrics import METRICS
+from autoq.measure.scoring import Scoring
 from autoq.tasks.hub import pretrained
 
 Row = TypeVar("Row")
@@ -26,8 +28,11 @@ class Task(ABC):
         self.config, self.data = config, config.data
         self.model_config = self.pretrained("AutoConfig")
         self.size = self.data.batch_size or self.batch_size
-        named = METRICS.get(config.metric.lower()) if isinstance(config.metric, str) else None
-        self.labelled = self.data.label is not None and (named is None or named.needs_labels)
+        metrics = [config.metric, *(check.metric for check in config.checks)]
+        named = [METRICS.get(metric.lower()) if isinstance(metric, str) else None for metric in metrics]
+        self.labelled = self.data.label is not None and any(
+            own is None or own.needs_labels or own.name == "r2" for own in named
+        )
 
     def pretrained(self, cls: str, **options: Any) -> Any:
         return pretrained(self.config.model.huggingface, cls, **options)
@@ -59,13 +64,22 @@ class Task(ABC):
         count = min(len(rows), self.data.limit.get(split, len(rows)))  # type: ignore[call-overload]
         return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), count))]
 
+    def columns(self, split: str) -> list[str]:
+        """Those that slice or group the rows. Calibration data needs none."""
+        return [] if split == "calibration" else self.config.columns
+
+    def drawn(self, rows: Sequence[Row]) -> list[list[Row]]:
+        """Batches for a sample, in the random order in which requests might come."""
+        size, order = self.config.latency.batch_size or 1, cycle(random.Random(0).sample(rows, len(rows)))
+        return [list(islice(order, size)) for _ in range(self.config.latency.sample or 1)]
+
     def chunks(self, rows: Sequence[Row]) -> list[Sequence[Row]]:
         return [rows[start : start + self.size] for start in range(0, len(rows), self.size)]
 
     def metric(self) -> str | Scoring:
         """The default."""
         if self.model_config.num_labels == 1:
-            return "correlation" if self.labelled else "cosine"
+            return "correlation" if self.labelled else "r2"
         return "accuracy" if self.labelled else "agreement"
 
     def metric_named(self, name: str) -> str | Scoring:
@@ -77,3 +91,7 @@ class Task(ABC):
     @abstractmethod
     def example(self) -> dict[str, Any]:
         """A batch of the shape that `latency` asks for, from the validation data."""
+
+    @abstractmethod
+    def sample(self) -> list[dict[str, Any]]:
+        """The batches of real validation rows that `latency.sample` asks for."""

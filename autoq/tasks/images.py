@@ -21,6 +21,7 @@ class _Row(NamedTuple):
     where: str
     file: Path
     label: float | None
+    columns: dict[str, str]
 
 
 class ImageClassification(Task):
@@ -35,7 +36,10 @@ class ImageClassification(Task):
 
     def _rows(self, split: str) -> list[_Row]:
         path, labelled = self.path(split), self.labelled and split != "calibration"
+        others: list[dict[str, str]]
         if path.is_dir():
+            if self.columns(split):
+                raise InputError(f'{path} is a folder, so it has no column "{self.columns(split)[0]}"; use a table')
             inside = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
             inside = [f for f in inside if not any(part.startswith(".") or part.lower() in _LITTER for part in f.parts)]
             if not inside:
@@ -43,15 +47,17 @@ class ImageClassification(Task):
             if labelled and (loose := [file for file in inside if len(file.parts) == 1]):
                 raise InputError(f"{path / loose[0]} is in no class folder; move it, or set data.label to null")
             files, texts = [path / file for file in inside], [file.parts[0] for file in inside]
-            places = list(map(str, files))
+            places, others = list(map(str, files)), [{}] * len(files)
         else:
-            table = read_table(path, [self.data.image, *([self.data.label] if labelled and self.data.label else [])])
+            label = [self.data.label] if labelled and self.data.label else []
+            table = read_table(path, [self.data.image, *label, *self.columns(split)])
+            others = table[self.columns(split)].to_dict("records") or [{}] * len(table)
             files = [path.parent / name.strip().replace("\\", "/") for name in table[self.data.image]]
-            texts, places = list(table.iloc[:, -1]), [f"{path}, row {row}" for row in table.index]
+            texts, places = list(table[(label or [self.data.image])[0]]), [f"{path}, row {row}" for row in table.index]
         labels: Sequence[Any] = (
             read_labels(texts, self.model_config.id2label, places.__getitem__) if labelled else [None] * len(files)
         )
-        return self.pick(split, list(map(_Row, places, files, labels)))
+        return self.pick(split, list(map(_Row, places, files, labels, others)))
 
     def _batch(self, rows: Sequence[_Row]) -> dict[str, Any]:
         pillow, operations = require("PIL.Image", "transformers"), require("PIL.ImageOps", "transformers")
@@ -63,6 +69,7 @@ class ImageClassification(Task):
             except (OSError, ValueError, pillow.DecompressionBombError) as error:
                 raise InputError(f"{row.where}: cannot read the image {row.file.name} ({one_line(error)})") from None
         batch = dict(self.processor(images, return_tensors="pt"))
+        batch |= {name: [row.columns[name] for row in rows] for name in rows[0].columns}
         return batch if rows[0].label is None else batch | {"labels": torch.tensor([row.label for row in rows])}
 
     def batches(self, split: str) -> Iterator[dict[str, Any]]:
@@ -71,3 +78,8 @@ class ImageClassification(Task):
     def example(self) -> dict[str, Any]:
         rows = islice(cycle(self._rows("validation")), self.config.latency.batch_size or 1)
         return self._batch([row._replace(label=None) for row in rows])
+
+    def sample(self) -> list[dict[str, Any]]:
+        return [
+            self._batch([row._replace(label=None) for row in rows]) for rows in self.drawn(self._rows("validation"))
+        ]

@@ -1,33 +1,40 @@
-"""Makes the Tuner that a config describes."""
+"""Makes the job that a config describes."""
 
 import inspect
 import json
+import random
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from autoq import config as keys
 from autoq import runtimes
 from autoq.config import SPLITS, Config
 from autoq.errors import InputError, nearest
-from autoq.measure.budget import Budget
-from autoq.measure.latency import Latency
-from autoq.measure.metrics import Metric, scoring_for
-from autoq.quant.batches import map_tensors, rows_of
+from autoq.measure.budget import Budget, Limits
+from autoq.measure.custom import Metric
+from autoq.measure.goals import Check
+from autoq.measure.metrics import scoring_for
+from autoq.measure.rows import with_rows
+from autoq.measure.workload import Latency
+from autoq.problem import Problem, Terms
+from autoq.quant.batches import rows_of
+from autoq.quant.rules import parse_rules
 from autoq.quant.storage.sources import function_named
-from autoq.search.space import parse_rules
+from autoq.report.tracking import Tracking
+from autoq.search.settings import SearchSettings
 from autoq.search.strategy import strategy_for
 from autoq.tasks.base import Task
 from autoq.tasks.hub import pretrained
 from autoq.tasks.images import ImageClassification
 from autoq.tasks.language import CausalLanguageModelling
 from autoq.tasks.text import FeatureExtraction, TextClassification
-from autoq.tuner import Tuner
+from autoq.tuner import Job
 
 TASKS: dict[str, type[Task]] = {
     "text-classification": TextClassification,
@@ -41,8 +48,8 @@ TASKS: dict[str, type[Task]] = {
 class _Loaded:
     model: nn.Module
     splits: dict[str, Iterable[Any]]
-    example: Any
-    metric: Any
+    examples: list[Any] | None
+    terms: Terms
 
 
 def _call(key: str, name: str, args: Mapping[str, Any]) -> Any:
@@ -54,14 +61,9 @@ def _call(key: str, name: str, args: Mapping[str, Any]) -> Any:
     return function(**args)
 
 
-def _with_rows(batch: Any, index: Tensor) -> Any:
-    rows = rows_of(batch)
-    return map_tensors(lambda tensor: tensor[index] if tensor.dim() and len(tensor) == rows else tensor, batch)
-
-
 def _limited(batches: Iterable[Any], rows: int) -> Iterator[Any]:
     for batch in batches:
-        yield batch if rows_of(batch) <= rows else _with_rows(batch, torch.arange(rows))
+        yield batch if rows_of(batch) <= rows else with_rows(batch, range(rows))
         rows -= rows_of(batch)
         if rows <= 0:
             return
@@ -77,7 +79,7 @@ def _model_for_factory_data(config: Config) -> nn.Module:
     return pretrained(config.model.huggingface, (settings.architectures or ["AutoModel"])[0], dtype="float32")
 
 
-def _from_factory(config: Config, metric: Any) -> _Loaded:
+def _from_factory(config: Config, terms: Terms) -> _Loaded:
     data, latency = config.data, config.latency
     if latency.sequence_length:
         raise InputError('latency.sequence_length: with data.factory, return the batch to time under the key "example"')
@@ -89,31 +91,41 @@ def _from_factory(config: Config, metric: Any) -> _Loaded:
         raise InputError(f'data.factory: it returned the unknown split "{min(unknown)}"{nearest(min(unknown), SPLITS)}')
     splits = {name: found[name] for name in SPLITS if found.get(name) is not None}
     splits |= {name: _limited(splits[name], rows) for name, rows in data.limit.items() if name in splits}
-    example = found.get("example")
-    if latency.batch_size:
-        if example is None:
-            batches = iter(splits["validation"])
-            if (example := next(batches, None)) is None:
-                raise InputError("validation: there are no batches")
-            splits["validation"] = chain([example], batches)
-        example = _with_rows(example, torch.arange(latency.batch_size) % rows_of(example))
-    return _Loaded(_model_for_factory_data(config), splits, example, metric)
+    examples = None if found.get("example") is None else [found["example"]]
+    if latency.sample:
+        splits["validation"] = batches = list(splits["validation"])
+        examples = list(islice(cycle(random.Random(0).sample(batches, len(batches))), latency.sample))
+    elif latency.batch_size and examples is None:
+        examples = list(islice(rest := iter(splits["validation"]), 1))
+        splits["validation"] = chain(examples, rest)
+    if examples == []:
+        raise InputError("validation: there are no batches")
+    if examples and (size := latency.batch_size):
+        examples = [with_rows(batch, [row % rows_of(batch) for row in range(size)]) for batch in examples]
+    return _Loaded(_model_for_factory_data(config), splits, examples, terms)
 
 
-def _from_task(config: Config, metric: Any) -> _Loaded:
+def _from_task(config: Config, terms: Terms) -> _Loaded:
     task = TASKS[str(config.data.task)](config)
     splits = {name: task.batches(name) for name in SPLITS if getattr(config.data, name) is not None}
-    metric = task.metric() if metric is None else task.metric_named(metric) if isinstance(metric, str) else metric
-    example = task.example()
-    return _Loaded(task.model(), splits, example, metric)
+    examples = task.sample() if config.latency.sample else [task.example()]
+    scoring = terms.scoring
+    if config.metric is None or isinstance(config.metric, str):
+        scoring = scoring_for(task.metric_named(config.metric) if config.metric else task.metric())
+    checks = [
+        replace(own, metric=task.metric_named(own.metric)) if isinstance(own.metric, str) else own
+        for own in terms.checks
+    ]
+    return _Loaded(task.model(), splits, examples, replace(terms, scoring=scoring, checks=checks))
 
 
-def _metric(given: str | keys.Metric | None) -> str | Metric | None:
-    if not isinstance(given, keys.Metric):
+def _metric(given: str | keys.Metric) -> str | Metric:
+    if isinstance(given, str):
         return given
-    functions = {key: function_named(name) for key in ("per_example", "evaluate") if (name := getattr(given, key))}
-    name = str(given.per_example or given.evaluate).rpartition(":")[2]
-    return Metric(functions.get("per_example"), functions.get("evaluate"), given.higher_is_better, name)
+    names = {key: name for key in ("per_example", "evaluate", "compute", "predict") if (name := getattr(given, key))}
+    functions: dict[str, Any] = {key: function_named(name) for key, name in names.items()}
+    name = next(iter(names.values()), "").rpartition(":")[2]
+    return Metric(**functions, higher_is_better=given.higher_is_better, name=name, bounds=given.bounds)
 
 
 def check_output(path: str | Path) -> None:
@@ -123,44 +135,46 @@ def check_output(path: str | Path) -> None:
         raise InputError(f"output: cannot make the folder {path}: {error.strerror}") from None
 
 
-def tuner_for(config: Config, progress: bool = False) -> Tuner:
-    # Whatever needs no model is checked before one loads.
-    budget, metric = Budget(**config.budget.model_dump()), _metric(config.metric)
-    rules = [rule.model_dump(exclude_unset=True) for rule in config.space]
-    parse_rules(rules)
-    strategy_for(config.search.strategy)
-    runtimes.names_for(config.runtime)
-    Latency(threads=config.latency.threads)
-    if metric is not None:
-        scoring_for(metric)
+def _terms(config: Config) -> Terms:
+    checks = [Check(_metric(own.metric), Budget(**own.budget.model_dump()), own.by) for own in config.checks]
+    return Terms(
+        scoring=None if config.metric is None else scoring_for(_metric(config.metric)),
+        budget=Budget(**config.budget.model_dump()),
+        checks=checks,
+        limits=Limits(**config.limits.model_dump()),
+        objective=config.objective,
+        rules=parse_rules([rule.model_dump(exclude_unset=True) for rule in config.space]),
+        latency=Latency(threads=config.latency.threads, statistic=config.latency.statistic),
+        runtimes=runtimes.names_for(config.runtime),
+        compile=config.compile,
+        validation_rows=config.search.validation_rows,
+        group=config.data.group,
+    )
+
+
+def problem_for(config: Config) -> Problem:
+    terms = _terms(config)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a factory that draws numbers must repeat itself
-        loaded = (_from_task if config.data.task else _from_factory)(config, metric)
-    search: dict[str, Any] = config.search.model_dump() | {"storage": config.storage}
-    tuner = Tuner(
-        loaded.model,
-        loaded.splits["calibration"],
-        loaded.splits["validation"],
-        loaded.splits.get("holdout"),
-        metric=loaded.metric,
-        budget=budget,
-        space=rules,
-        latency=Latency(loaded.example, config.latency.threads),
-        runtime=config.runtime,
-        objective=config.objective,
-        compile=config.compile,
-        **search,
-        tracking_uri=config.tracking.uri,
-        experiment=config.tracking.experiment,
-        progress=progress,
-    )
-    tuner._config = config.shareable()
+        loaded = (_from_task if config.data.task else _from_factory)(config, terms)
     if config.model.factory:
-        tuner._source = {key: tuner._config["model"][key] for key in ("factory", "args")}
+        source = {key: config.shareable()["model"][key] for key in ("factory", "args")}
     else:
         settings: Any = loaded.model.config
-        tuner._source = {
+        source = {
             "transformers": type(loaded.model).__name__,
             "config": json.loads(settings.to_json_string(use_diff=False)),
         }
-    return tuner
+    terms = replace(loaded.terms, latency=replace(terms.latency, examples=loaded.examples))
+    splits = loaded.splits["calibration"], loaded.splits["validation"], loaded.splits.get("holdout")
+    return Problem(loaded.model, splits, terms, source)
+
+
+def job_for(config: Config, progress: bool = False) -> Job:
+    """Whatever needs no model is checked before one loads."""
+    own, uri = config.search, config.tracking.uri
+    search = SearchSettings(
+        *strategy_for(own.strategy), own.trials, own.timeout, own.patience, own.seed, config.storage
+    )
+    tracking = None if uri is None else Tracking(uri, config.tracking.experiment, config.shareable())
+    return Job(problem_for(config), search, tracking, progress)

@@ -18,33 +18,56 @@ class CausalLanguageModelling(TokenTask):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.window = self.data.max_length or min(128, self.longest)
-        self._tokens: dict[Any, Tensor] = {}
+        self._documents: dict[Any, list[tuple[dict[str, str], Tensor]]] = {}
 
-    def _stream(self, split: str) -> Tensor:
-        path = self.path(split)
-        if path not in self._tokens:
-            column = self.data.text if isinstance(self.data.text, str) else self.data.text[0]
-            text = (
-                "\n\n".join(read_table(path, [column], allow_blanks=True)[column])
-                if is_table(path)
-                else read_text(path)
-            )
-            self._tokens[path] = torch.tensor(
-                self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-            )
-            if len(self._tokens[path]) < self.window:
-                raise InputError(f"{path} has {len(self._tokens[path])} tokens, fewer than one window of {self.window}")
-        return self._tokens[path]
+    def _read(self, split: str) -> list[tuple[dict[str, str], Tensor]]:
+        """One stream of tokens for each combination of the columns that slice or group the rows."""
+        path, names = self.path(split), self.columns(split)
+        if (path, *names) not in self._documents:
+            if is_table(path):
+                column = self.data.text if isinstance(self.data.text, str) else self.data.text[0]
+                table = read_table(path, [column, *names], allow_blanks=True)
+                parts = table.groupby(names, sort=False) if names else [((), table)]
+                texts = [(dict(zip(names, keys, strict=True)), "\n\n".join(rows[column])) for keys, rows in parts]
+            elif names:
+                raise InputError(f'{path} is plain text, so it has no column "{names[0]}"; use a table')
+            else:
+                texts = [({}, read_text(path))]
+            ids = self.tokenizer([text for _, text in texts], add_special_tokens=False, verbose=False)["input_ids"]
+            self.check_tokens([token for own in ids for token in own[:10_000]], split)
+            if (longest := max(map(len, ids))) < self.window:
+                raise InputError(f"{path} has {longest} tokens, fewer than one window of {self.window}")
+            self._documents[path, *names] = [
+                (own, torch.tensor(tokens)) for (own, _), tokens in zip(texts, ids, strict=True)
+            ]
+        return self._documents[path, *names]
+
+    def _windows(self, split: str) -> list[tuple[dict[str, str], Tensor]]:
+        long = [(own, tokens) for own, tokens in self._read(split) if len(tokens) >= self.window]
+        return self.pick(
+            split, [(own, window) for own, tokens in long for window in tokens.unfold(0, self.window, self.window)]
+        )
 
     def batches(self, split: str) -> list[dict[str, Any]]:
-        windows = self.pick(split, list(self._stream(split).unfold(0, self.window, self.window)))
-        stacks = [torch.stack(list(chunk)) for chunk in self.chunks(windows)]
-        return [{"input_ids": tokens, "labels": tokens} for tokens in stacks]
+        found = []
+        for chunk in self.chunks(self._windows(split)):
+            tokens = torch.stack([window for _, window in chunk])
+            found.append(
+                {"input_ids": tokens, "labels": tokens}
+                | {name: [own[name] for own, _ in chunk] for name in self.columns(split)}
+            )
+        return found
+
+    def sample(self) -> list[dict[str, Any]]:
+        return [
+            {"input_ids": torch.stack([window for _, window in rows])}
+            for rows in self.drawn(self._windows("validation"))
+        ]
 
     def metric(self) -> str:
         return "perplexity"
 
     def example(self) -> dict[str, Any]:
-        tokens, latency = self._stream("validation"), self.config.latency
+        tokens, latency = torch.cat([own for _, own in self._read("validation")]), self.config.latency
         shape = latency.batch_size or 1, latency.sequence_length or self.window
         return {"input_ids": tokens[torch.arange(shape[0] * shape[1]) % len(tokens)].reshape(shape)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from autoq.config import Config
 from autoq.errors import InputError
-from autoq.measure.metrics import Cosine, Scoring, scored_outputs
+from autoq.measure.continuous import Cosine
+from autoq.measure.outputs import scored_outputs
+from autoq.measure.scoring import Scoring
 from autoq.tasks.base import Task
 from autoq.tasks.labels import read_labels
 from autoq.tasks.tables import read_table
@@ -32,47 +34,76 @@ class TokenTask(Task):
         if hasattr(self.model_config, "use_cache"):
             self.model_config.use_cache = False  # every pass is a whole sequence
 
+    def check_tokens(self, ids: Sequence[int], split: str) -> None:
+        """transformers makes up a tokenizer with no vocabulary for a checkpoint that has no tokenizer files."""
+        special = set(self.tokenizer.all_special_ids)
+        unknown, known = ids.count(self.tokenizer.unk_token_id), sum(token not in special for token in ids)
+        if unknown > known or not known:
+            raise InputError(
+                f'model.huggingface: the tokenizer of "{self.config.model.huggingface}" does not know most of the text '
+                f"in {self.path(split)}. Are its tokenizer files missing?"
+            )
+
+
+class _Row(NamedTuple):
+    texts: tuple[str, ...]
+    label: Any
+    columns: dict[str, str]
+
 
 class TextClassification(TokenTask):
     model_class = "AutoModelForSequenceClassification"
     batch_size = 16
 
-    def _rows(self, split: str) -> list[tuple[Any, ...]]:
-        """Each row's texts, and then its label or None."""
+    def _rows(self, split: str) -> list[_Row]:
         texts = [self.data.text] if isinstance(self.data.text, str) else self.data.text
         label = [self.data.label] if self.data.label and self.labelled and split != "calibration" else []
-        table = read_table(self.path(split), texts + label)
+        table = read_table(self.path(split), texts + label + self.columns(split))
         labels: Sequence[Any] = [None] * len(table)
         if label:
             labels = read_labels(
                 list(table[label[0]]), self.model_config.id2label, lambda i: f"{self.path(split)}, row {table.index[i]}"
             )
-        return self.pick(split, list(zip(*(table[name] for name in texts), labels, strict=True)))
+        others = table[self.columns(split)].to_dict("records") or [{}] * len(table)
+        return self.pick(split, list(map(_Row, zip(*(table[name] for name in texts), strict=True), labels, others)))
 
-    def _encode(self, rows: Sequence[tuple[Any, ...]], **options: Any) -> dict[str, Any]:
-        *texts, _ = map(list, zip(*rows, strict=True))
+    def _encode(self, rows: Sequence[_Row], **options: Any) -> dict[str, Any]:
         options = {"max_length": self.data.max_length or self.longest, "truncation": True} | options
-        return dict(self.tokenizer(*texts, **options))
+        return dict(self.tokenizer(*map(list, zip(*(row.texts for row in rows), strict=True)), **options))
 
     def batches(self, split: str) -> list[dict[str, Any]]:
         rows = self._rows(split)
         if self.tokenizer.pad_token is None:
             self.size = 1
-        lengths = [len(ids) for ids in self._encode(rows)["input_ids"]]
+        ids = self._encode(rows)["input_ids"]
+        self.check_tokens([token for own in ids[:1000] for token in own], split)
         found = []
         # Sorted by length, so that little time goes on padding.
-        for chunk in self.chunks([rows[index] for index in np.argsort(lengths, kind="stable")]):
+        for chunk in self.chunks([rows[index] for index in np.argsort(list(map(len, ids)), kind="stable")]):
             found.append(self._encode(chunk, padding=self.size > 1, return_tensors="pt"))
-            if chunk[0][-1] is not None:
-                found[-1]["labels"] = torch.tensor([row[-1] for row in chunk])
+            found[-1] |= {name: [row.columns[name] for row in chunk] for name in self.columns(split)}
+            if chunk[0].label is not None:
+                found[-1]["labels"] = torch.tensor([row.label for row in chunk])
         return found
 
     def example(self) -> dict[str, Any]:
         rows, latency = self._rows("validation"), self.config.latency
         length = latency.sequence_length or int(np.median([len(ids) for ids in self._encode(rows[:500])["input_ids"]]))
         # Real text to the full length, with no padding.
-        text = " ".join(islice(cycle(row[0] for row in rows), length))
-        return self._encode([(text, None)] * (latency.batch_size or 1), max_length=length, return_tensors="pt")
+        text = " ".join(islice(cycle(row.texts[0] for row in rows), length))
+        return self._encode(
+            [_Row((text,), None, {})] * (latency.batch_size or 1), max_length=length, return_tensors="pt"
+        )
+
+    def sample(self) -> list[dict[str, Any]]:
+        if (self.config.latency.batch_size or 1) > 1 and self.tokenizer.pad_token is None:
+            raise InputError(
+                "latency.batch_size: the tokenizer has no padding token, so real rows cannot share a batch"
+            )
+        return [
+            self._encode(rows, padding=len(rows) > 1, return_tensors="pt")
+            for rows in self.drawn(self._rows("validation"))
+        ]
 
 
 def _pooled(output: Any, mask: Tensor) -> Tensor:
@@ -86,7 +117,10 @@ class _PooledCosine(Cosine):
         return batch["attention_mask"], _pooled(float_output, batch["attention_mask"])
 
     def rows(self, output: Any, target: Any) -> np.ndarray:
-        return super().rows(_pooled(output, target[0]), target[1])
+        return super().rows(_pooled(output, target[0]), [target[1]])
+
+    def judged(self, target: Any) -> int:
+        return len(self.head.outputs)  # a pooler's output is no part of the embedding
 
 
 class FeatureExtraction(TextClassification):

@@ -6,7 +6,7 @@ data:
   max_length: 128
   calibration: {file: valid.txt, rows: [0, 16]}
   validation: {file: valid.txt, rows: [16, 32]}
-  holdout: {file: valid.txt, rows: [32, 96]}
+  holdout: {file: valid.txt, rows: [32, 96]}  # enough to observe a drop; certifying one takes 500 windows
 metric: perplexity
 budget: {relative: 0.03}
 latency: {batch_size: 1, sequence_length: 128, threads: 2}

@@ -10,7 +10,7 @@ data:
   limit: {calibration: 256}
 metric: cosine
 budget: {absolute: 0.01}
-latency: {batch_size: 32, sequence_length: 48, threads: 2}
+latency: {sample: 4, batch_size: 32, statistic: mean, threads: 2}
 search: {timeout: 300}
 tracking: {uri: "sqlite:///../../mlflow.db", experiment: minilm}
 output: ../../out/minilm

@@ -1,14 +1,16 @@
-"""autoq against other tools. Each contestant is built and scored once and cached; all are then timed in one run."""
+"""autoq against other tools, all timed in one run.
+
+A peer is scored, and its best recipe within the budget found, only if it might be the fastest. Scores are cached.
+"""
 
 import hashlib
 import inspect
 import json
 import logging
-import random
 import subprocess
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,14 +22,15 @@ import autoq
 from autoq.config import Config
 from autoq.measure.latency import interleave
 from autoq.quant import machine
-from autoq.search.bench import Bench
-from autoq.tasks.job import tuner_for
-from autoq.tasks.text import FeatureExtraction
+from autoq.search.setup import Setup
+from autoq.tasks.job import job_for
+from autoq.tuner import tune
 from experiments import setups
 from experiments.peers import on_onnx, on_torch
 from experiments.peers.recipes import Peer, best_recipe
 
-PADDED = "32 padded"
+PADDED = "32 padded"  # the config's own workload
+_CLOSE = 1.15  # a peer that takes up to this many times the best qualifying peer's time is scored
 CASES: dict[str, list[Any]] = {
     "sst2": [(1, 32), (1, 128), (8, 128)],
     "minilm": [PADDED],
@@ -42,6 +45,7 @@ PEERS: dict[str, type[Peer]] = {
     "torch's own int8": on_torch.TorchInt8,
     "ONNX Runtime int8": on_onnx.OnnxRuntimeInt8,
     "NNCF on OpenVINO": on_onnx.Nncf,
+    "NNCF, products only": on_onnx.NncfProductsOnly,
     "torchao, compiled": on_torch.TorchAo,
 }
 
@@ -67,42 +71,75 @@ def _cached(file: Path, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return json.loads(file.read_text())
 
 
-def tune(config: Config, shared: Bench) -> dict[str, Any]:
-    tuner = tuner_for(config, progress=True)
-    tuner.__class__, tuner.holdout = setups.Keeping, shared.holdout
-    result = tuner.tune()
+def tuned(config: Config) -> dict[str, Any]:
+    result = tune(job_for(config, progress=True))
     print(result)
     result.save(Path(config.output, "model"))
     return {"drop": result.drop, "mb": result.to_dict()["size_mb"], "verdict": result.verdict}
 
 
-def batches_of(case: Any, config: Config, bench: Bench) -> list[dict[str, Any]]:
-    if case == PADDED:  # real sentences in the order that they might come in, each batch padded to its longest
-        task = FeatureExtraction(config)
-        rows = random.Random(0).sample(task._rows("holdout"), 4 * 32)
-        return [task._encode(rows[start::4], padding=True, return_tensors="pt") for start in range(4)]
-    cut = {name: tensor[:, : case[1]] if len(case) > 1 else tensor for name, tensor in bench.example.items()}
+def batches_of(case: Any, setup: Setup) -> list[dict[str, Any]]:
+    if case == PADDED:
+        return list(setup.workload.batches)
+    cut = {name: tensor[:, : case[1]] if len(case) > 1 else tensor for name, tensor in setup.workload.example.items()}
     return [{name: tensor.expand(case[0], *tensor.shape[1:]).contiguous() for name, tensor in cut.items()}]
 
 
-def milliseconds(bench: Bench, models: dict[str, nn.Module], batches: list[Any]) -> dict[str, float]:
-    """For a batch: the median ratio to eager float in the same round, times eager float's median."""
-    calls = [[bench.settings.caller.bind(model, batch) for batch in batches] for model in models.values()]
-    seconds = interleave([lambda own=own: [call() for call in own] for own in calls], 60, (9, 101), settle=True)
-    return dict(
-        zip(models, np.median(seconds / seconds[0], 1) * np.median(seconds[0]) * 1e3 / len(batches), strict=True)
-    )
+def milliseconds(setup: Setup, models: dict[str, nn.Module], case: Any, seconds: float, least: int) -> dict[str, float]:
+    """For a batch: the median ratio to the first model in the same round, times that one's median."""
+    batches = batches_of(case, setup)
+    calls = [[setup.caller.bind(model, batch) for batch in batches] for model in models.values()]
+    times = interleave([lambda own=own: [call() for call in own] for own in calls], seconds, (least, 101), settle=True)
+    return dict(zip(models, np.median(times / times[0], 1) * np.median(times[0]) * 1e3 / len(batches), strict=True))
 
 
-def show(name: str, bench: Bench, columns: list[dict[str, float]], scores: dict[str, Any]) -> list[float]:
-    """Prints the model's table. Returns, for each case, autoq's speed over the fastest qualifying peer's."""
-    budget = bench.settings.budget
+def entrants(name: str, setup: Setup, folder: Path) -> tuple[dict[str, nn.Module], dict[str, Any]]:
+    """Each peer's model and score. One that is too slow to matter has all its layers quantized, and no drop."""
+    tools = [version(tool) for tool in ("torch", "torchao", "onnxruntime", "openvino", "nncf")]
+    budget, holdout = setup.terms.budget, cache(setup.holdout)
+    peers, models, scores = {}, {}, {}
+
+    def enter(title: str) -> None:
+        peer, file = peers[title], peers[title].folder / "score.json"
+        peer.folder.mkdir(parents=True, exist_ok=True)
+        found = json.loads(file.read_text()) if file.exists() else {"variant": peer.variants[0], "excluded": ()}
+        peer.scored = file.exists()
+        models[title], size = peer.for_timing(found["variant"], found["excluded"])
+        scores[title] = found | {"mb": size / 1e6}
+
+    for title, kind in PEERS.items():
+        key = _key(tools, inspect.getsource(inspect.getmodule(kind)), budget, setup.splits.holdout.checksum())
+        peer = kind(setup, folder / f"{kind.__name__}-{key}")
+        if not (peer.convolutional and kind is on_onnx.NncfProductsOnly):
+            peers[title] = peer
+            enter(title)
+    scores["Eager float"]["drop"], columns, changed = 0.0, [{} for _ in CASES[name]], list(models)
+    while True:
+        for column, case in zip(columns, CASES[name], strict=True):
+            times = milliseconds(setup, {title: models[title] for title in ("Eager float", *changed)}, case, 2, 2)
+            column |= {title: ms / times["Eager float"] for title, ms in times.items()}
+        kept = [title for title, score in scores.items() if budget.allows(score.get("drop", np.inf))]
+        behind = {
+            title: min(column[title] / min(map(column.get, kept)) for column in columns)
+            for title, score in scores.items()
+            if "drop" not in score
+        }
+        if min(behind.values(), default=np.inf) > _CLOSE:
+            return models, scores
+        changed = [title := min(behind, key=behind.__getitem__)]
+        _cached(peers[title].folder / "score.json", partial(best_recipe, peers[title], holdout()))
+        enter(title)
+
+
+def show(name: str, setup: Setup, columns: list[dict[str, float]], scores: dict[str, Any]) -> list[float]:
+    """Prints the model's table. Returns, for each case, autoq's speed over the fastest peer's that may qualify."""
+    budget = setup.terms.budget
     titles = [case if case == PADDED else "×".join(map(str, case)) for case in CASES[name]]
     print(f"\n| {name} | {' | '.join(titles)} | drop | MB | recipe |\n" + "|---" * (len(columns) + 4) + "|")
-    kept = [entrant for entrant, score in scores.items() if budget.allows(score["drop"])]
+    kept = [entrant for entrant, score in scores.items() if budget.allows(score.get("drop", 0))]
     for entrant, score in scores.items():
         cells = " | ".join(f"{column[entrant]:.1f}" for column in columns)
-        drop = budget.show(score["drop"]) + ("" if entrant in kept else " (over)")
+        drop = budget.show(score["drop"]) + " (over)" * (entrant not in kept) if "drop" in score else "not scored"
         words = (
             score.get("verdict"),
             score.get("variant"),
@@ -118,31 +155,20 @@ def main() -> None:
     parser = setups.arguments(__doc__)
     parser.add_argument("models", nargs="*", default=list(CASES))
     parser.add_argument("--set", action="append", default=[], help="a config override for autoq's search")
-    parser.add_argument("--build", action="append", choices=[*PEERS, "autoq"], help="only build and score this one")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    ratios, tools = [], [version(name) for name in ("torch", "torchao", "onnxruntime", "openvino", "nncf")]
+    ratios = []
     for name in args.models:
-        config, scores, makers = setups.config(name, args.data), {}, {}
-        with setups.bench_for(config) as bench:
-            for title, kind in PEERS.items():
-                if title in (args.build or PEERS):
-                    key = _key(tools, inspect.getsource(kind), bench.settings.budget, bench.splits.holdout.checksum())
-                    peer = kind(bench, args.cache / name / f"{kind.__name__}-{key}")
-                    scores[title] = found = _cached(peer.folder / "score.json", partial(best_recipe, peer))
-                    makers[title] = partial(peer.for_timing, found["variant"], found["excluded"])
-            if "autoq" in (args.build or ["autoq"]):
-                folder = args.cache / name / f"autoq-{_commit(args.set)}"
-                own = setups.config(name, args.data, f"output={folder}", *args.set)
-                scores["autoq"] = _cached(folder / "score.json", partial(tune, own, bench))
-                makers["autoq"] = partial(autoq.load, folder / "model")
-            if not args.build:
-                models = {title: make() for title, make in makers.items()}
-                columns = [milliseconds(bench, models, batches_of(case, config, bench)) for case in CASES[name]]
-                ratios += show(name, bench, columns, scores)
-    if ratios:
-        print(f"\nGeometric mean over {len(ratios)} cases: {np.exp(np.log(ratios).mean()):.2f}×, on {machine.cpu()}")
+        folder = args.cache / name / f"autoq-{_commit(args.set)}"
+        config = setups.config(name, args.data, f"output={folder}", *args.set)
+        own = _cached(folder / "score.json", partial(tuned, config))
+        with setups.setup_for(config) as setup:
+            models, scores = entrants(name, setup, args.cache / name)
+            models["autoq"], scores["autoq"] = autoq.load(folder / "model"), own
+            columns = [milliseconds(setup, models, case, 30, 7) for case in CASES[name]]
+            ratios += show(name, setup, columns, scores)
+    print(f"\nGeometric mean over {len(ratios)} cases: {np.exp(np.log(ratios).mean()):.2f}×, on {machine.cpu()}")
 
 
 if __name__ == "__main__":

@@ -51,10 +51,10 @@ def _with_mask(model: nn.Module, args: tuple, kwargs: dict[str, Tensor]) -> tupl
 
 
 def exported(peer: Peer) -> Path:
-    file, bench = peer.folder / "float.onnx", peer.bench
+    file, setup = peer.folder / "float.onnx", peer.setup
     if not file.exists():
-        flat = Flat(peer.with_linears(), bench.settings.caller, bench.example)
-        inputs, shapes = flat.example([bench.example, bench.splits.first])
+        flat = Flat(peer.with_linears(), setup.caller, setup.workload.example)
+        inputs, shapes = flat.example([setup.workload.example, setup.splits.first])
         settings = {"opset_version": 20, "external_data": False, "verbose": False}
         torch.onnx.export(flat, inputs, file, input_names=flat.names, dynamic_shapes=shapes, **settings)
     return file
@@ -65,7 +65,7 @@ def _optimized(peer: Peer) -> Path:
     from onnxruntime.quantization import quant_pre_process
     from onnxruntime.transformers.optimizer import optimize_model
 
-    file, bench = peer.folder / "optimized.onnx", peer.bench
+    file, setup = peer.folder / "optimized.onnx", peer.setup
     if file.exists():
         return file
     if peer.convolutional:
@@ -74,8 +74,8 @@ def _optimized(peer: Peer) -> Path:
     model = peer.with_linears()
     model.set_attn_implementation("eager")
     model.register_forward_pre_hook(_with_mask, with_kwargs=True)
-    flat, config = Flat(model, bench.settings.caller, bench.example), model.config
-    inputs, (shapes,) = flat.example([bench.example, bench.splits.first])
+    flat, config = Flat(model, setup.caller, setup.workload.example), model.config
+    inputs, (shapes,) = flat.example([setup.workload.example, setup.splits.first])
     axes = {name: {axis: f"axis_{axis}" for axis in free} for name, free in zip(flat.names, shapes, strict=True)}
     torch.onnx.export(flat, inputs, file, input_names=flat.names, dynamic_axes=axes, opset_version=17, dynamo=False)
     kind = config.model_type if config.model_type in ("gpt2", "vit") else "bert"
@@ -116,7 +116,7 @@ class OnnxRuntimeInt8(Peer):
         from onnxruntime import quantization as q
 
         class Reader(q.CalibrationDataReader):
-            batches: Iterator[Any] = map(arrays, self.bench.splits.calibration)
+            batches: Iterator[Any] = map(arrays, self.calibration(excluded))
 
             def get_next(self) -> Any:
                 return next(self.batches, None)
@@ -134,9 +134,11 @@ class OnnxRuntimeInt8(Peer):
 
 
 class Nncf(Peer):
-    """Its defaults; then with its fix for CPUs without VNNI; then with all but the weights' products ignored."""
+    """Its defaults; then with its fix for CPUs without VNNI."""
 
-    variants = ("defaults", "overflow fix", "products only")
+    variants = ("defaults", "overflow fix")
+
+    ignored_kinds: tuple[str, ...] = ()
 
     def _products(self) -> tuple[Any, dict[str, float]]:
         model, work = import_openvino().Core().read_model(exported(self)), {}
@@ -156,19 +158,22 @@ class Nncf(Peer):
         openvino = import_openvino()
         import nncf
 
-        (model, work), batches, ignored = self._products(), list(self.bench.splits.calibration), list(excluded)
-        if variant == "products only" and not self.convolutional:
-            kinds = "MatMul", "Multiply", "Add", "Power"
-            ignored += {
-                node.get_friendly_name() for node in model.get_ops() if node.get_type_name() in kinds
-            } - work.keys()
+        model, work = self._products()
+        others = {node.get_friendly_name() for node in model.get_ops() if node.get_type_name() in self.ignored_kinds}
+        ignored = [*excluded, *others - work.keys()]
         fix = nncf.OverflowFix.ENABLE if variant != "defaults" and saturates() else None
         quantized = nncf.quantize(
             model,
-            nncf.Dataset(batches[:2] if len(excluded) == len(work) - 1 else batches, arrays),  # a ranking needs few
+            nncf.Dataset(self.calibration(excluded), arrays),
             model_type=None if self.convolutional else nncf.ModelType.TRANSFORMER,
             ignored_scope=nncf.IgnoredScope(names=ignored, validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
         )
         openvino.save_model(quantized, file := self.folder / "nncf.xml", compress_to_fp16=False)
         return Entry(OnOpenVino(quantized), file.with_suffix(".bin").stat().st_size)
+
+
+class NncfProductsOnly(Nncf):
+    """With an ignored scope of all but the weights' products."""
+
+    ignored_kinds = "MatMul", "Multiply", "Add", "Power"

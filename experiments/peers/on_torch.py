@@ -24,7 +24,7 @@ def _entry(model: nn.Module) -> Entry:
 
 class EagerFloat(Peer):
     def build(self, variant: Any, excluded: Collection[str]) -> Entry:
-        return Entry(self.bench.builder.float_model, size_of(self.bench.builder.float_model))
+        return Entry(self.setup.builder.float_model, size_of(self.setup.builder.float_model))
 
 
 class _ChannelsLast(nn.Module):
@@ -48,22 +48,19 @@ class _Positional(nn.Module):
 class _ByModule(Peer):
     @cached_property
     def _work(self) -> dict[str, float]:
-        return {name: own.work for name, own in shares(self.bench.builder, self.bench.example).items() if own.work}
+        return {
+            name: own.work for name, own in shares(self.setup.builder, self.setup.workload.example).items() if own.work
+        }
 
     def work(self) -> dict[str, float]:
         return self._work
 
     def in_a_row(self, excluded: Collection[str]) -> tuple[nn.Module, list[str]]:
         """ResNet's parts, since FX cannot trace its own forward; and the excluded layers' names there."""
-        model = copy.deepcopy(self.bench.builder.float_model)
+        model = copy.deepcopy(self.setup.builder.float_model)
         stem, body, kept = model.resnet.embedder, model.resnet, set(map(model.get_submodule, excluded))
         parts = nn.Sequential(stem.embedder, stem.pooler, *body.encoder.stages, body.pooler, model.classifier).eval()
         return parts, [name for name, part in parts.named_modules() if part in kept]
-
-    def calibration(self, excluded: Collection[str]) -> list[Tensor]:
-        """A model that only ranks one layer gets a short one."""
-        batches = [batch["pixel_values"] for batch in self.bench.splits.calibration]
-        return batches[:2] if len(excluded) == len(self.work()) - 1 else batches
 
 
 class TorchInt8(_ByModule):
@@ -81,9 +78,9 @@ class TorchInt8(_ByModule):
         (parts, names), mapping = self.in_a_row(excluded), get_default_qconfig_mapping("x86")
         for name in names:
             mapping.set_module_name(name.removesuffix(".convolution"), None)  # with its batch norm and activation
-        observed = prepare_fx(parts, mapping, (self.bench.example["pixel_values"],))
-        for pixels in self.calibration(excluded):
-            observed(pixels)
+        observed = prepare_fx(parts, mapping, (self.setup.workload.example["pixel_values"],))
+        for batch in self.calibration(excluded):
+            observed(batch["pixel_values"])
         return _entry(_ChannelsLast(convert_fx(observed)))
 
 
@@ -105,7 +102,7 @@ class TorchAo(_ByModule):
             quantizer.set_function_type_qconfig(nn.functional.linear, config)
         for name in names:
             quantizer.set_module_name_qconfig(f"model.{name.removesuffix('.convolution')}", None)
-        flat = Flat(model, self.bench.settings.caller, batches[0])
+        flat = Flat(model, self.setup.caller, batches[0])
         inputs, shapes = flat.example(batches)
         observed = prepare_pt2e(torch.export.export(flat, inputs, dynamic_shapes=shapes).module(), quantizer)
         for batch in batches:
@@ -117,15 +114,15 @@ class TorchAo(_ByModule):
 
         if self.convolutional:
             parts, names = self.in_a_row(excluded)
-            model = self._pt2e(parts, names, [{"input": pixels} for pixels in self.calibration(excluded)])
+            model = self._pt2e(parts, names, [{"input": batch["pixel_values"]} for batch in self.calibration(excluded)])
             return _entry(_ChannelsLast(model.inner))
         model = self.with_linears()
         if saturates():
-            return _entry(self._pt2e(model, excluded, [self.bench.splits.first, self.bench.example]))
+            return _entry(self._pt2e(model, excluded, [self.setup.splits.first, self.setup.workload.example]))
         config = Int8DynamicActivationInt8WeightConfig()
         quantize_(model, config, lambda part, name: isinstance(part, nn.Linear) and name not in excluded)
         return _entry(model)
 
-    def for_timing(self, variant: Any, excluded: Collection[str]) -> nn.Module:
-        options = {"freezing": True, "cpp_wrapper": True}
-        return torch.compile(super().for_timing(variant, excluded), dynamic=False, options=options)
+    def for_timing(self, variant: Any, excluded: Collection[str]) -> Entry:
+        model, size = self.build(variant, excluded)
+        return Entry(torch.compile(model, dynamic=False, options={"freezing": True, "cpp_wrapper": True}), size)

@@ -13,7 +13,7 @@ from torch import nn
 from autoq.measure.reference import Reference
 from autoq.quant.discovery import swap
 from autoq.quant.layers.registry import linear_of
-from autoq.search.bench import Bench
+from autoq.search.setup import Setup
 
 _RANKING_ROWS = 8
 
@@ -28,47 +28,51 @@ class Peer(ABC):
 
     variants: tuple[Any, ...] = (None,)  # settings that cost no speed
 
-    def __init__(self, bench: Bench, folder: Path) -> None:
-        self.bench, self.folder = bench, folder
-        layers = bench.builder.layers.values()
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        self.setup, self.folder = setup, folder
+        self.scored = False  # until then only its speed matters
+        layers = setup.builder.layers.values()
         self.convolutional = sum(layer.is_convolution for layer in layers) > len(layers) / 2
 
     def work(self) -> dict[str, float]:
         """The multiplications of each layer that the tool can be told to leave in float."""
         return {}
 
+    def calibration(self, excluded: Collection[str]) -> list[Any]:
+        """A model that is only timed, or only ranks one layer, gets a short one."""
+        batches = list(self.setup.splits.calibration)
+        return batches if self.scored and len(excluded) != len(self.work()) - 1 else batches[:2]
+
     @abstractmethod
     def build(self, variant: Any, excluded: Collection[str]) -> Entry: ...
 
-    def for_timing(self, variant: Any, excluded: Collection[str]) -> nn.Module:
-        return self.build(variant, excluded).model
+    def for_timing(self, variant: Any, excluded: Collection[str]) -> Entry:
+        return self.build(variant, excluded)
 
     def with_linears(self) -> nn.Module:
         """GPT-2's Conv1D as Linear, as its users are told to do, since torch's quantizers would pass it over."""
-        model = copy.deepcopy(self.bench.builder.float_model)
+        model = copy.deepcopy(self.setup.builder.float_model)
         transposed = [part for part in model.modules() if type(part).__name__ == "Conv1D"]
         return swap(model, {part: linear_of(part.weight.T.contiguous(), part.bias) for part in transposed})
 
 
 def _worst_first(peer: Peer, variant: Any, work: dict[str, float]) -> list[str]:
     """By the distortion that each layer causes when it alone is quantized, for the work that it does."""
-    bench = peer.bench
-    rows, _ = bench.splits.validation.sample(_RANKING_ROWS)
-    few = Reference(
-        "validation", bench.builder.float_model, rows, bench.settings.caller, bench.scoring, bench.settings.budget
-    )
+    setup = peer.setup
+    rows, _ = setup.splits.validation.sample(_RANKING_ROWS)
+    few = Reference("validation", setup.builder.float_model, rows, setup.caller, setup.goals)
     harm = {name: few.score(peer.build(variant, work.keys() - {name}).model).distortion for name in work}
     return sorted(work, key=lambda name: -harm[name] / work[name])
 
 
-def best_recipe(peer: Peer) -> dict[str, Any]:
+def best_recipe(peer: Peer, holdout: Reference) -> dict[str, Any]:
     """It is picked on the holdout itself, which is generous to the peer."""
-    budget = peer.bench.settings.budget
+    budget, peer.scored = peer.setup.terms.budget, True
 
     @cache
     def scored(variant: Any, *excluded: str) -> dict[str, Any]:
         entry = peer.build(variant, excluded)
-        drop = peer.bench.holdout.score(entry.model).drop
+        drop = holdout.score(entry.model).drop
         print(f"{type(peer).__name__} {variant}, {len(excluded)} layers excluded: drop {budget.show(drop)}", flush=True)
         return {"variant": variant, "excluded": excluded, "drop": drop, "mb": entry.size / 1e6}
 

@@ -25,11 +25,11 @@ def run_nncf(data: Path, drop: float, folder: Path) -> None:
         right = [compiled(arrays(batch))[0].argmax(1) == batch["labels"].numpy() for batch in batches]
         return float(np.concatenate(right).mean()), [float(rows.mean()) for rows in right]
 
-    with setups.bench_for(setups.config("sst2", data)) as bench:
+    with setups.setup_for(setups.config("sst2", data)) as setup:
         openvino = import_openvino()
-        model = openvino.Core().read_model(exported(Nncf(bench, folder)))
+        model = openvino.Core().read_model(exported(Nncf(setup, folder)))
         calibration, validation = (
-            nncf.Dataset(list(split), arrays) for split in (bench.splits.calibration, bench.splits.validation)
+            nncf.Dataset(list(split), arrays) for split in (setup.splits.calibration, setup.splits.validation)
         )
         quantized = nncf.quantize_with_accuracy_control(
             model, calibration, validation, accuracy, max_drop=drop, model_type=nncf.ModelType.TRANSFORMER
@@ -65,10 +65,10 @@ def main(data: Path, cache: Path, drops: list[float]) -> None:
         )
         folder = cache / f"nncf-{drop}"
         seconds[folder] = wall_time([__spec__.name, f"--data={data}", f"--cache={folder}", f"--nncf={drop}"], folder)
-    with setups.bench_for(setups.config("sst2", data)) as bench:
+    with setups.setup_for(setups.config("sst2", data)) as setup:
         start = time.perf_counter()
-        for batch in (*bench.splits.validation, *bench.splits.holdout):
-            bench.builder.float_model(**inputs_of(batch)[1])
+        for batch in (*setup.splits.validation, *setup.splits.holdout):
+            setup.builder.float_model(**inputs_of(batch)[1])
         one_pass = time.perf_counter() - start
         print(f"One eager float pass over validation and holdout: {one_pass:.0f} s")
         models = {
@@ -76,12 +76,13 @@ def main(data: Path, cache: Path, drops: list[float]) -> None:
             for folder, took in seconds.items()
             if took
         }
-        calls = [bench.settings.caller.bind(m, bench.example) for m in (bench.builder.float_model, *models.values())]
+        calls = [setup.caller.bind(m, setup.workload.example) for m in (setup.builder.float_model, *models.values())]
         timed = interleave(calls, 0, (21, 21), settle=True)
         speedups = dict(zip(models, np.median(timed[0] / timed[1:], 1), strict=True))
+        holdout = setup.holdout()
         for folder, took in seconds.items():
             if took:
-                drop = bench.holdout.score(models[folder]).drop
+                drop = holdout.score(models[folder]).drop
                 print(
                     f"{folder.name}: {took:.0f} s = {took / one_pass:.1f} passes, "
                     f"{speedups[folder]:.2f}× eager float, holdout drop {drop:.4f}"

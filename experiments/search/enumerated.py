@@ -9,8 +9,11 @@ from torch import nn
 
 import autoq
 from autoq.measure.latency import interleave
+from autoq.measure.metrics import scoring_for
+from autoq.problem import Problem, Terms
 from autoq.quant.kernels.registry import safe_range
-from experiments.setups import Keeping
+from autoq.quant.rules import parse_rules
+from autoq.search.setup import Setup
 
 WIDTHS = [256, 1024, 384, 768, 1280, 128]
 SPACE = [
@@ -37,16 +40,16 @@ def network() -> nn.Module:
 def main() -> None:
     torch.manual_seed(0)
     model, splits = network(), [list(torch.randn(rows, WIDTHS[0]).split(64)) for rows in (512, 256, 512)]
-    tuner = partial(Keeping, model, *splits, metric="cosine", space=SPACE, tracking_uri=None)
-    probe = tuner(trials=2)
-    probe.tune()
-    bench, space = probe.bench, probe.bench.spaces["torch"].choices
+    tuner = partial(autoq.Tuner, model, *splits, metric="cosine", space=SPACE, tracking_uri=None)
+    setup = Setup(Problem(model, tuple(splits), Terms(scoring_for("cosine"), rules=parse_rules(SPACE))))
+    setup.builder.calibrate(setup.splits.calibration, ["minmax"])
+    space, holdout = setup.spaces["torch"].choices, setup.holdout()
     plans = [autoq.Plan(dict(zip(space, picks, strict=True))) for picks in itertools.product(*space.values())]
-    models = {plan: bench.builder.build(bench.profiler.complete("torch", plan)) for plan in plans}
-    drops = {plan: bench.holdout.score(built).drop for plan, built in models.items()}
+    models = {plan: setup.builder.build(plan) for plan in plans}
+    drops = {plan: holdout.score(built).drop for plan, built in models.items()}
 
     def times(chosen: list[autoq.Plan], rounds: int) -> np.ndarray:
-        seconds = interleave([partial(models[plan], bench.example) for plan in chosen], 0, (rounds, rounds))
+        seconds = interleave([partial(models[plan], setup.workload.example) for plan in chosen], 0, (rounds, rounds))
         return np.median(seconds / np.median(seconds, 0), 1)
 
     rough = dict(zip(plans, times(plans, 5), strict=True))

@@ -10,7 +10,8 @@ from autoq.quant.calibration.observers import OBSERVERS
 from autoq.search.ranking import pareto
 from autoq.search.study import open_storage
 from autoq.search.trial import Trial, from_json
-from autoq.tasks.job import tuner_for
+from autoq.tasks.job import job_for
+from autoq.tuner import work
 from experiments import setups
 
 STRATEGIES = ("auto", "greedy", "tpe", "random")
@@ -22,7 +23,7 @@ def searched(name: str, strategy: str, data: Path, cache: Path) -> list[Trial]:
     limits = [] if strategy == "auto" else ["search.patience=null", "search.trials=100"]
     if not journal.with_suffix(".done").exists():
         overrides = f"search.strategy={strategy}", "search.timeout=300", f"search.storage={journal}", *limits
-        tuner_for(setups.config(name, data, *overrides), progress=True).work()
+        work(job_for(setups.config(name, data, *overrides), progress=True))
         journal.with_suffix(".done").touch()
     storage = open_storage(str(journal))
     stored = storage.get_all_trials(storage.get_all_studies()[-1]._study_id)
@@ -46,14 +47,14 @@ def compare(name: str, data: Path, cache: Path) -> dict[str, dict[str, float]]:
         recipes = [t for t in measured if t.origin.startswith("uniform")]
         fronts[strategy] = recipes + pareto(measured, lambda t: t.latency_ms, lambda t: t.distortion)
     plans = {trial.plan: trial for front in fronts.values() for trial in front}
-    with setups.bench_for(setups.config(name, data)) as bench:
-        bench.builder.calibrate(bench.splits.calibration, OBSERVERS)
-        models = {plan: bench.builder.build(plan) for plan in plans}
+    with setups.setup_for(setups.config(name, data)) as setup:
+        setup.builder.calibrate(setup.splits.calibration, OBSERVERS)
+        models = {plan: setup.builder.build(plan) for plan in plans}
         distortion = {
-            plan: trial.distortion if trial.status == "complete" else bench.validation.score(models[plan]).distortion
+            plan: trial.distortion if trial.status == "complete" else setup.validation.score(models[plan]).distortion
             for plan, trial in plans.items()
         }
-        calls = [bench.settings.caller.bind(m, bench.example) for m in (bench.builder.float_model, *models.values())]
+        calls = [setup.caller.bind(m, setup.workload.example) for m in (setup.builder.float_model, *models.values())]
         seconds = interleave(calls, 0, (15, 15))
     latency = dict(zip(plans, np.median(seconds[1:] / seconds[0], 1), strict=True))
     corner = next(distortion[plan] for plan, trial in plans.items() if trial.origin == "uniform static minmax")

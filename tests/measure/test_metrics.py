@@ -7,6 +7,7 @@ from torch.nn import functional as F
 import autoq
 from autoq.measure.bounds import Paired
 from autoq.measure.distortion import Divergence, SquaredError
+from autoq.measure.goals import Goal
 from autoq.measure.metrics import METRICS
 from autoq.measure.reference import Reference
 from autoq.measure.splits import Batches, Splits
@@ -28,7 +29,7 @@ def test_classification_metrics_match_scikit_learn(classes):
 
 def test_f1_with_no_disagreement_still_has_doubt():
     rows = METRICS["f1"].rows(torch.randn(100, 3), torch.randint(3, (100,)))
-    assert Paired(METRICS["f1"], autoq.Budget(absolute=0.01), rows, rows).upper(0.05) > 0.01
+    assert Paired.of(METRICS["f1"], autoq.Budget(absolute=0.01), rows, rows).upper(0.05) > 0.01
 
 
 def test_regression_metrics():
@@ -54,7 +55,7 @@ def test_a_label_outside_the_classes_is_refused():
 def test_scoring_a_language_model_keeps_a_sliver_of_its_logits():
     batches = Batches.read("validation", [torch.randint(5000, (2, 16)) for _ in range(4)])
     model = nn.Sequential(nn.Embedding(5000, 8), nn.Linear(8, 5000))
-    reference = Reference("validation", model, batches, Caller(), METRICS["perplexity"], autoq.Budget())
+    reference = Reference("validation", model, batches, Caller(), [Goal("p", METRICS["perplexity"], autoq.Budget())])
     kept = sum(t.untyped_storage().nbytes() for index in range(4) for t in tensors_in(reference._kept[index]))
     assert 0 < kept < 0.03 * 8 * 16 * 5000 * 4
     assert (reference.score(model).drop, reference.score(model).distortion) == (0, 0)
@@ -82,7 +83,8 @@ def test_large_splits_go_to_disk_and_come_back_whole(monkeypatch):
 @pytest.mark.parametrize("size", [40, 30, 7])
 def test_a_missing_holdout_is_split_off_validation(size):
     splits = Splits.read([torch.randn(4, 2)], torch.randn(40, 2).split(size), None)
-    assert splits.holdout.rows + splits.validation.rows == 40 and splits.holdout.rows >= 10 and not splits.leaks()
+    assert splits.holdout.rows + splits.validation.rows == 40 and splits.holdout.rows >= 10
+    assert not splits.searched() & splits.holdout.digests()
 
 
 def test_a_leaked_row_is_noticed_whatever_its_padding():
@@ -90,6 +92,4 @@ def test_a_leaked_row_is_noticed_whatever_its_padding():
         return {"input_ids": torch.tensor(rows), "attention_mask": (torch.tensor(rows) > 0).long()}
 
     splits = Splits.read([batch([5, 6, 0])], [batch([7, 7])], [batch([5, 6], [8, 9])])
-    assert [leak.split(",")[0] for leak in splits.leaks()] == [
-        "1 of the 2 holdout rows also appear in the calibration data"
-    ]
+    assert [digest in splits.searched() for digest in splits.holdout.entries[0].digests] == [True, False]

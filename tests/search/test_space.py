@@ -5,12 +5,13 @@ from torch import nn
 import autoq
 from autoq.quant.batches import Caller
 from autoq.quant.builder import Builder
+from autoq.quant.rules import parse_rules
 from autoq.runtimes.eager import Torch
-from autoq.search.space import Space, parse_rules
+from autoq.search.space import Space
 
 
 def space(model, *rules):
-    return Space.of(Torch(Builder(model, Caller())), parse_rules(rules), "latency")
+    return Space.of(Torch(Builder(model, Caller())), parse_rules(rules), False, False)
 
 
 def test_later_rules_override_earlier_ones():

@@ -16,7 +16,7 @@ import small
 from mlflow import MlflowClient
 
 import autoq
-from autoq.measure.latency import Timing
+from autoq.measure.workload import Timing
 from autoq.passwords import masked
 from autoq.search.bench import Bench
 from autoq.search.study import open_storage
@@ -135,10 +135,10 @@ def test_another_cpu_is_never_mixed_in(monkeypatch):
 
 def test_a_study_timed_on_other_kernels_keeps_its_trials_and_times_them_again(monkeypatch):
     first = small.tuner(storage="s.journal", trials=4).tune()
-    monkeypatch.setattr("autoq.search.bench.kernel_set", lambda: "other kernels")
+    monkeypatch.setattr("autoq.search.setup.kernel_set", lambda: "other kernels")
     with pytest.raises(autoq.InputError, match="this worker's kernels are other kernels"):
         small.tuner(storage="s.journal").work()
-    monkeypatch.setattr(Bench, "_race", lambda _, models, *__: (7.0, [Timing(1, 1, 0, 0)] * (len(models) + 1)))
+    monkeypatch.setattr(Bench, "_race", lambda _, models, *__: (7.0, [Timing(1, 1, 0, 0)] * len(models)))
     for extended in (
         small.tuner(storage="s.journal", trials=5).tune(),
         small.tuner(storage="s.journal", trials=5).tune(),

@@ -112,7 +112,7 @@ class OnnxModel(nn.Module):
                 f"this model uses full-range int8, which {manifest['runtime']} would saturate on a CPU without VNNI; "
                 "tune it on this machine, or with reduce_range: weights"
             )
-        record = Record(plan, Rewrites(), {}, manifest["source"])
+        record = Record(plan, Rewrites(), {}, manifest["source"], manifest.get("evidence"))
         return cls(graph, manifest["runtime"], Signature(**manifest["signature"]), record)
 
     def __getstate__(self) -> dict[str, Any]:

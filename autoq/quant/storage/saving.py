@@ -39,6 +39,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     record = record_of(model)
     manifest: dict[str, Any] = {"plan": record.plan.to_dict(), "machine": machine.describe(), "source": record.source}
+    manifest |= {"evidence": record.evidence} if record.evidence else {}
     if isinstance(model, OnnxModel):
         manifest |= {"runtime": model.runtime, "signature": asdict(model.signature)}
         folder.write(Path(path), manifest, "model.onnx", lambda file: file.write_bytes(model.graph))
@@ -149,7 +150,9 @@ def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -
             f"{manifest['machine']['cpu']}. The integer sums are the same; check the speed with autoq verify",
             stacklevel=3,
         )
-    record = Record(replace(plan, kernels=kernels), rewrites, manifest["architecture"], manifest["source"])
+    record = Record(
+        replace(plan, kernels=kernels), rewrites, manifest["architecture"], manifest["source"], manifest.get("evidence")
+    )
     return assemble(filled, layers, built, record)
 
 

@@ -4,7 +4,7 @@ A layer timed alone has warm weights, converts its own input and output, and wor
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,20 @@ Entrants = Mapping[str, Mapping[tuple[str, str], Choice]]  # layer -> cost class
 _SECONDS = 3.0
 
 
-def _recording(call: Callable[[], Any], runs: list[dict[str, float]]) -> Callable[[], None]:
+def _recording(calls: Sequence[Callable[[], Any]], runs: list[dict[str, float]]) -> Callable[[], None]:
     def run() -> None:
         runs.append({})
         token = TIMES.set(runs[-1])
         try:
-            call()
+            for call in calls:
+                call()
         finally:
             TIMES.reset(token)
 
     return run
 
 
-def time_fused(builder: Builder, entrants: Entrants, example: Any) -> dict[str, dict[tuple[str, str], float]]:
+def time_fused(builder: Builder, entrants: Entrants, batches: Sequence[Any]) -> dict[str, dict[tuple[str, str], float]]:
     """Milliseconds for the layers that a program runs. Each entrant is timed in a model made of its like."""
     waiting = {name: dict(own) for name, own in entrants.items()}
     models: list[tuple[dict[str, tuple[str, str]], list[dict[str, float]]]] = []
@@ -44,10 +45,10 @@ def time_fused(builder: Builder, entrants: Entrants, example: Any) -> dict[str, 
         choices = dict.fromkeys(builder.layers, SKIP) | {name: waiting[name].pop(key) for name, key in picked.items()}
         model = builder.build(Plan(choices, kernels={name: key[1] for name, key in picked.items()}), trial=True)
         models.append(({name: key for name, key in picked.items() if plan_of(model)[name] == choices[name]}, []))
-        calls.append(_recording(builder.caller.bind(model, example), models[-1][1]))
+        calls.append(_recording([builder.caller.bind(model, batch) for batch in batches], models[-1][1]))
     interleave(calls, _SECONDS, (3, 25))
     found: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
     for picked, (_, *runs) in models:  # the first call makes the program
         for name in picked.keys() & runs[0].keys():
-            found[name][picked[name]] = float(np.median([run.get(name, 0.0) for run in runs])) * 1e3
+            found[name][picked[name]] = float(np.median([run.get(name, 0.0) for run in runs])) * 1e3 / len(batches)
     return {name: own for name, own in found.items() if own.keys() == entrants[name].keys()}

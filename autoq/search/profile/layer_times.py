@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -74,7 +74,9 @@ def shares(builder: Builder, example: Any) -> dict[str, Share]:
 
 
 @torch.no_grad()
-def _time_alone(runtime: Runtime, entrants: Entrants, example: Any) -> dict[str, dict[tuple[str, str], float]]:
+def _time_alone(
+    runtime: Runtime, entrants: Entrants, batches: Sequence[Any]
+) -> dict[str, dict[tuple[str, str], float]]:
     """Once for all layers of one shape."""
     builder = runtime.builder
     inputs: dict[Any, tuple[str, tuple, dict]] = {}
@@ -87,11 +89,12 @@ def _time_alone(runtime: Runtime, entrants: Entrants, example: Any) -> dict[str,
             inputs[key] = name, cloned(args), cloned(kwargs)
 
     with watching({name: builder.layers[name].module for name in entrants}, keep):
-        builder.caller(builder.prepared, example)
+        for batch in batches:
+            builder.caller(builder.prepared, batch)
     timed = {}
     for key, (name, args, kwargs) in inputs.items():
         own = [runtime.layer_call(name, choice, kernel, args, kwargs) for (_, kernel), choice in entrants[name].items()]
-        timed[key] = np.median(interleave(own, 0.25, (3, 7)), 1) * 1e3
+        timed[key] = np.median(interleave(own, 0.25, (3, 7)), 1) * 1e3 / len(batches)
     totals = {name: np.sum([timed[key] for key in keys], 0).tolist() for name, keys in calls.items()}
     return {name: dict(zip(entrants[name], own, strict=True)) for name, own in totals.items()}
 
@@ -105,12 +108,12 @@ def _entrants(runtime: Runtime, space: Space, fused: bool) -> Entrants:
     return found
 
 
-def time_layers(runtime: Runtime, space: Space, example: Any) -> Times:
-    """Times each cost class on each kernel, and keeps the fastest."""
-    fused = time_fused(runtime.builder, _entrants(runtime, space, True), example) if runtime.fuses else {}
+def time_layers(runtime: Runtime, space: Space, batches: Sequence[Any]) -> Times:
+    """Times each cost class on each kernel, for the mean of these batches, and keeps the fastest."""
+    fused = time_fused(runtime.builder, _entrants(runtime, space, True), batches) if runtime.fuses else {}
     rest = {name: own for name, own in _entrants(runtime, space, False).items() if name not in fused}
     times: Times = {name: {} for name in space.choices}
-    for name, own in (fused | _time_alone(runtime, rest, example)).items():
+    for name, own in (fused | _time_alone(runtime, rest, batches)).items():
         for (cls, kernel), ms in own.items():
             if cls not in times[name] or ms < _CLEAR_WIN[name in fused] * times[name][cls][0]:
                 times[name][cls] = ms, kernel

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from autoq.measure.distortion import Distortion
+from autoq.measure.workload import Workload
 from autoq.quant.builder import Builder
 from autoq.quant.choice import SKIP, Plan
 from autoq.runtimes.base import Runtime
@@ -23,10 +24,10 @@ _SIZE_WORTH = 0.03  # saving all of a model's bytes is worth this share of its t
 class Profiler:
     runtimes: Mapping[str, Runtime]
     spaces: Mapping[str, Space]
-    example: Any
+    workload: Workload
     calibration: Iterable[Any]
     distortion: Distortion
-    objective: str
+    by_size: bool  # that, and not latency, is the cost
     once: Callable[[str, Callable[[], Any]], Any]  # measures under a key, unless the study has it
     listener: Listener
     _times: dict[str, Times] = field(default_factory=dict)
@@ -39,7 +40,7 @@ class Profiler:
     def times(self, runtime: str) -> Times:
         def measure() -> Times:
             self.listener.phase(f"Timing each layer on {runtime}")
-            return time_layers(self.runtimes[runtime], self.spaces[runtime], self.example)
+            return time_layers(self.runtimes[runtime], self.spaces[runtime], self.workload.typical)
 
         if runtime not in self._times:
             self._times[runtime] = self.once(f"times {runtime}", measure)
@@ -47,7 +48,9 @@ class Profiler:
 
     @cached_property
     def shares(self) -> dict[str, Share]:
-        found = self.once("shares", lambda: {n: asdict(s) for n, s in shares(self._builder, self.example).items()})
+        found = self.once(
+            "shares", lambda: {n: asdict(s) for n, s in shares(self._builder, self.workload.example).items()}
+        )
         return {name: Share(**values) for name, values in found.items()}
 
     @cached_property
@@ -79,7 +82,7 @@ class Profiler:
                         "choice": choice,
                     }
                     harm = {"kernel": kernel, "distortion": distortion, "measured": measured}
-                    cost = mb if self.objective == "size" else ms + _SIZE_WORTH * ms_per_mb * mb
+                    cost = mb if self.by_size else ms + _SIZE_WORTH * ms_per_mb * mb
                     rows.append(
                         what | harm | {"latency_ms": ms, "saved_ms": float_ms - ms, "size_mb": mb, "cost": cost}
                     )
@@ -98,6 +101,6 @@ class Profiler:
 
     def _why_float(self, times: dict[str, tuple[float, str]]) -> str:
         slower = len(times) > 1 and min(times, key=times.__getitem__) == "skip"
-        if slower and self.objective == "latency":
+        if slower and not self.by_size:
             return "it is faster in float"
         return "the search kept it so, for accuracy"

@@ -1,0 +1,162 @@
+"""What gets timed: one batch, or a sample of real ones. The profile, the trials and `verify` all use the same."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from autoq.errors import InputError, nearest
+from autoq.measure.latency import interleave
+from autoq.quant.batches import Caller, cloned, inputs_of, is_empty, rows_of, tensors_in
+
+STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
+    "median": np.median,
+    "mean": np.mean,
+    "p95": partial(np.quantile, q=0.95),
+}
+MOST_BATCHES = 1000
+_TAIL_CALLS = 8  # for each round, so that a percentile has calls to go by
+
+
+@dataclass(frozen=True)
+class Latency:
+    """What to time. By default: the median of the first validation batch, on torch's current number of threads."""
+
+    example: Any = None
+    threads: int | None = None
+    examples: Iterable[Any] | None = None
+    statistic: str = "median"
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and not 1 <= self.threads <= 4 * (os.cpu_count() or 1):
+            raise InputError(f"latency.threads: {self.threads} does not suit a machine of {os.cpu_count()} CPUs")
+        if self.statistic not in STATISTICS:
+            raise InputError(
+                f'latency.statistic: "{self.statistic}" is unknown{nearest(str(self.statistic), STATISTICS)}'
+            )
+        if self.examples is None:
+            return
+        if self.example is not None:
+            raise InputError("latency: give example or examples, not both")
+        if isinstance(self.examples, Tensor | Mapping | str) or not isinstance(self.examples, Iterable):
+            raise InputError(f"latency.examples: expected batches, found {type(self.examples).__name__}; try example=")
+        batches = [batch for batch in islice(self.examples, MOST_BATCHES + 1) if not is_empty(batch)]
+        if not 0 < len(batches) <= MOST_BATCHES:
+            raise InputError(f"latency.examples: give from 1 to {MOST_BATCHES} batches")
+        object.__setattr__(self, "examples", batches)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Times for a batch, in units of the gauge: the eager float model on one batch, in the same rounds."""
+
+    median: float  # of the rounds
+    p90: float
+    spread: float  # the rounds' interquartile range over their median
+    noise: float  # the standard error of `value`, over that value
+    statistic: float | None = None
+    mean: float | None = None
+
+    @property
+    def value(self) -> float:
+        return self.statistic or self.median
+
+
+def _size(batch: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(batch)) or len(repr(batch))
+
+
+@dataclass(frozen=True)
+class Workload:
+    batches: Sequence[Any]
+    statistic: str
+    caller: Caller
+
+    @classmethod
+    def of(cls, latency: Latency, default: Any, caller: Caller, prepare: Callable[[Any], Any]) -> "Workload":
+        given = latency.examples or [default if latency.example is None else latency.example]
+        return cls([prepare(cloned(batch)) for batch in given], latency.statistic, caller)
+
+    def _at(self, *shares: float) -> list[Any]:
+        ordered = sorted(self.batches, key=_size)
+        return [ordered[place] for place in sorted({int(share * len(ordered)) for share in shares})]
+
+    @cached_property
+    def example(self) -> Any:
+        """The batch of middle size."""
+        return self._at(0.5)[0]
+
+    @property
+    def typical(self) -> list[Any]:
+        """A few batches whose mean time is about the statistic."""
+        return self._at(*{"median": [0.5], "p95": [0.95], "mean": [1 / 6, 0.5, 5 / 6]}[self.statistic])
+
+    @property
+    def rows(self) -> float:
+        return float(np.mean([rows_of(batch) for batch in self.batches]))
+
+    @property
+    def is_one_median(self) -> bool:
+        return len(self.batches) == 1 and self.statistic == "median"
+
+    def describe(self) -> dict[str, Any]:
+        shapes = [
+            list(tensor.shape)
+            for tensor in tensors_in(inputs_of(self.example) if not self.caller.forward else self.example)
+        ]
+        return {
+            "batches": len(self.batches),
+            "rows": self.rows,
+            "statistic": self.statistic,
+            "shapes": shapes,
+            "threads": torch.get_num_threads(),
+        }
+
+    def _timing(self, seconds: np.ndarray, gauge: np.ndarray, calls: Sequence[float], passes: int) -> Timing:
+        """The rounds' ratios to the gauge set the level, so that drift cancels. Single calls give the shape."""
+        low, median, high = np.quantile(seconds / gauge, [0.25, 0.5, 0.75]) / (passes * len(self.batches))
+        spread, each = float((high - low) / median), np.reshape(calls, (-1, len(self.batches)))
+        each = each * median / np.median(each.mean(1))
+        statistic, noise = STATISTICS[self.statistic], 0.93 * spread / len(seconds) ** 0.5
+        if not self.is_one_median:
+            resamples = np.random.default_rng(0).integers(len(each), size=(30, len(each)))
+            noise = math.hypot(noise, np.std([statistic(each[own]) for own in resamples]) / statistic(each))
+        figures = float(np.quantile(each, 0.9)), spread, noise, float(statistic(each)), float(each.mean())
+        return Timing(float(median), *figures)
+
+    def race(
+        self,
+        gauge: nn.Module,
+        models: Sequence[nn.Module],
+        seconds: float,
+        rounds: tuple[int, int],
+        settle: bool = False,
+    ) -> tuple[float, list[Timing]]:
+        """The gauge's milliseconds, and each model's timing. `gauge` may be the first of them."""
+        passes = math.ceil(_TAIL_CALLS / len(self.batches)) if self.statistic == "p95" else 1
+        records: list[list[float]] = [[] for _ in models]
+
+        def run(calls: Sequence[Callable[[], Any]], record: list[float]) -> None:
+            for call in calls:
+                start = time.perf_counter()
+                call()
+                record.append(time.perf_counter() - start)
+
+        bound = [[self.caller.bind(model, batch) for batch in self.batches] * passes for model in models]
+        calls = [partial(run, own, record) for own, record in zip(bound, records, strict=True)]
+        apart = not (self.is_one_median and models[0] is gauge)
+        found = interleave([self.caller.bind(gauge, self.example)] * apart + calls, seconds, rounds, settle)  # type: ignore[operator]
+        warm_up = 2 * passes * len(self.batches)
+        timings = [
+            self._timing(own, found[0], record[warm_up:], passes)
+            for own, record in zip(found[apart:], records, strict=True)
+        ]
+        return float(np.median(found[0])) * 1e3, timings

@@ -1,0 +1,27 @@
+"""Checks that the model which is handed over comes back from disk as it is."""
+
+import math
+import tempfile
+
+import torch
+from torch import nn
+
+from autoq.quant.batches import tensors_in
+from autoq.quant.storage.saving import load, save
+from autoq.search.setup import Setup
+
+
+@torch.no_grad()
+def check_reload(setup: Setup, model: nn.Module) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, folder)
+        loaded = load(folder, setup.builder.float_model)
+    for batch in setup.workload.example, setup.splits.first:
+        outputs = []
+        for candidate in model, loaded:
+            torch.default_generator.manual_seed(0)  # some models sample even in eval mode
+            outputs.append(setup.caller(candidate, batch))
+        pairs = list(zip(*map(tensors_in, outputs), strict=True))
+        same = all(a.shape == b.shape and a.nan_to_num(math.pi).equal(b.nan_to_num(math.pi)) for a, b in pairs)
+        if not same or (not pairs and repr(outputs[0]) != repr(outputs[1])):
+            raise RuntimeError("the saved model does not give the tuned model's outputs; please report this")

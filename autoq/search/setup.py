@@ -1,0 +1,135 @@
+"""A problem made ready to measure: a copy of its model, its goals, runtimes and spaces. Bad input stops here."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from autoq.errors import InputError
+from autoq.measure.goals import BY_LABEL, Goal
+from autoq.measure.latency import threads
+from autoq.measure.metrics import default_scoring, scoring_for
+from autoq.measure.outputs import head_of
+from autoq.measure.reference import Reference
+from autoq.measure.rows import raw_bytes
+from autoq.measure.splits import Batches
+from autoq.problem import Problem
+from autoq.quant.batches import target_of, tensors_in
+from autoq.quant.builder import Builder
+from autoq.quant.discovery import state_of
+from autoq.quant.kernels.native.library import kernel_set
+from autoq.runtimes import runtime_class
+from autoq.runtimes.base import Runtime
+from autoq.search.space import Space
+
+_SLICE_ROWS = 32  # the validation sample grows, up to eightfold, until each slice has this many
+
+
+@contextmanager
+def measuring(problem: Problem) -> Iterator[None]:
+    """torch as every measurement needs it. Nothing set here outlives the block."""
+    with (
+        threads(problem.terms.latency.threads),
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        torch.default_generator.manual_seed(0)  # a shuffling loader gives the same rows on resuming
+        yield
+
+
+class Setup:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.terms, self.splits, self.workload = problem, problem.terms, problem.splits, problem.workload
+        self.caller, self.builder = self.terms.caller, Builder(problem.model, problem.terms.caller)
+        for batch in self.workload.batches:
+            self.caller.check(self.builder.float_model, batch)
+        self.runtimes = {name: runtime_class(name)(self.builder) for name in self.terms.runtimes}
+        self.spaces = self.spaces_for(self.runtimes)
+        if not self.builder.layers:
+            raise InputError(f"model: {type(problem.model).__name__} has no layers with weights to quantize")
+
+    def spaces_for(self, runtimes: Mapping[str, Runtime]) -> dict[str, Space]:
+        """They narrow once the builder is calibrated."""
+        limited = self.terms.limits.size_mb is not None
+        sized = limited or self.terms.objective == "size"
+        return {name: Space.of(runtime, self.terms.rules, sized, limited) for name, runtime in runtimes.items()}
+
+    @cached_property
+    def goals(self) -> list[Goal]:
+        """The main budget, and then the checks."""
+        self.caller.check(self.builder.float_model, self.splits.first)
+        head = head_of(self.builder.float_model, self.splits.validation.sample(64)[0], self.caller)
+        main = (self.terms.scoring or default_scoring(self.splits.first, head)).reading(head)
+        found = [Goal(main.name, main, self.terms.budget)]
+        for check in self.terms.checks:
+            own = main if check.metric == main.name else scoring_for(check.metric).reading(head)
+            name = own.name + (f" by {check.by}" if check.by else "")
+            taken = sum(goal.name.partition(" #")[0] == name for goal in found)
+            found.append(Goal(f"{name} #{taken + 1}" if taken else name, own, check.budget, check.by))
+        return found
+
+    def _rarest_share(self, batches: Batches) -> float:
+        counts = Counter[tuple[str, str]]()
+        for by in {check.by for check in self.terms.checks if check.by}:
+            for entry, batch in zip(batches.entries, batches, strict=True):
+                labels = [t for t in tensors_in(target_of(batch)) if t.numel() == entry.rows]
+                own = entry.columns[by] if by != BY_LABEL else labels[0].flatten().tolist() if labels else ()
+                counts.update((by, key) for key in own)
+        return min(counts.values(), default=batches.rows) / batches.rows
+
+    @cached_property
+    def validation(self) -> Reference:
+        rows, batches = self.terms.validation_rows, self.splits.validation
+        if any(check.by for check in self.terms.checks):
+            rows = max(rows, min(8 * rows, int(_SLICE_ROWS / self._rarest_share(batches))))
+        return Reference("validation", self.builder.float_model, batches.sample(rows)[0], self.caller, self.goals)
+
+    def holdout(self, used: Collection[bytes] = ()) -> Reference:
+        """Without the rows in the other splits, or in `used`. If every metric is a black box, none reads it."""
+        if all(goal.scoring.evaluate for goal in self.goals):
+            return self.validation
+        used = {*used, *self.splits.searched()}
+        return Reference("holdout", self.builder.float_model, self.splits.holdout, self.caller, self.goals, used)
+
+    @cached_property
+    def checksums(self) -> dict[str, str]:
+        """Of all that building a plan depends on."""
+        weights = hashlib.sha256()
+        for tensor in state_of(self.builder.float_model):
+            weights.update(raw_bytes(tensor))
+        return {"weights": weights.hexdigest(), "calibration": self.splits.calibration.checksum()}
+
+    @property
+    def kernels(self) -> str | None:
+        return kernel_set() if "torch" in self.terms.runtimes else None
+
+    def identity(self, strategy: str) -> dict[str, Any]:
+        """All that a stored trial's figures depend on. What a run does not use is left out, as it always was."""
+        terms, (main, *checks), workload = self.terms, self.goals, self.workload
+        shapes = [list(tensor.shape) for batch in workload.batches for tensor in tensors_in(batch)]
+        further = {
+            "checks": [[goal.name, goal.scoring.higher_is_better, asdict(goal.budget)] for goal in checks],
+            "limits": terms.limits.given,
+        }
+        return {
+            "model": [self.checksums["weights"], self.builder.architecture],
+            "data": [b.checksum() for b in (self.splits.calibration, self.splits.validation, self.splits.holdout)],
+            "space": [[rule.globs, rule.types, rule.values] for rule in terms.rules],
+            "metric": [
+                main.name,
+                main.scoring.higher_is_better,
+                terms.validation_rows,
+                f"{self.validation.metric:.4g}",
+            ],
+            "budget": asdict(terms.budget),
+            "latency setting": [shapes, torch.get_num_threads(), *[workload.statistic] * (not workload.is_one_median)],
+            "runtime": list(terms.runtimes),
+            "objective": terms.objective,
+            "strategy": strategy,
+        } | {name: value for name, value in further.items() if value}
