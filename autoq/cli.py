@@ -40,7 +40,7 @@ def _command(as_json: bool = False) -> Iterator[None]:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
             yield
-    except InputError as error:
+    except (InputError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         if as_json:
             typer.echo(json.dumps({"error": str(error)}))

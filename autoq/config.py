@@ -210,13 +210,8 @@ class Config(Section):
         def scrub(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: scrub(item) for key, item in value.items()}
-            return (
-                [scrub(item) for item in value]
-                if isinstance(value, list)
-                else masked(value)
-                if isinstance(value, str)
-                else value
-            )
+            if isinstance(value, list | tuple):
+                return [scrub(item) for item in value]
+            return masked(value, value) if isinstance(value, str) else value
 
-        rules = [rule.model_dump(mode="json", exclude_unset=True) for rule in self.space]
-        return scrub(self.model_dump(mode="json") | {"space": rules})
+        return scrub(self.model_dump() | {"space": [rule.model_dump(exclude_unset=True) for rule in self.space]})

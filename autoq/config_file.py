@@ -4,12 +4,14 @@ import os
 import re
 import typing
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from autoq import yaml_text
 from autoq.config import Config, Section
 from autoq.errors import InputError, nearest
 from autoq.passwords import masked
@@ -43,10 +45,20 @@ def _check_size(text: bytes | str, where: str) -> None:
             raise InputError(f"{where} expands to more than {MOST_VALUES} values, which is the limit")
 
 
-def _parse(text: bytes | str, where: str) -> Any:
+def _turn_tracking_off(node: Any) -> None:
+    """`tracking: null` says so. A `tracking:` whose keys are all commented out does not."""
+    for place, (key, item) in enumerate(node.value if isinstance(node, yaml.MappingNode) else ()):
+        if key.value == "tracking" and item.value and yaml_text.value_of(item, None) in (None, False):
+            node.value[place] = key, yaml_text.composed("uri: null")
+
+
+def _parse(text: bytes | str, where: str, annotation: Any = Config) -> Any:
     try:
         _check_size(text, where)
-        return yaml.safe_load(text)
+        node = yaml_text.composed(text)
+        if annotation is Config:
+            _turn_tracking_off(node)
+        return yaml_text.value_of(node, annotation)
     except InputError:
         raise
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a password
@@ -70,7 +82,9 @@ def _override(settings: dict[str, Any], assignment: str) -> str:
             step = int(part)
             place += [None] * (step == len(place))
         if depth == len(path):
-            place[step] = _parse(text, f"--set {key}")
+            place[step] = _parse(text, f"--set {key}", reduce(yaml_text.inner, path, Config))
+            if path == ["tracking"] and place[step] in (None, False):
+                place[step] = {"uri": None}
             break
         inner = place[step] if isinstance(place, list) else place.get(step)
         place[step] = inner.copy() if isinstance(inner, dict | list) else [] if path[depth].isdecimal() else {}
@@ -119,7 +133,7 @@ def _anchor_paths(config: Config, folder: Path, overridden: Sequence[str]) -> No
 
     def anchored(key: str, path: str) -> str:
         typed = any(f"{key}.".startswith(f"{given}.") for given in overridden)
-        return os.path.abspath((Path() if typed else folder) / Path(path).expanduser())
+        return os.path.abspath((Path() if typed else folder) / os.path.expanduser(path))
 
     config.output, config.data.root = anchored("output", config.output), anchored("data.root", config.data.root)
     metrics = {"metric": config.metric} | {f"checks.{i}.metric": check.metric for i, check in enumerate(config.checks)}

@@ -1,11 +1,26 @@
 """The error for input that autoq cannot use."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """A setting, file, model or batch is unusable. The message names it and says what to do."""
+
+
+class WriteError(InputError, OSError):
+    """A file cannot be written."""
+
+
+@contextmanager
+def writing(place: object, *others: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except WriteError:
+        raise
+    except (OSError, *others) as error:  # type: ignore[misc]
+        raise WriteError(f"cannot write {place}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

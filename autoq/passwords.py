@@ -1,18 +1,26 @@
-"""Keeps the passwords in URIs out of anything that is shown or stored."""
+"""Keeps the secrets in URIs out of anything that is shown or stored."""
 
 import re
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 MASK = "***"
-_PASSWORD = re.compile(r"(?<=://)[^/:@\s]*:(\S+)(?=@)|[?&;]\w*(?:password|pwd|token|secret)=([^&;\s]+)", re.IGNORECASE)
+_IN_QUERY = r"[?&;][\w-]*(?:password|passwd|pwd|token|secret|key|sig|signature|credential)=([^&;\s]+)"
+# A user name may hold "@" or "/". For a web server, one with no password is a token.
+_SECRET = r"(?<=://)(?!/)[^:{space}]*:([^{space}]+)(?=@)|(?:(?<=http://)|(?<=https://))([^:/\s]+)(?=@)|" + _IN_QUERY
+_IN_TEXT, _IN_URI = (re.compile(_SECRET.format(space=space), re.IGNORECASE) for space in (r"\s", r"\n"))
+
+
+def _hidden(match: re.Match[str]) -> str:
+    return match[0].removesuffix(match[match.lastindex or 0]) + MASK
 
 
 def masked(text: str, *uris: str | None) -> str:
-    """`text` without the passwords of the URIs in it, nor those of `uris` wherever they appear."""
+    """`text` without the secrets of the URIs in it, nor those of `uris` wherever they appear."""
     for uri in filter(None, uris):
-        for match in _PASSWORD.finditer(uri):
-            password = match[1] or match[2]
-            # A driver that misreads an unescaped "@" quotes the rest of the password as a host name.
-            for form in (password, unquote(password), *password.split("@")[1:]):
+        text = text.replace(uri, _IN_URI.sub(_hidden, uri))
+        for match in _IN_URI.finditer(uri):
+            secret = match[match.lastindex or 0]
+            # A driver that misreads an unescaped "@" or "/" quotes a part of the password as a host or a port.
+            for form in (secret, unquote(secret), quote(secret, safe=""), *re.split("[@/:?#]", secret)):
                 text = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", MASK, text) if form else text
-    return _PASSWORD.sub(lambda match: match[0].removesuffix(match[1] or match[2]) + MASK, text)
+    return _IN_TEXT.sub(_hidden, text)

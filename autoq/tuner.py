@@ -23,7 +23,6 @@ from autoq.measure.timing_lock import TimingLock
 from autoq.measure.workload import Latency
 from autoq.problem import Problem, Terms
 from autoq.quant.batches import Caller, Forward
-from autoq.quant.builder import amend
 from autoq.quant.kernels.native.library import why_slower
 from autoq.quant.rules import parse_rules
 from autoq.report.result import Result
@@ -106,9 +105,8 @@ def _opened(job: Job, storage: BaseStorage | None = None, worker: bool = False) 
 
 
 def _hand_over(job: Job, run: _Run, bench: Bench, holdout: Holdout, outcome: Outcome, ending: str) -> Result:
-    amend(outcome.model, source=job.problem.source, evidence=outcome.evidence)
     run.listeners.phase("Saving and reloading")
-    check_reload(run.setup, outcome.model)
+    check_reload(run.setup, run.setup.handed_over(outcome.model, outcome.evidence))
     again = partial(deliver, job, storage=None if job.search.storage else run.storage)
     return summarize(bench, holdout, outcome, run.listeners.notes, ending, again)
 

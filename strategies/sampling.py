@@ -7,7 +7,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.samplers import BaseSampler
+from optuna.samplers import BaseGASampler, BaseSampler
 
 from autoq import Choice, Plan, Search, Strategy, Trial
 
@@ -64,17 +64,19 @@ def sample(
             0.0 if search.within_limits(trial) else max(over)
         )
 
+    def tell(asked: optuna.Trial, trial: Trial) -> None:
+        if isinstance(sampler, BaseGASampler):  # it breeds only from trials that it has put in a generation
+            sampler.get_trial_generation(study, study.get_trials(deepcopy=False)[asked.number])
+        asked.set_constraint("budget", violation(trial))
+        study.tell(asked, [search.cost(trial), trial.distortion])
+
     while True:
         for trial in search.trials:
             if trial.number not in told and trial.status != "failed":
                 told.add(trial.number)
                 params, distributions = _parameters(trial.plan, space, options)
-                values, constraints = [search.cost(trial), trial.distortion], {"budget": violation(trial)}
-                study.add_trial(
-                    optuna.trial.create_trial(
-                        params=params, distributions=distributions, values=values, constraints=constraints
-                    )
-                )
+                study.enqueue_trial(params)
+                tell(study.ask(distributions), trial)
         asked = study.ask()
         switches = {name: bool(asked.suggest_categorical(name, [False, True])) for name in options}
         choices = {layer: _suggest(asked, layer, offered) for layer, offered in space.items()}
@@ -85,8 +87,7 @@ def sample(
             study.tell(asked, state=optuna.trial.TrialState.FAIL)
         else:
             told.add(measured.number)
-            asked.set_constraint("budget", violation(measured))
-            study.tell(asked, [search.cost(measured), measured.distortion])
+            tell(asked, measured)
 
 
 class Sampled(Strategy):

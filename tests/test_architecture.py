@@ -19,7 +19,7 @@ ORDER = [
     ["problem"],
     ["measure", "runtimes"],
     ["quant"],
-    ["errors", "passwords"],
+    ["errors", "passwords", "yaml_text"],
 ]
 LEVELS = {part: level for level, parts in enumerate(ORDER) for part in parts}
 ONLY_IN = {

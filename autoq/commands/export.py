@@ -1,6 +1,5 @@
 """`autoq export`."""
 
-import json
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,22 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from autoq import runtimes
-from autoq.commands.runs import reopen
+from autoq.commands.runs import reopen, stored
 from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors, relative_error
-from autoq.quant.builder import amend, plan_of, record_of
+from autoq.quant.builder import plan_of, record_of
 from autoq.quant.choice import Plan
 from autoq.quant.storage import folder
 from autoq.quant.storage.saving import load, save
+from autoq.quant.storage.shape_bounds import ShapeBounds, evaluate
 from autoq.report.terminal import listening
+from autoq.runtimes.shapes import bounds_of
 from autoq.runtimes.tracing import Flat
 from autoq.search.setup import Setup, measuring
 from autoq.tasks.job import check_output, problem_for
 
 Reopened = Callable[[Any], Any]  # runs the written file on a batch
+Written = tuple[Reopened, Plan, ShapeBounds]
 
 
 def _on(setup: Setup, runtime: str, plan: Plan) -> nn.Module:
@@ -35,32 +37,75 @@ def _on(setup: Setup, runtime: str, plan: Plan) -> nn.Module:
     )
 
 
-def _onnx(setup: Setup, model: Any, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
+def _onnx(setup: Setup, model: Any, file: Path, batches: Sequence[Any]) -> Written:
     if not hasattr(model, "graph"):
         usable = [name for name in runtimes.installed() if name != "torch"] or runtimes.names_for("onnxruntime")
         model = _on(setup, usable[0], plan_of(model))
     file.write_bytes(model.graph)
     reopened = type(model)(file.read_bytes(), model.runtime, model.signature, record_of(model))
-    return lambda batch: setup.caller(reopened, batch), plan_of(model)
+    return lambda batch: setup.caller(reopened, batch), plan_of(model), model.signature.bounds
 
 
-def _torch_export(setup: Setup, model: nn.Module, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
+def _program(flat: Flat, batches: Sequence[Any]) -> tuple[Any, Any]:
+    return flat.exported(batches, lambda inputs, free: torch.export.export(flat, inputs, dynamic_shapes=free))
+
+
+def _torch_export(setup: Setup, model: nn.Module, file: Path, batches: Sequence[Any]) -> Written:
+    """The program checks its own bounds, but takes a size of 1 on trust."""
     flat = Flat(model, setup.caller, batches[0])
-    inputs, shapes = flat.example(batches)
-    program = torch.export.export(flat, inputs, dynamic_shapes=shapes)
+    program, inputs = _program(flat, batches)
+    traced = bounds_of(program, inputs)
+    bounds = _for_float(setup, batches, lambda own: _program(own, batches)[0].module(), traced, inputs)
+    if len(bounds.conditions) > len(traced.conditions):
+        raise InputError("the model branches on a size of 1, which a torch.export file would get wrong; use onnx")
     program._example_inputs = None  # the user's data has no place in the file
     with file.open("wb") as stream:
         torch.export.save(program, stream)
     with file.open("rb") as stream:
         reopened = torch.export.load(stream).module()
-    return lambda batch: reopened(*flat.tensors(batch)), plan_of(model)
+    return lambda batch: reopened(*flat.tensors(batch)), plan_of(model), bounds
 
 
-def _torchscript(setup: Setup, model: nn.Module, file: Path, batches: Sequence[Any]) -> tuple[Reopened, Plan]:
-    flat = Flat(model, setup.caller, batches[0])
-    torch.jit.save(torch.jit.trace(flat, flat.example(batches)[0], check_trace=False), file)
+def _for_float(setup: Setup, batches: Sequence[Any], convert: Any, bounds: ShapeBounds, inputs: Any) -> ShapeBounds:
+    """Checked on the float model, where rounding hides nothing."""
+    flat = Flat(setup.builder.float_model, setup.caller, batches[0])
+    return flat.checked(bounds, inputs, convert(flat))
+
+
+def _require(holds: Tensor, x: Tensor, message: str) -> Tensor:
+    if not bool(holds):
+        raise ValueError(message)
+    return x
+
+
+class _Guarded(nn.Module):
+    """While tracing, sizes are tensors, so the conditions on them are recorded."""
+
+    def __init__(self, flat: Flat, bounds: ShapeBounds) -> None:
+        super().__init__()
+        self.flat, self.bounds, self.require = flat, bounds, torch.jit.script(_require)
+
+    def forward(self, first: Tensor, *others: Tensor) -> Any:
+        shapes = {name: tensor.shape for name, tensor in zip(self.flat.names, (first, *others), strict=True)}
+        sizes, message = self.bounds.sizes(shapes), f"it was exported only for {'; '.join(self.bounds.in_words())}"
+        checks = [evaluate(condition, lambda leaf: sizes.get(leaf, leaf)) for condition in self.bounds.conditions]
+        for name, axes in self.bounds.axes.items():
+            checks += [size == sizes.get(axis, axis) for axis, size in zip(axes, shapes[name], strict=True)]
+        return self.flat(self.require(torch.stack(checks).all(), first, message), *others)
+
+
+def _torchscript(setup: Setup, model: nn.Module, file: Path, batches: Sequence[Any]) -> Written:
+    """A trace records no bounds, so those that torch.export finds are built into it."""
+    program, inputs = _program(Flat(setup.builder.float_model, setup.caller, batches[0]), batches)
+
+    def traced(module: nn.Module) -> Any:
+        return torch.jit.trace(module, tuple(inputs.values()), check_trace=False)
+
+    flat, bounds = Flat(model, setup.caller, batches[0]), bounds_of(program, inputs)
+    bounds = _for_float(setup, batches, traced, bounds, inputs)
+    torch.jit.save(traced(_Guarded(flat, bounds)), file)
     reopened = torch.jit.load(file)
-    return lambda batch: reopened(*flat.tensors(batch)), plan_of(model)
+    return lambda batch: reopened(*flat.tensors(batch)), plan_of(model), bounds
 
 
 _WRITERS = {"onnx": _onnx, "torch.export": _torch_export, "torchscript": _torchscript}
@@ -83,34 +128,31 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
     if kind != "autoq" and output.is_dir():
         raise InputError(f"--output: {output} is a folder; name the file to write")
     check_output(output.parent)
-    problem, facts = problem_for(config), json.loads((run / "result.json").read_bytes())
+    problem, facts = problem_for(config), stored(run / "result.json", "trial", "checksums")
     with measuring(problem), listening(True, problem.terms.budget) as listeners:
         setup = Setup(problem)
         if setup.checksums != facts["checksums"]:
             raise InputError(f"the model or its calibration data has changed since {run} was tuned; tune it again")
         listeners.phase("Calibrating")
         setup.builder.calibrate(setup.splits.calibration, {c.observer for c in plan.values() if c.observer})
+        plan, bounds = setup.builder.expand(plan), ShapeBounds()
         model = _on(setup, runtime, plan)
         evidence = folder.read(run / "model")[0].get("evidence") if (run / "model" / folder.MANIFEST).exists() else None
         # Another trial was not one of the finalists, as far as is known here.
-        amend(
-            model,
-            source=problem.source,
-            evidence=evidence and evidence | ({} if number == facts["trial"] else {"finalists": None}),
-        )
+        evidence = evidence and evidence | ({} if number == facts["trial"] else {"finalists": None})
         batches = [setup.workload.example, setup.splits.first, next(iter(setup.splits.holdout))]
         listeners.phase(f"Writing {output}")
         if kind == "autoq":
-            save(model, output)
-            loaded, written = load(output, setup.builder.float_model), plan_of(model)
+            save(setup.handed_over(model, evidence), output)
+            loaded, written = load(output, setup.builder.untouched), plan_of(model)
             difference = _difference(setup, model, lambda batch: setup.caller(loaded, batch), batches)
         else:
             source = model if kind == "onnx" or runtime == "torch" else _on(setup, "torch", plan)
             with tempfile.TemporaryDirectory(dir=output.parent) as scratch, warnings.catch_warnings(action="ignore"):
                 try:
-                    reopened, written = _WRITERS[kind](setup, source, Path(scratch, output.name), batches)
+                    reopened, written, bounds = _WRITERS[kind](setup, source, Path(scratch, output.name), batches)
                     difference = _difference(setup, model, reopened, batches)
-                except RuntimeError as error:
+                except (RuntimeError, torch.jit.Error) as error:
                     raise InputError(f"this model cannot be exported as {kind} ({one_line(error)})") from error
                 Path(scratch, output.name).replace(output)
     summary = (
@@ -118,4 +160,6 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
     )
     if floated := [name for name, choice in plan.items() if written[name] != choice]:
         summary += f" In float, since {kind} has no int8 form of them: {', '.join(floated)}."
+    if bounds.in_words():
+        summary += f" It takes only inputs with {'; '.join(bounds.in_words())}."
     return {"trial": number, "format": kind, "output": str(output), "difference": difference, "summary": summary}

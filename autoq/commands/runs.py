@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from autoq import yaml_text
 from autoq.config import Config
 from autoq.config_file import read_config
-from autoq.errors import InputError
+from autoq.errors import InputError, writing
 from autoq.passwords import MASK
 from autoq.quant.choice import Plan
 from autoq.report.files import PLANS_VERSION, write_json, write_report
@@ -27,10 +26,11 @@ def prepare(config: Config) -> Job:
 
 def write(result: Result, config: Config, folder: Path) -> dict[str, Any]:
     result.save(folder / "model")
-    write_report(result, folder)
-    (folder / _CONFIG).write_text(yaml.safe_dump(config.shareable(), sort_keys=False), encoding="utf-8")
     facts = result.to_dict() | {"output": str(folder)}
-    write_json(facts, folder / "result.json")
+    with writing(f"the report in {folder}"):
+        write_report(result, folder)
+        (folder / _CONFIG).write_text(yaml_text.dumped(config.shareable()), encoding="utf-8")
+        write_json(facts, folder / "result.json")
     return facts
 
 
@@ -41,21 +41,31 @@ def show(result: Result, facts: dict[str, Any]) -> None:
         console().print(f"Review the run in MLflow:\n  {logged['ui']}")
 
 
+def stored(path: Path, *keys: str) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is truncated or damaged ({error}); run autoq tune again to rewrite it") from None
+    if not (isinstance(found, dict) and found.keys() >= set(keys)):
+        raise InputError(f"{path} is damaged: it lacks {' or '.join(keys)}; run autoq tune again to rewrite it")
+    return found
+
+
 def reopen(
     run: Path, overrides: list[str], trial: int | None, needs_study: bool
 ) -> tuple[Config, tuple[int, str, Plan]]:
     """The run's config, and a trial's number, runtime and plan. By default that is the delivered trial."""
     if not all((run / name).is_file() for name in (_CONFIG, "plans.json", "result.json")):
         raise InputError(f"{run} is not the output folder of a finished run")
-    config, stored = read_config(run / _CONFIG, overrides), json.loads((run / "plans.json").read_bytes())
-    if stored["format_version"] > PLANS_VERSION:
+    config, plans = read_config(run / _CONFIG, overrides), stored(run / "plans.json", "format_version", "plans")
+    if plans["format_version"] > PLANS_VERSION:
         raise InputError(f"{run} was written by a newer autoq; upgrade autoq")
     if (run / "study.journal").exists():
         config.output = str(run.resolve())  # the folder may have moved
     for key, uri in ("search.storage", config.search.storage), ("tracking.uri", config.tracking.uri):
         if needs_study and MASK in (uri or ""):
             raise InputError(f"{key}: passwords are not stored with a run; give it again with --set {key}=...")
-    number = json.loads((run / "result.json").read_bytes())["trial"] if trial is None else trial
-    if str(number) not in stored["plans"]:
+    number = stored(run / "result.json", "trial")["trial"] if trial is None else trial
+    if str(number) not in plans["plans"]:
         raise InputError(f"--trial: the run has no trial {number}; see {run / 'trials.csv'}")
-    return config, (number, stored["runtimes"][str(number)], Plan.from_dict(stored["plans"][str(number)]))
+    return config, (number, plans["runtimes"][str(number)], Plan.from_dict(plans["plans"][str(number)]))

@@ -1,6 +1,5 @@
 """Keeps the workers on one host quiet while any of them takes a timing."""
 
-import getpass
 import hashlib
 import os
 import tempfile
@@ -9,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import ReadWriteLock
+
+from autoq.measure.waiting import waiting_for
 
 
 class TimingLock:
@@ -20,16 +21,21 @@ class TimingLock:
             # One server has many spellings, so all database studies on a host share a lock.
             place = storage.partition(":")[0].partition("+")[0] if "://" in storage else os.path.realpath(storage)
             key = hashlib.sha256(place.encode()).hexdigest()[:16]
-            folder = Path(tempfile.gettempdir(), f"autoq-{getpass.getuser()}")
+            folder = Path(tempfile.gettempdir(), f"autoq-{getattr(os, 'getuid', str)()}")
             folder.mkdir(mode=0o700, exist_ok=True)
             self._lock = ReadWriteLock(folder / f"{key}.lock", is_singleton=False)
+
+    def _share(self) -> None:
+        if self._lock is not None:
+            with waiting_for("another autoq process on this host to finish a timing"):
+                self._lock.acquire_read()
 
     @contextmanager
     def working(self) -> Iterator[None]:
         if self._lock is None:
             yield
             return
-        self._lock.acquire_read()
+        self._share()
         try:
             yield
         finally:
@@ -43,8 +49,7 @@ class TimingLock:
         try:
             yield
         finally:
-            if self._lock is not None:
-                self._lock.acquire_read()
+            self._share()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -52,5 +57,10 @@ class TimingLock:
         if self._lock is None:
             yield
             return
-        with self.resting(), self._lock.write_lock():
-            yield
+        with self.resting():
+            with waiting_for("this host's other autoq processes to pause, so that a timing is quiet"):
+                self._lock.acquire_write()
+            try:
+                yield
+            finally:
+                self._lock.release(force=True)

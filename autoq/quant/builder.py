@@ -15,11 +15,14 @@ from autoq.errors import InputError, nearest
 from autoq.quant.batches import Caller, Forward, relative_error
 from autoq.quant.calibration.calibration import Calibration
 from autoq.quant.choice import SKIP, Choice, Plan, is_float
-from autoq.quant.discovery import copy_of, find_layers, prepare, state_of, swap
+from autoq.quant.copies import copy_of, loose_tensors, own_buffers, state_of
+from autoq.quant.discovery import find_layers, outside_layers, prepare
 from autoq.quant.fusion.fused import Captures, Settings, fuse
-from autoq.quant.layers.base import Layer
+from autoq.quant.layers.base import Layer, QuantLayer
+from autoq.quant.layers.grafts import Graft
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import QuantLinear
+from autoq.quant.ties import borrowed, share_codes, tied
 
 UNREACHED = "calibration never ran it"
 
@@ -30,6 +33,7 @@ class Rewrites:
 
     captured: Sequence[str] = ("",)  # the modules within which `int8_residuals` applies
     channels_last: bool = False
+    grafts: bool = True  # experts, transposed convolutions and wrapping subclasses have layers inside
 
 
 @dataclass(frozen=True)
@@ -85,13 +89,13 @@ def assemble(
     built: Mapping[str, nn.Module],
     record: Record,
     shared: Captures | None = None,
+    tensors: Mapping[Any, Any] | None = None,
 ) -> nn.Module:
-    """A copy of `prepared`, on the same float tensors, with the built layers in place and fused.
+    """A copy of `prepared`, on the same float tensors but for `tensors`, with the built layers in place and fused.
 
     With `shared` it is a model for measuring only. Its float parts are then fused too if the plan has nothing else.
     """
-    twin = copy_of(prepared, share=True)
-    model = swap(twin, {twin.get_submodule(name): layer for name, layer in built.items()})
+    model = copy_of(prepared, True, {**(tensors or {}), **{prepared.get_submodule(n): own for n, own in built.items()}})
     for layer in built.values():
         if isinstance(layer, QuantLinear):
             layer.channels_last = record.rewrites.channels_last
@@ -100,8 +104,11 @@ def assemble(
     floats = shared is not None and is_float(record.plan)
     if built or floats:
         fuse(model, Settings(names, scopes, options.get("int8_attention", False), floats), shared)
-    if hasattr(model, "save_pretrained"):
-        vars(model)["save_pretrained"] = _refuse_save_pretrained
+    for part in model.modules():
+        if hasattr(part, "save_pretrained") and (
+            part is model or any(isinstance(inner, QuantLayer | Graft) for inner in part.modules())
+        ):
+            vars(part)["save_pretrained"] = _refuse_save_pretrained
     vars(model)["_autoq"] = record
     if options.get("compile"):
         if shutil.which(os.environ.get("CXX", "g++")):
@@ -117,7 +124,10 @@ class Builder:
     def __init__(self, model: nn.Module, caller: Caller) -> None:
         self.caller = caller
         self.float_model = copy_of(model)
-        self.prepared = prepare(copy_of(self.float_model, share=True))
+        # No call is ever made to these two, so they keep no state from one.
+        self.untouched = copy_of(self.float_model, True, own_buffers(self.float_model))
+        self._template = prepare(self.untouched)
+        self.prepared = copy_of(self._template, True, own_buffers(self._template))
         self.layers = find_layers(self.prepared)
         for name, layer in self.layers.items():
             if layer.handler and not all(p.sum().isfinite() or p.isfinite().all() for p in layer.source.parameters()):
@@ -125,7 +135,17 @@ class Builder:
         self.architecture = architecture_of(self.prepared)
         self.calibration = Calibration(self.prepared, self.layers, caller)
         self.caches: dict[str, dict[Any, Any]] = {name: {} for name in self.layers}
+        self.outside_layers = outside_layers(self.prepared, self.layers)
+        self.ties = tied(self.layers)
+        for names in self.ties:
+            tables = [name for name in names if not isinstance(self.layers[name].source, nn.Linear)]
+            self.caches |= dict.fromkeys(tables, self.caches[tables[0]])
         self._captures: Captures = {}
+
+    def is_reached(self, name: str) -> bool:
+        """By calibration, if there was any. A table that is tied to a layer that ran goes with it."""
+        others = [] if self.calibration.statistics.get(name) else [n for own in self.ties if name in own for n in own]
+        return self.calibration.example is None or not self.calibration.called.isdisjoint([name, *others])
 
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Any], observers: Collection[str]) -> None:
@@ -154,7 +174,8 @@ class Builder:
         modules = dict(self.prepared.named_modules(remove_duplicate=False))
         wanted: dict[str, Choice] = {}
         for name in sorted(given, key=len):  # a layer's own entry overrides its parent's
-            parts = [named[part] for part in modules[name].modules() if part in named] if name in modules else []
+            module = modules.get(name, modules.get(name.removeprefix("_orig_mod.")))
+            parts = [] if module is None else [named[part] for part in module.modules() if part in named]
             if not parts:
                 raise InputError(f'plan: "{name}" is not a layer of this model{nearest(name, self.layers)}')
             wanted |= dict.fromkeys(parts, given[name])
@@ -188,9 +209,14 @@ class Builder:
                 choices[name], reasons[name] = SKIP, UNREACHED
         layers = {name: self.layer(name, choice, plan.kernels.get(name)) for name, choice in choices.items()}
         built = {name: layer for name, layer in layers.items() if layer is not self.layers[name].module}
-        plan = Plan(choices, plan.options, reasons, {name: str(layer.kernel) for name, layer in built.items()})
+        for names in self.ties if plan.options.get("shared_tables", True) else ():
+            share_codes([layers[name] for name in names], self.caches[names[0]])
+        kernels = {name: str(layer.kernel) for name, layer in built.items()}
+        plan = Plan(choices, plan.options, reasons | self.outside_layers, kernels)
         record = Record(plan, Rewrites(channels_last=self.calibration.channels_last), self.architecture)
-        return assemble(self.prepared, self.layers, built, record, self._captures if trial else None)
+        if trial:
+            return assemble(self.prepared, self.layers, built, record, self._captures)
+        return assemble(self._template, self.layers, built, record, tensors=own_buffers(self._template))
 
 
 def needs_calibration(choice: Choice) -> bool:
@@ -217,7 +243,8 @@ def quantize(
             raise InputError(f'layer "{needing[0]}" is to be {expanded[needing[0]]}, which needs calibration batches')
         quantized = builder.build(expanded)
     reasons = plan_of(quantized).reasons
-    if refused := [name for name, reason in reasons.items() if reason == UNREACHED or builder.layers[name].reason]:
+    known = builder.layers
+    if refused := [n for n, why in reasons.items() if why == UNREACHED or (n in known and known[n].reason)]:
         listed = "; ".join(f'"{name}" ({reasons[name]})' for name in refused[:5])
         warnings.warn(f"{len(refused)} layers stay in float: {listed}. See autoq.plan_of(model).reasons", stacklevel=2)
     return quantized
@@ -226,4 +253,5 @@ def quantize(
 def size_of(model: nn.Module) -> int:
     """The bytes of a model's tensors as they are saved, with shared ones counted once."""
     packed = sum(math.prod(part.geometry.weight_shape) for part in model.modules() if isinstance(part, Int8Linear))
-    return packed + sum({tensor.data_ptr(): tensor.nbytes for tensor in state_of(model)}.values())
+    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in (*state_of(model), *loose_tensors(model).values())}
+    return packed + sum((sizes | {table.qweight.data_ptr(): 0 for table in borrowed(model)}).values())

@@ -1,64 +1,25 @@
-"""Copies a model and finds its layers."""
+"""Finds a model's layers."""
 
-import copy
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from autoq.errors import InputError, one_line
+from autoq.errors import InputError
+from autoq.quant.copies import copy_of, loose_tensors, state_of
 from autoq.quant.layers import HANDLERS
 from autoq.quant.layers.attention import leave_nested_path
 from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit
+from autoq.quant.layers.experts import Experts
+from autoq.quant.layers.grafts import Graft
 from autoq.quant.layers.registry import CONVERTERS, Convert
+from autoq.quant.layers.subclasses import Wrapper
+from autoq.quant.layers.transposed import Transposed
 
 _HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters", "__dict__", "__weakref__"}
-
-
-def state_of(model: nn.Module) -> Iterator[Tensor]:
-    return itertools.chain(model.parameters(), model.buffers())
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    """`.to()` changes a parameter in place, so each copy has its own, on the same memory."""
-    return copy.copy(tensor) if type(tensor) is nn.Parameter and not tensor.is_inference() else tensor
-
-
-def copy_of(model: nn.Module, share: bool = False) -> nn.Module:
-    """A copy in eval mode, on the CPU. With `share`, it has its own modules but the same tensors' memory."""
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise InputError(f"model: expected an ordinary torch.nn.Module, found {type(model).__name__}")
-    memo: dict[int, Any] = {id(tensor): _alias(tensor) for tensor in state_of(model)} if share else {}
-    for module in model.modules():
-        if share and isinstance(module, QuantLayer):
-            memo[id(module)] = module  # copying one would unpack its weight
-        # weight_norm and pruning keep a computed tensor as an attribute, which deepcopy refuses.
-        memo |= {id(v): v.detach() for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf}
-        # A hook that is a bound method must go on reporting to the user's own object.
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        memo |= {id(hook): hook for hook in hooks if not isinstance(getattr(hook, "__self__", hook), nn.Module)}
-    try:
-        twin = copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(f"model: autoq works on a copy, and this one cannot be copied ({one_line(error)})") from error
-    if not share and any(tensor.device.type not in ("cpu", "meta") for tensor in state_of(twin)):
-        twin.cpu()
-    return twin.eval()
-
-
-def swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """Replaces modules under every name they have."""
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is not None and child in replacements:
-                parent._modules[name] = replacements[child]
-    return replacements.get(model, model)
+_GRAFTS: tuple[type[Graft], ...] = Experts, Transposed, Wrapper
+_LARGE = 2**20  # bytes; or else a hundredth of the model
 
 
 def _settle_weights(module: nn.Module) -> None:
@@ -80,6 +41,8 @@ def _settle_weights(module: nn.Module) -> None:
 
 def _lookup(module: nn.Module) -> tuple[LayerHandler | Convert | None, str | None]:
     """What handles the module's nearest known class, and what a subclass changed that rules that out."""
+    if isinstance(module, Graft):
+        return None, None
     changed = ["forward"] if "forward" in vars(module) else []
     for cls in type(module).__mro__:
         own = next((handler for handler in HANDLERS if cls in handler.types), None)
@@ -108,15 +71,18 @@ def _refusal(handler: LayerHandler, source: nn.Module) -> str | None:
     return handler.refusal(source)
 
 
-def prepare(model: nn.Module) -> nn.Module:
-    """Rewrites a copy, in place, so that all that can be quantized is a layer of its own. It computes the same."""
-    replacements = {}
+def prepare(model: nn.Module, grafts: bool = True) -> nn.Module:
+    """A copy on the same tensors, in which all that can be quantized is a layer of its own. It computes the same."""
+    model, replacements = copy_of(model, share=True), {}
     for name, module in list(model.named_modules()):
         if isinstance(module, QuantLayer):
             raise InputError(f'model: layer "{name}" is already quantized; pass the float model')
         _settle_weights(module)
-    for module in model.modules():
+    for module in list(model.modules()):
         handler, changed = _lookup(module)
+        for graft in _GRAFTS if grafts and (changed or not handler) and "forward" not in vars(module) else ():
+            if not isinstance(module, Graft) and graft.fits(module):
+                graft.onto(module)
         if handler and not changed and not isinstance(handler, LayerHandler):
             converted = handler(module).eval()
             if not isinstance(_lookup(converted)[0], LayerHandler):
@@ -126,7 +92,7 @@ def prepare(model: nn.Module) -> nn.Module:
             leave_nested_path(module)
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # rules out the fused float path, whatever its attention is
-    return swap(model, replacements)
+    return copy_of(model, True, replacements) if replacements else model
 
 
 def find_layers(model: nn.Module) -> dict[str, Layer]:
@@ -146,3 +112,21 @@ def find_layers(model: nn.Module) -> dict[str, Layer]:
         if name in layers:
             inside.update(module.modules())
     return layers
+
+
+def outside_layers(model: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
+    """The large float tensors that are no part of a layer, each with the reason why it stays so."""
+    inside = {id(tensor) for layer in layers.values() for tensor in state_of(layer.module)}
+    kinds = {
+        "it is a parameter that its module uses directly, not through a layer": dict(model.named_parameters()),
+        "it is a buffer": dict(model.named_buffers()),
+        "it is not registered as a parameter or a module": loose_tensors(model),
+    }
+    floats = [
+        (name, tensor, reason)
+        for reason, own in kinds.items()
+        for name, tensor in own.items()
+        if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor)
+    ]
+    least = min(_LARGE, max(4096, sum(tensor.nbytes for _, tensor, _ in floats) / 100))
+    return {name: reason for name, tensor, reason in floats if id(tensor) not in inside and tensor.nbytes >= least}

@@ -1,6 +1,5 @@
 """Packs a delivered model as an MLflow pyfunc model that carries autoq's code."""
 
-import copy
 import pickle
 import sys
 import sysconfig
@@ -22,7 +21,7 @@ import autoq
 from autoq.errors import one_line
 from autoq.quant.batches import inputs_of, named_tensors
 from autoq.quant.builder import record_of
-from autoq.quant.discovery import copy_of, state_of
+from autoq.quant.copies import hollow
 from autoq.report.files import write_json
 from autoq.report.result import Result
 from autoq.search.setup import Setup
@@ -58,11 +57,6 @@ def _is_installed(module: Any) -> bool:
 
 def _architecture(model: nn.Module) -> bytes:
     """The float model without its weights. Classes from the user's own files travel by value."""
-    memo: dict[int, Any] = {}
-    shell = copy_of(model, share=True)
-    for tensor in state_of(shell):
-        hollow = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
-        memo[id(tensor)] = nn.Parameter(hollow, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else hollow
     homes = {sys.modules.get(cls.__module__) for module in model.modules() for cls in type(module).__mro__}
     own = [
         m for m in homes if m and not _is_installed(m) and m.__name__ not in cloudpickle.list_registry_pickle_by_value()
@@ -70,7 +64,7 @@ def _architecture(model: nn.Module) -> bytes:
     try:
         for module in own:
             cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps(copy.deepcopy(shell, memo))
+        return cloudpickle.dumps(hollow(model))
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)
@@ -92,7 +86,7 @@ def _pack(result: Result, setup: Setup, data: Path, target: Path) -> str | None:
         return "it is called through forward="
     batches = setup.workload.example, setup.splits.first, next(iter(setup.splits.calibration))
     (inputs, positional), *others = map(_named_inputs, batches)
-    outputs = [named_tensors(setup.caller(result.model, batch)) for batch in batches[:2]]
+    outputs = [named_tensors(setup.caller(setup.builder.float_model, batch)) for batch in batches[:2]]
     if not outputs[0] or not all(isinstance(value, Tensor) for value in inputs.values()):
         return "its inputs or outputs are not plain tensors"
     try:
@@ -101,7 +95,7 @@ def _pack(result: Result, setup: Setup, data: Path, target: Path) -> str | None:
             _schema(outputs[0], outputs[1:], named=list(outputs[0]) != ["output"]),
         )
         if result.runtime == "torch" and "transformers" not in (record_of(result.model).source or {}):
-            (data / "architecture.pkl").write_bytes(_architecture(setup.builder.float_model))
+            (data / "architecture.pkl").write_bytes(_architecture(setup.builder.untouched))
     except (TypeError, pickle.PicklingError) as error:
         return one_line(error)
     write_json({"positional": positional}, data / "call.json")

@@ -174,4 +174,6 @@ def sentences_for(facts: dict[str, Any], outcome: Outcome, holdout: Holdout, pla
     else:
         sure = [other.trial for other in outcome.looks if other.grade.verdict == "certified"]
         found += [f"Trial {trial.number} is certified, at {trial.speedup:.2f}× eager float." for trial in sure]
+    if facts["shape_bounds"]:
+        found.append(f"The exported graph takes only inputs with {'; '.join(facts['shape_bounds'])}.")
     return found + _coverage_sentences(facts, plan) + _fusion_sentences(facts["fusion"])

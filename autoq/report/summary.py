@@ -11,6 +11,7 @@ from autoq.quant import machine
 from autoq.quant.builder import plan_of
 from autoq.quant.choice import INT8_MODES, SKIP, Plan
 from autoq.quant.fusion.report import fusion_of
+from autoq.quant.storage.onnx_model import OnnxModel
 from autoq.report.result import Result
 from autoq.report.sentences import sentences_for
 from autoq.search.bench import Bench
@@ -143,6 +144,7 @@ def summarize(
         "broken_limits": ranking.broken_limits(trial),
         "coverage": _coverage(layers, eager.size_mb),
         "fusion": fusion,
+        "shape_bounds": outcome.model.signature.bounds.in_words() if isinstance(outcome.model, OnnxModel) else [],
         "trials": len(trials),
         "search_ended_because": ending,
         "study": bench.study.name,
@@ -151,7 +153,7 @@ def summarize(
     }
     profile = pd.concat([bench.profile(name) for name in bench.runtimes], ignore_index=True).drop(columns="cost")
     return Result(
-        outcome.model,
+        setup.handed_over(outcome.model, outcome.evidence),
         plan,
         **{key: facts[key] for key in _HEADLINE},
         trials=trials,

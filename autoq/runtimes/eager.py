@@ -24,6 +24,8 @@ class Torch(Runtime):
             self.options["int8_residuals"] = True
         if self.builder.calibration.attends and engine():
             self.options["int8_attention"] = False
+        if any(isinstance(self.builder.layers[name].source, nn.Linear) for own in self.builder.ties for name in own):
+            self.options["shared_tables"] = True
 
     def offers(self, layer: Layer, choice: Choice) -> bool:
         return True

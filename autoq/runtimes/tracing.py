@@ -1,14 +1,17 @@
 """Presents a model to torch's exporters: tensors in, tensors out, and axes that stay free."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError
-from autoq.quant.batches import Caller, inputs_of, named_tensors
+from autoq.quant.batches import Caller, inputs_of, named_tensors, relative_error, tensors_in
+from autoq.quant.storage.shape_bounds import ShapeBounds
+from autoq.runtimes.shapes import with_size
 
 
 def layout_of(output: Any, counter: list[int] | None = None) -> Any:
@@ -52,18 +55,52 @@ class Flat(nn.Module):
         return output if isinstance(output, Tensor) else tuple(named_tensors(output).values())
 
     def example(self, batches: Sequence[Any]) -> tuple[tuple[Tensor, ...], Any]:
-        """Inputs to export with, and their `dynamic_shapes`. Axes are free where the model allows."""
-        seen = [self.tensors(batch) for batch in batches]
-        inputs = seen[0]
-        if all(tensor.dim() and len(tensor) == 1 for tensor in inputs):  # an axis of size 1 would be frozen
+        """Inputs to export with, and `dynamic_shapes` by which every axis is free where the model allows."""
+        # An axis of size 1 would be frozen.
+        inputs = min(map(self.tensors, batches), key=lambda own: sum(tensor.shape[1:].count(1) for tensor in own))
+        if all(tensor.dim() and len(tensor) == 1 for tensor in inputs):
             inputs = tuple(torch.cat([tensor, tensor]) for tensor in inputs)
+        shapes = tuple(dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO) for tensor in inputs)
+        return tuple(tensor.clone() for tensor in inputs), (shapes,)
 
-        def is_free(place: int, axis: int) -> bool:
-            tensor = inputs[place]
-            varies = any(other[place].shape[axis : axis + 1] != tensor.shape[axis : axis + 1] for other in seen)
-            return axis == 0 or varies or not tensor.is_floating_point() or tensor.dim() == 3
+    def exported(self, batches: Sequence[Any], export: Callable[[tuple[Tensor, ...], Any], Any]) -> tuple[Any, Any]:
+        """What `export` makes, and its inputs by name. If it fails, the sizes that no batch varies are fixed."""
+        inputs, (shapes,) = self.example(batches)
+        named, seen = dict(zip(self.names, inputs, strict=True)), list(map(self.tensors, batches))
+        try:
+            return export(inputs, (shapes,)), named
+        except Exception:
+            varied = [{0, *(a for a in own if len({b[i].shape[a] for b in seen}) > 1)} for i, own in enumerate(shapes)]
+            fewer = tuple(
+                {axis: own[axis] for axis in own.keys() & free} for own, free in zip(shapes, varied, strict=True)
+            )
+            if fewer == shapes:
+                raise
+            return export(inputs, (fewer,)), named
 
-        shapes = [
-            {axis: torch.export.Dim.AUTO for axis in range(t.dim()) if is_free(i, axis)} for i, t in enumerate(inputs)
-        ]
-        return tuple(tensor.clone() for tensor in inputs), (tuple(shapes),)
+    @torch.no_grad()
+    def checked(self, bounds: ShapeBounds, inputs: Mapping[str, Tensor], run: Callable[..., Any]) -> ShapeBounds:
+        """Adds what export does not record: a branch on a size of 1, and axes that it froze. `run` runs the file."""
+        conditions, frozen = list(bounds.conditions), []
+        for axis in bounds.sizes({name: tensor.shape for name, tensor in inputs.items()}):
+            short = with_size(inputs, bounds.axes, axis, 1)
+            if bounds.objection({n: t.shape for n, t in zip(inputs, short, strict=True)}):
+                continue
+            if (expected := _attempt(self, short)) and not relative_error(_attempt(run, short), expected) < 1e-3:
+                conditions.append([">=", axis, 2])
+        for name, tensor in inputs.items():
+            for place, size in enumerate(bounds.axes[name]):
+                if isinstance(size, int) and size > 2:
+                    alike = [t.shape[place : place + 1] == (size,) for t in inputs.values()]
+                    cut = [
+                        t.narrow(place, 0, size - 1) if a else t for t, a in zip(inputs.values(), alike, strict=True)
+                    ]
+                    frozen += [f"{tensor.shape[place]} as axis {place} of {name}"] * bool(_attempt(self, cut))
+        return replace(bounds, conditions=conditions, frozen=frozen)
+
+
+def _attempt(call: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    try:
+        return list(tensors_in(call(*(tensor.clone() for tensor in inputs))))
+    except Exception:
+        return []

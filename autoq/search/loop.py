@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
+from autoq.measure.waiting import waiting_for
 from autoq.quant.choice import INT8_MODES, Choice, Plan, digest, is_float
 from autoq.search.bench import Bench
 from autoq.search.ranking import Ranking
@@ -154,6 +155,6 @@ class Loop:
         return trial is not None
 
     def wait_for_workers(self) -> None:
-        with self.bench.timing_lock.resting():
+        with self.bench.timing_lock.resting(), waiting_for("the other workers' last trials"):
             while self.study.others_running() and self._seconds_left() + self._trial_seconds() > 0:
                 time.sleep(0.2)

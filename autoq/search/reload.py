@@ -6,16 +6,19 @@ import tempfile
 import torch
 from torch import nn
 
+from autoq.errors import InputError
 from autoq.quant.batches import tensors_in
+from autoq.quant.copies import hollow
 from autoq.quant.storage.saving import load, save
 from autoq.search.setup import Setup
 
 
 @torch.no_grad()
 def check_reload(setup: Setup, model: nn.Module) -> None:
+    """It is loaded into an architecture of NaN, so that whatever the folder lacks shows."""
     with tempfile.TemporaryDirectory() as folder:
         save(model, folder)
-        loaded = load(folder, setup.builder.float_model)
+        loaded = load(folder, hollow(setup.builder.untouched))
     for batch in setup.workload.example, setup.splits.first:
         outputs = []
         for candidate in model, loaded:
@@ -24,4 +27,7 @@ def check_reload(setup: Setup, model: nn.Module) -> None:
         pairs = list(zip(*map(tensors_in, outputs), strict=True))
         same = all(a.shape == b.shape and a.nan_to_num(math.pi).equal(b.nan_to_num(math.pi)) for a, b in pairs)
         if not same or (not pairs and repr(outputs[0]) != repr(outputs[1])):
-            raise RuntimeError("the saved model does not give the tuned model's outputs; please report this")
+            raise InputError(
+                "the saved model does not give the tuned model's outputs, so it is not delivered. If the model keeps "
+                "state outside its tensors, give it get_extra_state and set_extra_state"
+            )

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from autoq.errors import InputError
 from autoq.measure.goals import BY_LABEL, Goal
@@ -20,9 +21,12 @@ from autoq.measure.rows import raw_bytes
 from autoq.measure.splits import Batches
 from autoq.problem import Problem
 from autoq.quant.batches import target_of, tensors_in
-from autoq.quant.builder import Builder
-from autoq.quant.discovery import state_of
+from autoq.quant.builder import Builder, amend, plan_of
+from autoq.quant.copies import state_of
 from autoq.quant.kernels.native.library import kernel_set
+from autoq.quant.storage import state
+from autoq.quant.storage.onnx_model import OnnxModel
+from autoq.quant.storage.sources import adopt, source_of
 from autoq.runtimes import runtime_class
 from autoq.runtimes.base import Runtime
 from autoq.search.space import Space
@@ -47,6 +51,7 @@ class Setup:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.terms, self.splits, self.workload = problem, problem.terms, problem.splits, problem.workload
         self.caller, self.builder = self.terms.caller, Builder(problem.model, problem.terms.caller)
+        state.describe(self.builder.untouched, {})  # refuses what could not be saved
         for batch in self.workload.batches:
             self.caller.check(self.builder.float_model, batch)
         self.runtimes = {name: runtime_class(name)(self.builder) for name in self.terms.runtimes}
@@ -104,6 +109,14 @@ class Setup:
         for tensor in state_of(self.builder.float_model):
             weights.update(raw_bytes(tensor))
         return {"weights": weights.hexdigest(), "calibration": self.splits.calibration.checksum()}
+
+    def handed_over(self, model: nn.Module, evidence: dict[str, Any] | None) -> nn.Module:
+        """On torch it is built afresh, and so keeps no state from any call."""
+        model = model if isinstance(model, OnnxModel) else self.builder.build(plan_of(model))
+        source = self.problem.source or source_of(self.builder.untouched)
+        amend(model, source=source, evidence=evidence)
+        adopt(model, source)
+        return model
 
     @property
     def kernels(self) -> str | None:

@@ -54,7 +54,6 @@ class Space:
         """`sized` if size is the objective or has a limit, and `limited` for the latter."""
         builder = runtime.builder
         selections = [(rule, rule.select(builder)) for rule in rules]
-        calibrated = builder.calibration.example is not None
         choices, reasons = {}, {}
         for name, layer in builder.layers.items():
             values, reason = _defaults(layer, runtime, sized, limited), None
@@ -65,7 +64,7 @@ class Space:
                         f"{rule.place} skips it" if values["mode"] == ["skip"] and "mode" in rule.values else reason
                     )
             offered: list[Choice] = []
-            if layer.handler is None or (calibrated and name not in builder.calibration.called):
+            if layer.handler is None or not builder.is_reached(name):
                 reason = layer.reason or UNREACHED
             else:
                 resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in _product(values))

@@ -15,14 +15,15 @@ import optuna
 import psutil
 from optuna.distributions import IntDistribution
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autoq.errors import InputError, one_line
 from autoq.measure.rows import packed, unpacked
+from autoq.measure.waiting import waiting_for
 from autoq.passwords import masked
 from autoq.quant import machine
+from autoq.search.journal import Journal
 from autoq.search.trial import Trial, from_json, to_json
 
 FORMAT_VERSION = 1
@@ -48,9 +49,9 @@ def open_storage(storage: str | None, worker: bool = False) -> BaseStorage:
         raise InputError("storage: SQLite is unsafe for several processes; give a journal file or a PostgreSQL URL")
     try:
         if "://" not in storage:
-            Path(storage).parent.mkdir(parents=True, exist_ok=True)
-            return JournalStorage(JournalFileBackend(storage))
-        return RDBStorage(storage, engine_kwargs={"pool_pre_ping": True})
+            return JournalStorage(Journal(Path(storage)))
+        with waiting_for(f"the database {masked(storage, storage)}"):
+            return RDBStorage(storage, engine_kwargs={"pool_pre_ping": True})
     except Exception as error:
         # Drivers quote the URL in their messages.
         raise InputError(masked(f"storage: cannot open {storage} ({one_line(error)})", storage)) from None
@@ -102,7 +103,7 @@ class Study:
         self._id = storage.get_study_id_from_name(self.name)
         if (version := self.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
             raise InputError(f"storage: the study has format version {version}, newer than this autoq's; upgrade autoq")
-        if self.get("facts") is None:
+        if self.get("facts") is None:  # it is written last
             for key, value in (
                 ("format_version", FORMAT_VERSION),
                 ("cpu", machine.cpu()),

@@ -48,6 +48,10 @@ class Task(ABC):
             )
         return model
 
+    def adapt_to(self, model: nn.Module) -> bool:
+        """Whether the loaded model shows that the batches must be made another way."""
+        return False
+
     def path(self, split: str) -> Path:
         given = getattr(self.data, split)
         return Path(self.data.root, given.file if isinstance(given, Rows) else given)

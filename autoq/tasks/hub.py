@@ -11,5 +11,5 @@ def pretrained(name: str | None, cls: str, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         return getattr(transformers, cls).from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError, AttributeError) as error:
+    except Exception as error:  # a damaged file raises whatever its reader does
         raise InputError(f'model.huggingface: cannot load "{name}" ({one_line(error)})') from None

@@ -1,7 +1,6 @@
 """Makes the job that a config describes."""
 
 import inspect
-import json
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from torch import nn
 from autoq import config as keys
 from autoq import runtimes
 from autoq.config import SPLITS, Config
-from autoq.errors import InputError, nearest
+from autoq.errors import InputError, nearest, one_line
 from autoq.measure.budget import Budget, Limits
 from autoq.measure.custom import Metric
 from autoq.measure.goals import Check
@@ -25,7 +24,8 @@ from autoq.measure.workload import Latency
 from autoq.problem import Problem, Terms
 from autoq.quant.batches import rows_of
 from autoq.quant.rules import parse_rules
-from autoq.quant.storage.sources import function_named
+from autoq.quant.storage.sources import function_named, source_of
+from autoq.quant.storage.values import encoded
 from autoq.report.tracking import Tracking
 from autoq.search.settings import SearchSettings
 from autoq.search.strategy import strategy_for
@@ -50,6 +50,7 @@ class _Loaded:
     splits: dict[str, Iterable[Any]]
     examples: list[Any] | None
     terms: Terms
+    source: dict[str, Any] | None = None
 
 
 def _call(key: str, name: str, args: Mapping[str, Any]) -> Any:
@@ -107,8 +108,22 @@ def _from_factory(config: Config, terms: Terms) -> _Loaded:
 
 def _from_task(config: Config, terms: Terms) -> _Loaded:
     task = TASKS[str(config.data.task)](config)
-    splits = {name: task.batches(name) for name in SPLITS if getattr(config.data, name) is not None}
-    examples = task.sample() if config.latency.sample else [task.example()]
+
+    def read() -> tuple[dict[str, Iterable[Any]], list[Any]]:
+        splits = {name: task.batches(name) for name in SPLITS if getattr(config.data, name) is not None}
+        return splits, task.sample() if config.latency.sample else [task.example()]
+
+    splits, examples = read()
+    if task.adapt_to(model := task.model()):
+        splits, examples = read()
+    source = source_of(model)
+    if hasattr(model.config, "use_cache"):
+        model.config.use_cache = False  # type: ignore[union-attr]  # every pass here is a whole sequence
+    try:
+        with torch.no_grad():
+            model(**examples[0])
+    except Exception as error:
+        raise InputError(f"latency: the float model cannot run the batch to be timed ({one_line(error)})") from error
     scoring = terms.scoring
     if config.metric is None or isinstance(config.metric, str):
         scoring = scoring_for(task.metric_named(config.metric) if config.metric else task.metric())
@@ -116,7 +131,7 @@ def _from_task(config: Config, terms: Terms) -> _Loaded:
         replace(own, metric=task.metric_named(own.metric)) if isinstance(own.metric, str) else own
         for own in terms.checks
     ]
-    return _Loaded(task.model(), splits, examples, replace(terms, scoring=scoring, checks=checks))
+    return _Loaded(model, splits, examples, replace(terms, scoring=scoring, checks=checks), source)
 
 
 def _metric(given: str | keys.Metric) -> str | Metric:
@@ -157,14 +172,9 @@ def problem_for(config: Config) -> Problem:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a factory that draws numbers must repeat itself
         loaded = (_from_task if config.data.task else _from_factory)(config, terms)
+    source = loaded.source
     if config.model.factory:
-        source = {key: config.shareable()["model"][key] for key in ("factory", "args")}
-    else:
-        settings: Any = loaded.model.config
-        source = {
-            "transformers": type(loaded.model).__name__,
-            "config": json.loads(settings.to_json_string(use_diff=False)),
-        }
+        source = {key: encoded(config.shareable()["model"][key], key, {}) for key in ("factory", "args")}
     terms = replace(loaded.terms, latency=replace(terms.latency, examples=loaded.examples))
     splits = loaded.splits["calibration"], loaded.splits["validation"], loaded.splits.get("holdout")
     return Problem(loaded.model, splits, terms, source)

@@ -18,9 +18,10 @@ def _plain(name: object) -> str:
     return str(name).strip().casefold()
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, newline: str | None = None) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
+            return file.read()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeError as error:
@@ -48,32 +49,38 @@ def _header(path: Path, lines: list[str], wanted: Sequence[str]) -> tuple[int, s
     return best
 
 
-def _records(lines: list[str], start: int, separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
-    """Quotes count only where they make a well-formed row, so a lone quote mark never swallows other rows."""
-    while start < len(lines):
-        cells, used = lines[start].rstrip("\n").split(separator), 1
-        if '"' in lines[start]:
-            reader = csv.reader((lines[i] for i in range(start, len(lines))), delimiter=separator, strict=True)
-            try:
-                quoted = next(reader)
-                spanned = lines[start : start + reader.line_num]
-                whole_rows = len(spanned) > 1 and all(line.count(separator) == width - 1 for line in spanned)
-                if not (whole_rows and (width > 1 or separator == "\t")) and (
-                    len(quoted) == width or len(cells) != width
-                ):
-                    cells, used = quoted, reader.line_num
-            except csv.Error:
-                pass
-        yield start + 1, cells
-        start += used
+def _parsed(lines: list[str], separator: str, width: int) -> list[tuple[int, list[str]]] | None:
+    """The rows as the csv library reads them, each with its first line's place. None if they are not well formed."""
+    reader, found, start = csv.reader(lines, delimiter=separator, strict=True), [], 0
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        for cells in reader:
+            found.append((start, cells))
+            start = reader.line_num
+    except csv.Error:
+        return None
+    finally:
+        csv.field_size_limit(limit)
+    return None if any("".join(cells[width:]).strip() for _, cells in found) else found
+
+
+def _records(lines: list[str], separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
+    """A file that is not well formed was written without quoting. Each of its lines is a row, with its quote marks."""
+    if (whole := _parsed(lines, separator, width)) is not None:
+        yield from whole
+        return
+    for place, line in enumerate(lines):
+        own = _parsed([line], separator, width)
+        yield place, own[0][1] if own and len(own[0][1]) >= width else line.rstrip("\r\n").split(separator)
 
 
 def _delimited(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
     # pandas' own parser would let a lone quote mark join rows, and it does not keep line numbers.
-    lines = io.StringIO(read_text(path)).readlines()
+    lines = io.StringIO(read_text(path, newline=""), newline="").readlines()
     number, separator, names = _header(path, lines, wanted)
     rows = {}
-    for line, cells in _records(lines, number + 1, separator, len(names)):
+    for place, cells in _records(lines[number + 1 :], separator, len(names)):
+        line = number + 2 + place
         if any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
                 f"{path}, row {line}: {len(cells)} fields, but the header has {len(names)}; quote the text"

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autoq.config import Config
 from autoq.errors import InputError
 from autoq.measure.continuous import Cosine
 from autoq.measure.outputs import scored_outputs
 from autoq.measure.scoring import Scoring
+from autoq.quant.batches import relative_error
 from autoq.tasks.base import Task
 from autoq.tasks.labels import read_labels
 from autoq.tasks.tables import read_table
@@ -25,14 +26,23 @@ class TokenTask(Task):
         self.longest = min(
             self.tokenizer.model_max_length, getattr(self.model_config, "max_position_embeddings", 2**31)
         )
+        self._check_lengths()
+
+    def _check_lengths(self) -> None:
         for key, length in (
             ("data.max_length", self.data.max_length),
-            ("latency.sequence_length", config.latency.sequence_length),
+            ("latency.sequence_length", self.config.latency.sequence_length),
         ):
             if length and length > self.longest:
                 raise InputError(f"{key}: {length} is more than the model's {self.longest} positions")
-        if hasattr(self.model_config, "use_cache"):
-            self.model_config.use_cache = False  # every pass is a whole sequence
+
+    def adapt_to(self, model: nn.Module) -> bool:
+        """RoBERTa and its kin count positions from after the padding's, so they have fewer than their config says."""
+        tables = [part for name, part in model.named_modules() if name.endswith("position_embeddings")]
+        usable = [t.num_embeddings - t.padding_idx - 1 for t in tables if getattr(t, "padding_idx", None) is not None]
+        before, self.longest = self.longest, min([self.longest, *usable])
+        self._check_lengths()
+        return self.longest < before
 
     def check_tokens(self, ids: Sequence[int], split: str) -> None:
         """transformers makes up a tokenizer with no vocabulary for a checkpoint that has no tokenizer files."""
@@ -55,6 +65,36 @@ class TextClassification(TokenTask):
     model_class = "AutoModelForSequenceClassification"
     batch_size = 16
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.pads = self.tokenizer.pad_token is not None
+
+    @torch.no_grad()
+    def _padding_is_harmless(self, model: nn.Module) -> bool:
+        words = self._rows("validation")[0].texts[0]
+        short, long = (
+            self.tokenizer(f"{words} " * 12, truncation=True, max_length=min(n, self.longest)) for n in (4, 12)
+        )
+        both = self.tokenizer.pad([short, long], return_tensors="pt")
+        try:
+            alone, padded = (
+                scored_outputs(model(**b))[0][0] for b in (self.tokenizer.pad([short], return_tensors="pt"), both)
+            )
+        except (ValueError, IndexError):  # the model knows no padding token, or not this one
+            return False
+        if alone.dim() > 1:
+            padded = padded[both["attention_mask"][0] == 1]
+        return relative_error(padded, alone) < 1e-3
+
+    def adapt_to(self, model: nn.Module) -> bool:
+        """A row must score as it would alone: with padding on the tokenizer's side, on the other, or with none."""
+        changed = super().adapt_to(model)
+        if not self.pads or self._padding_is_harmless(model):
+            return changed
+        self.tokenizer.padding_side = "left" if self.tokenizer.padding_side == "right" else "right"
+        self.pads = self._padding_is_harmless(model)
+        return True
+
     def _rows(self, split: str) -> list[_Row]:
         texts = [self.data.text] if isinstance(self.data.text, str) else self.data.text
         label = [self.data.label] if self.data.label and self.labelled and split != "calibration" else []
@@ -73,7 +113,7 @@ class TextClassification(TokenTask):
 
     def batches(self, split: str) -> list[dict[str, Any]]:
         rows = self._rows(split)
-        if self.tokenizer.pad_token is None:
+        if not self.pads:
             self.size = 1
         ids = self._encode(rows)["input_ids"]
         self.check_tokens([token for own in ids[:1000] for token in own], split)
@@ -96,9 +136,9 @@ class TextClassification(TokenTask):
         )
 
     def sample(self) -> list[dict[str, Any]]:
-        if (self.config.latency.batch_size or 1) > 1 and self.tokenizer.pad_token is None:
+        if (self.config.latency.batch_size or 1) > 1 and not self.pads:
             raise InputError(
-                "latency.batch_size: the tokenizer has no padding token, so real rows cannot share a batch"
+                "latency.batch_size: padding changes this model's answers, or it has none, so rows cannot share a batch"
             )
         return [
             self._encode(rows, padding=len(rows) > 1, return_tensors="pt")

@@ -125,4 +125,7 @@ class TorchAo(_ByModule):
 
     def for_timing(self, variant: Any, excluded: Collection[str]) -> Entry:
         model, size = self.build(variant, excluded)
-        return Entry(torch.compile(model, dynamic=False, options={"freezing": True, "cpp_wrapper": True}), size)
+        import torch._inductor.config as inductor
+
+        inductor.freezing = inductor.cpp_wrapper = True  # as options of the call, they would come after the tracing
+        return Entry(torch.compile(model, dynamic=False), size)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from autoq.measure.reference import Reference
-from autoq.quant.discovery import swap
+from autoq.quant.copies import copy_of
 from autoq.quant.layers.registry import linear_of
 from autoq.search.setup import Setup
 
@@ -53,7 +53,7 @@ class Peer(ABC):
         """GPT-2's Conv1D as Linear, as its users are told to do, since torch's quantizers would pass it over."""
         model = copy.deepcopy(self.setup.builder.float_model)
         transposed = [part for part in model.modules() if type(part).__name__ == "Conv1D"]
-        return swap(model, {part: linear_of(part.weight.T.contiguous(), part.bias) for part in transposed})
+        return copy_of(model, True, {part: linear_of(part.weight.T.contiguous(), part.bias) for part in transposed})
 
 
 def _worst_first(peer: Peer, variant: Any, work: dict[str, float]) -> list[str]:

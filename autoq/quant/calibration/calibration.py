@@ -59,6 +59,18 @@ class Calibration:
         self.attends = False
         self.residual_readers: set[str] = set()  # the convolutions whose input is also added on further down
 
+    def _watched(self, calls: _CallWatch, batch: Any) -> Any:
+        try:
+            with calls:
+                return self.caller(self.model, batch)
+        except Exception as error:
+            if not type(error).__module__.startswith(("torch._dynamo", "torch._higher_order_ops")):
+                raise
+            raise InputError(
+                "model: layers inside torch.cond, torch.while_loop or a full-graph compile cannot be calibrated; "
+                "use plain Python there, or quantize dynamically with no calibration"
+            ) from error
+
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Any], observers: Collection[str]) -> None:
         for name, layer in self.layers.items():
@@ -87,8 +99,7 @@ class Calibration:
                 if self.example is None:
                     self.caller.check(self.model, batch)
                     self.example = cloned(batch)
-                with calls:
-                    output = self.caller(self.model, batch)
+                output = self._watched(calls, batch)
                 spatial_output |= any(tensor.dim() > 2 for tensor in tensors_in(output))
         if self.example is None:
             raise InputError("calibration: there are no batches, or all are empty")

@@ -223,13 +223,17 @@ class _Tracer(TorchFunctionMode):
         own_args, own_kwargs = mapped((args, kwargs), self._symbolic)
         call = Call(function=function, name=name, args=own_args, kwargs=own_kwargs, in_place=in_place, out=None)
         changed = [*_tensors(kwargs.get("out")), *tensors[:in_place], *tensors[1:3] * (kwargs.get("training") is True)]
+        if any(isinstance(tensor, LazyWeight) for tensor in changed):
+            raise NotCaptured("it writes into a weight")
         if name in ("data", "set", "as_strided") or any(_storage(tensor) in self._protected for tensor in changed):
             raise NotCaptured("it writes into its input or its own tensors" if changed else f"it uses Tensor.{name}")
         drops = name == "scaled_dot_product_attention" and (kwargs.get("dropout_p") or any(args[4:5]))
         if drops or (_RANDOM.search(name) and not idle):
             raise NotCaptured("it draws random numbers")
         versions = list(map(_version, tensors))
-        real_args, real_kwargs = mapped((args, kwargs), concrete)
+        real_args, real_kwargs = mapped(
+            (args, kwargs), lambda x: x.decode() if isinstance(x, LazyWeight) else concrete(x)
+        )
         result = function(*real_args, **real_kwargs)
         if versions[in_place:] != list(map(_version, tensors))[in_place:]:
             raise NotCaptured(f"{name}() writes into an argument")

@@ -108,6 +108,10 @@ class OneDnn(Kernel):
     def why_missing(self) -> str | None:
         return _probe()[1]
 
+    def supports(self, geometry: Geometry) -> bool:
+        # With AVX-512, its convolutions in three dimensions give wrong sums or crash, by the input's size.
+        return geometry.dims < 3
+
     def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> _Packed:
         if saturates() and 2 * qmax * int(weight.abs().max()) > 32767:
             # Two 7-bit halves take twice the time, and give the exact sum.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from autoq.quant.layers.base import is_capturing
+from autoq.quant.layers.base import is_capturing, read_only
 from autoq.quant.layers.registry import linear_of
 
 
@@ -36,13 +36,19 @@ class MultiheadAttention(nn.Module):
             source.add_zero_attn,
         )
 
+    def _joined(self, name: str) -> Any:
+        parts = [getattr(part, name) for part in (self.q_proj, self.k_proj, self.v_proj)]
+        if parts[0] is None:
+            return None
+        return read_only((3 * len(parts[0]), *parts[0].shape[1:]), parts[0].dtype, lambda: torch.cat(parts))
+
     @property
     def in_proj_weight(self) -> Tensor:
-        return torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight])
+        return self._joined("weight")
 
     @property
     def in_proj_bias(self) -> Tensor | None:
-        return None if self.q_proj.bias is None else torch.cat([self.q_proj.bias, self.k_proj.bias, self.v_proj.bias])
+        return self._joined("bias")
 
     def forward(
         self,

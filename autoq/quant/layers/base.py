@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import Choice
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
+ANCHOR = "dtype_anchor"
+_READ_ONLY = "a quantized model's weight cannot be written; change the float model, and quantize that"
 _HOOK_TABLES = [name for name in _MODULE_STATE if name.startswith("_forward")]
 
 
@@ -61,7 +63,7 @@ def inherit(new: nn.Module, old: nn.Module, replaced: Collection[str]) -> None:
 
 
 class LazyWeight(Tensor):
-    """Has a float weight's shape and dtype, and decodes the values only if they are used.
+    """Has a float weight's shape and dtype, decodes the values only if they are used, and refuses writes.
 
     Some models, such as T5, read `layer.weight.dtype` on every call.
     """
@@ -70,18 +72,49 @@ class LazyWeight(Tensor):
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, decode: Any) -> "LazyWeight":
-        weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+    def __new__(cls, shape: Any, dtype: torch.dtype, decode: Any, strides: Any = None) -> "LazyWeight":
+        weight: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=torch.device("cpu"))
         weight.decode = decode
         return weight
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        declared = func._schema.arguments
+        given = dict(zip((own.name for own in declared), args, strict=False)) | (kwargs or {})
+        written = [given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write]
+        if any(isinstance(leaf, LazyWeight) for leaf in tree_leaves(written)):
+            raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(LazyWeight, lambda weight: weight.decode(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        found = func(*args, **kwargs)
+        if not func.is_view:
+            return found
+        return tree_map_only(Tensor, lambda view: cls(view.shape, view.dtype, lambda: view, view.stride()), found)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise RuntimeError(_READ_ONLY)
+        super().__setattr__(name, value)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.decode().detach().numpy()
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.decode().tolist()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.decode().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.decode().__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.decode())
+
+
+def read_only(shape: Any, dtype: torch.dtype, decode: Any) -> Tensor:
+    return decode() if is_capturing() else LazyWeight(shape, dtype, decode)
 
 
 class QuantLayer(nn.Module):
@@ -91,8 +124,17 @@ class QuantLayer(nn.Module):
         super().__init__()
         self.choice = choice
         self.kernel = kernel
-        self.float_dtype = dtype
+        self.present_as(dtype)
         self.derived: dict[Any, Any] = {}  # packed weights and the like, rebuilt on demand
+
+    def present_as(self, dtype: torch.dtype) -> None:
+        """The empty parameter is for code that asks a module's first one for its dtype or device."""
+        self.float_dtype = dtype
+        self._parameters[ANCHOR] = nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"), requires_grad=False)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + ANCHOR, None)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"derived": {}}
@@ -100,7 +142,9 @@ class QuantLayer(nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         # Models built in one search share tensors, and loading writes in place.
         self._buffers.update({name: t.clone() for name, t in self._buffers.items() if t is not None})
+        self._parameters.pop(ANCHOR, None)
         super()._load_from_state_dict(*args, **kwargs)
+        self.present_as(self.float_dtype)
         self.derived = {}
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -108,7 +152,7 @@ class QuantLayer(nn.Module):
         probe = fn(torch.empty(0, dtype=self.float_dtype))
         if probe.device.type != "cpu":
             raise RuntimeError(f"autoq's layers run on the CPU, and cannot move to {probe.device}")
-        self.float_dtype = probe.dtype
+        self.present_as(probe.dtype)
         for child in self.children():
             child._apply(fn)
         return self

@@ -8,7 +8,11 @@ from torch.nn import functional as F
 
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import SKIP, Choice
-from autoq.quant.layers.base import Layer, LayerHandler, LazyWeight, QuantLayer, inherit, is_capturing
+from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit, read_only
+
+
+def unsigned(codes: Tensor) -> Tensor:
+    return codes.view(torch.uint8) ^ 128
 
 
 class QuantEmbedding(QuantLayer):
@@ -22,12 +26,16 @@ class QuantEmbedding(QuantLayer):
         self.register_buffer("scale", torch.empty(len(weight), 1, dtype=torch.float32))
         self.register_buffer("offset", torch.empty(len(weight), 1, dtype=torch.float32))
 
+    def take_codes(self, codes: Tensor, scale: Tensor) -> None:
+        """A tied linear layer's, as `unsigned` gives them, so that the table is stored once."""
+        self.qweight, self.scale, self.offset = codes, scale[:, None].clone(), -128 * scale[:, None]
+
     def _table(self) -> Tensor:
         return (self.qweight * self.scale + self.offset).to(self.float_dtype)
 
     @property
     def weight(self) -> Tensor:
-        return self._table() if is_capturing() else LazyWeight(self.qweight.shape, self.float_dtype, self._table)
+        return read_only(self.qweight.shape, self.float_dtype, self._table)
 
     def _rows(self, index: Tensor) -> Tensor:
         rows = F.embedding(index, self.qweight).float()

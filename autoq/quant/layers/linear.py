@@ -5,7 +5,7 @@ from torch import Tensor
 
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
-from autoq.quant.layers.base import LazyWeight, QuantLayer, is_capturing
+from autoq.quant.layers.base import QuantLayer, is_capturing, read_only
 from autoq.quant.quantizer import dequantize_weight
 
 
@@ -34,15 +34,13 @@ class QuantLinear(QuantLayer):
 
     @property
     def weight(self) -> Tensor:
-        if is_capturing():
-            return self._presented()
-        return LazyWeight(
-            self.geometry.weight_shape[:: -1 if self.transposed else 1], self.float_dtype, self._presented
-        )
+        return read_only(self.geometry.weight_shape[:: -1 if self.transposed else 1], self.float_dtype, self._presented)
 
     @property
     def bias(self) -> Tensor | None:
-        return self.offset.to(self.float_dtype) if self.has_bias else None
+        if not self.has_bias or self.float_dtype is torch.float32:
+            return self.offset if self.has_bias else None
+        return read_only(self.offset.shape, self.float_dtype, lambda: self.offset.to(self.float_dtype))
 
     def forward(self, input: Tensor) -> Tensor:
         g = self.geometry

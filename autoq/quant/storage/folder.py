@@ -9,10 +9,20 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from autoq.errors import InputError
+from safetensors import SafetensorError
+
+from autoq.errors import InputError, writing
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_KINDS: dict[str, Any] = {
+    "runtime": str,
+    "plan": dict,
+    "machine": dict,
+    "source": dict | None,
+    "bytes": int,
+    "sha256": str,
+}
 
 
 def _checksum(path: Path) -> str:
@@ -31,6 +41,11 @@ def _held_name(entry: Mapping[str, Any]) -> str:
 
 def write(folder: Path, manifest: Mapping[str, Any], name: str, write_data: Callable[[Path], Any]) -> None:
     """Replaces the model in `folder`. Whenever it is cut short, the folder holds the old model or the new one."""
+    with writing(folder, SafetensorError):
+        _write(folder, manifest, name, write_data)
+
+
+def _write(folder: Path, manifest: Mapping[str, Any], name: str, write_data: Callable[[Path], Any]) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; a saved model is a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -77,6 +92,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     entry = manifest.get("data")
     if not isinstance(entry, dict) or entry.get("file") not in ("model.safetensors", "model.onnx"):
         raise InputError(f"{path} is damaged: it names no data file")
+    for key, kind in _KINDS.items():
+        if not isinstance((entry if key in ("bytes", "sha256") else manifest).get(key, ...), kind):
+            raise InputError(f'{path} is damaged: its "{key}" is missing, or of the wrong kind')
     return manifest
 
 

@@ -1,8 +1,10 @@
 """A module that runs an ONNX graph on ONNX Runtime or OpenVINO, called like the model that it came from."""
 
+import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -14,9 +16,23 @@ from autoq.errors import InputError
 from autoq.quant import machine
 from autoq.quant.builder import Record, Rewrites
 from autoq.quant.choice import INT8_MODES, Plan
+from autoq.quant.storage.shape_bounds import ShapeBounds
 from autoq.quant.storage.sources import require
 
 Session = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
+
+_ORT_TYPES = {"float": "float32", "double": "float64"}
+
+
+def _as(array: np.ndarray, dtype: Any, name: str) -> np.ndarray:
+    """As torch would take it: in another width, or a mask of 0 and 1 in another type."""
+    if array.dtype == dtype:
+        return array
+    kinds, cast = {array.dtype.kind, np.dtype(dtype).kind}, array.astype(dtype)
+    same = kinds <= {"i", "u"} or ("mask" in name and kinds != {"b", "f"})  # a float mask may be one that is added
+    if kinds != {"f"} and not (same and np.array_equal(cast, array)):
+        raise TypeError(f"{name} must be {np.dtype(dtype)}, not {array.dtype}")
+    return cast
 
 
 def _onnxruntime(graph: bytes, threads: int, bf16: bool) -> Session:
@@ -28,8 +44,9 @@ def _onnxruntime(graph: bytes, threads: int, bf16: bool) -> Session:
     # Otherwise idle threads spin on after a call, at the cost of whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    names = [entry.name for entry in session.get_inputs()]
-    return lambda inputs: session.run(None, {name: inputs[name] for name in names})
+    types = {entry.name: entry.type.removeprefix("tensor(").removesuffix(")") for entry in session.get_inputs()}
+    dtypes = {name: np.dtype(_ORT_TYPES.get(own, own)) for name, own in types.items()}
+    return lambda inputs: session.run(None, {name: _as(inputs[name], dtype, name) for name, dtype in dtypes.items()})
 
 
 def import_openvino() -> Any:
@@ -54,11 +71,20 @@ def _openvino(graph: bytes, threads: int, bf16: bool) -> Session:
         "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
     }
     compiled = core.compile_model(core.read_model(graph), "CPU", settings)
-    request = compiled.create_infer_request()
-    ports = [port.get_names() for port in compiled.inputs]
-    return lambda inputs: list(
-        request.infer([next(inputs[n] for n in names if n in inputs) for names in ports], share_inputs=True).values()
-    )
+    ports = [(port.get_names(), port.get_element_type().to_dtype()) for port in compiled.inputs]
+    idle: list[Any] = []  # a request holds one call's tensors, so no two calls may share one
+
+    def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        arrays = [next(_as(inputs[n], dtype, n) for n in names if n in inputs) for names, dtype in ports]
+        try:
+            request = idle.pop()
+        except IndexError:
+            request = compiled.create_infer_request()
+        outputs = list(request.infer(arrays, share_inputs=True).values())
+        idle.append(request)
+        return outputs
+
+    return run
 
 
 SESSIONS: dict[str, Callable[[bytes, int, bool], Session]] = {"onnxruntime": _onnxruntime, "openvino": _openvino}
@@ -74,6 +100,8 @@ def saturates() -> bool:
 class Signature:
     inputs: list[str]  # the graph's, in the order of the model's parameters
     outputs: Any  # the model's output, with each tensor replaced by its place among the graph's outputs
+    bounds: ShapeBounds = field(default_factory=ShapeBounds)
+    masks: list[str] = field(default_factory=list)  # the inputs in which infinity has a meaning
 
 
 class Outputs(dict[str, Any]):
@@ -100,7 +128,8 @@ class OnnxModel(nn.Module):
     def __init__(self, graph: bytes, runtime: str, signature: Signature, record: Record) -> None:
         super().__init__()
         self.graph, self.runtime, self.signature, self._autoq = graph, runtime, signature, record
-        self._session: tuple[int, Session] | None = None
+        self._session: tuple[tuple[int, int], Session] | None = None
+        self._inherited: list[Any] = []
         self.eval()
 
     @classmethod
@@ -113,18 +142,44 @@ class OnnxModel(nn.Module):
                 "tune it on this machine, or with reduce_range: weights"
             )
         record = Record(plan, Rewrites(), {}, manifest["source"], manifest.get("evidence"))
-        return cls(graph, manifest["runtime"], Signature(**manifest["signature"]), record)
+        if plan.options.get("bf16_rest") and not machine.has_bf16():
+            warnings.warn("this CPU has no bf16, so the model's float parts run in float32", stacklevel=3)
+        signature = manifest["signature"] | {"bounds": ShapeBounds(**manifest["signature"].get("bounds", {}))}
+        return cls(graph, manifest["runtime"], Signature(**signature), record)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_session": None}
+        return super().__getstate__() | {"_session": None, "_inherited": []}
+
+    def _current_session(self) -> Session:
+        key, held = (os.getpid(), torch.get_num_threads()), self._session
+        if held is None or held[0] != key:
+            if held and held[0][0] != key[0]:
+                self._inherited.append(held)  # its threads did not survive the fork, and closing it would wait for them
+            bf16 = self._autoq.plan.options.get("bf16_rest", False) and machine.has_bf16()
+            held = self._session = key, SESSIONS[self.runtime](self.graph, key[1], bf16)
+        return held[1]
+
+    def _spoilt(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Where the inputs hold what no int8 code stands for."""
+        found = {}
+        for name, array in arrays.items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                found[name] = np.isnan(array) if "mask" in name or name in self.signature.masks else ~np.isfinite(array)
+        return {name: places for name, places in found.items() if places.any()}
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
         given = dict(zip(self.signature.inputs, args, strict=False)) | kwargs
         if given.keys() != set(self.signature.inputs) or len(args) > len(given):
             raise TypeError(f"this model takes exactly {', '.join(self.signature.inputs)}")
-        threads = torch.get_num_threads()
-        if self._session is None or self._session[0] != threads:
-            bf16 = self._autoq.plan.options.get("bf16_rest", False)
-            self._session = threads, SESSIONS[self.runtime](self.graph, threads, bf16)
-        arrays = self._session[1]({name: tensor.detach().contiguous().numpy() for name, tensor in given.items()})
-        return _rebuild(self.signature.outputs, [torch.from_numpy(array) for array in arrays])
+        arrays = {name: tensor.detach().contiguous().numpy() for name, tensor in given.items()}
+        if why := self.signature.bounds.objection({name: array.shape for name, array in arrays.items()}):
+            raise InputError(f"the model was not exported for this input: {why}")
+        spoilt = self._spoilt(arrays)
+        arrays |= {name: np.where(places, 0, arrays[name]) for name, places in spoilt.items()}
+        outputs = list(map(torch.from_numpy, self._current_session()(arrays)))
+        for name, places in spoilt.items():
+            if not places.ndim or any(y.shape[:1] != places.shape[:1] or not y.is_floating_point() for y in outputs):
+                raise InputError(f"{name} holds NaN or infinity")
+            for output in outputs:
+                output[torch.from_numpy(places.reshape(len(places), -1).any(1))] = torch.nan
+        return _rebuild(self.signature.outputs, outputs)

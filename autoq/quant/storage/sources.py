@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import json
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from autoq.errors import InputError, nearest
+from autoq.errors import InputError, nearest, one_line
+from autoq.quant.storage.values import decoded
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -55,16 +57,56 @@ def function_named(name: str) -> Callable[..., Any]:
     return getattr(module, attribute)
 
 
+def source_of(model: nn.Module) -> dict[str, Any] | None:
+    """How to make it again, if it is one of transformers' own classes."""
+    own: Any = model
+    name, transformers = type(model).__name__, sys.modules.get("transformers")
+    if not (type(model).__module__.startswith("transformers.") and getattr(transformers, name, None) is type(model)):
+        return None
+    found = {"transformers": name, "config": json.loads(own.config.to_json_string(use_diff=False))}
+    if own.config._attn_implementation == "eager":
+        found["eager_attention"] = True
+    if getattr(model, "generation_config", None) is not None:
+        found["generation_config"] = json.loads(json.dumps(own.generation_config.to_diff_dict()))
+    return found
+
+
+def adopt(model: Any, source: Mapping[str, Any] | None) -> None:
+    """Gives a transformers model the source's settings for generation, which are in none of its tensors."""
+    if not (source and "transformers" in source and hasattr(model, "config")):
+        return
+    if "use_cache" in source["config"]:
+        for part in model.modules():
+            if hasattr(getattr(part, "config", None), "use_cache"):
+                part.config.use_cache = source["config"]["use_cache"] and not _is_encoder(part, model)
+    if "generation_config" in source and getattr(model, "generation_config", None) is not None:
+        model.generation_config = type(model.generation_config)(**source["generation_config"])
+
+
+def _is_encoder(part: nn.Module, model: Any) -> bool:
+    """T5's encoder has a config of its own, with no cache."""
+    return part.config is not model.config and not getattr(part.config, "is_decoder", True)
+
+
+def written_by(source: Mapping[str, Any] | None) -> str | None:
+    """A hint for an error, if another version of transformers wrote the folder."""
+    saved = source and "transformers" in source and source["config"].get("transformers_version")
+    here = getattr(sys.modules.get("transformers"), "__version__", saved)
+    return f"It was saved with transformers {saved}, and this is {here}" if saved and saved != here else None
+
+
 def architecture_from(source: Mapping[str, Any] | None, trust_code: bool) -> nn.Module:
     if source is None:
-        raise InputError("this model was not named by a config; pass its float architecture: autoq.load(path, model)")
+        raise InputError(
+            "this model is not from transformers or a config; pass its float architecture: autoq.load(path, model)"
+        )
     if "factory" in source:
         if not trust_code:
             raise InputError(
                 f'loading this model runs "{source["factory"]}"; if you trust that code, pass trust_code=True, '
                 "or pass the float architecture: autoq.load(path, model)"
             )
-        return function_named(source["factory"])(**source["args"])
+        return function_named(source["factory"])(**decoded(source["args"], {}))
     # Only classes that ship with transformers are built: a config's `auto_map` would name code elsewhere.
     transformers = require("transformers", "transformers")
     cls = getattr(transformers, source["transformers"], None)
@@ -72,8 +114,12 @@ def architecture_from(source: Mapping[str, Any] | None, trust_code: bool) -> nn.
         raise InputError(f'the installed transformers has no model class "{source["transformers"]}"')
     hidden = ("auto_map", "attn_implementation", "experts_implementation")
     settings = _without(source["config"], hidden)
-    with importlib.import_module("transformers.initialization").no_init_weights():
-        return cls(cls.config_class.from_dict(settings))  # type: ignore[attr-defined]
+    attention = {"attn_implementation": "eager"} if source.get("eager_attention") else {}
+    try:
+        with importlib.import_module("transformers.initialization").no_init_weights():
+            return cls(cls.config_class.from_dict(settings, **attention))  # type: ignore[attr-defined]
+    except Exception as error:
+        raise InputError(f"transformers cannot build the saved {cls.__name__} ({one_line(error)})") from error
 
 
 def _without(settings: Any, hidden: tuple[str, ...]) -> Any:

@@ -18,11 +18,13 @@ from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibration.calibration import first_input
-from autoq.quant.discovery import copy_of
+from autoq.quant.copies import copy_of
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear_handler import LinearHandler
 from autoq.quant.storage.onnx_model import Signature
+from autoq.quant.storage.shape_bounds import ShapeBounds
 from autoq.runtimes.onnx.rows import keep_read_tokens
+from autoq.runtimes.shapes import bounds_of
 from autoq.runtimes.tracing import Flat, layout_of
 
 OPSET = 20
@@ -85,14 +87,26 @@ class _Lean(Flat):
             return super().forward(*inputs)
 
 
-def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, Signature]:
+def _name_axes(graph: onnx.GraphProto, bounds: ShapeBounds) -> None:
+    names = {}
+    for value in graph.input:
+        for dim, axis in zip(value.type.tensor_type.shape.dim, bounds.axes[value.name], strict=True):
+            if dim.dim_param and isinstance(axis, str):
+                names[dim.dim_param], dim.dim_param = axis, axis
+    for value in graph.output:
+        for place, dim in enumerate(value.type.tensor_type.shape.dim):
+            if dim.dim_param:
+                dim.dim_param = names.get(dim.dim_param, f"{value.name}_axis_{place}")
+
+
+def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, Signature, dict[str, Tensor]]:
+    """Also returns the inputs that it was traced with."""
     if size_of(builder.prepared) >= 2**31:
         raise InputError("the model's weights take 2 GiB or more, which is the limit of one ONNX file")
     if any(p.is_floating_point() and p.dtype != torch.float32 for p in builder.prepared.parameters()):
         raise InputError("the ONNX runtimes take float32 models only; convert the model with .float()")
     flat = _Lean(copy_of(builder.prepared, share=True), builder.caller, batches[0])
-    inputs, shapes = flat.example(batches)
-    output = flat.call([tensor.clone() for tensor in inputs])
+    output = flat.call(flat.example(batches)[0])
     for name, layer in builder.layers.items():
         if has_onnx_form(layer):
             flat.model.get_submodule(name).register_forward_hook(
@@ -103,22 +117,18 @@ def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, S
     try:
         logging.disable(logging.WARNING)
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            program = torch.onnx.export(
-                flat,
-                inputs,
-                dynamic_shapes=shapes,
-                input_names=flat.names,
-                output_names=names,
-                opset_version=OPSET,
-                dynamo=True,
-                verbose=False,
+            settings: dict[str, Any] = {"input_names": flat.names, "output_names": names, "opset_version": OPSET}
+            program, inputs = flat.exported(
+                batches,
+                lambda own, free: torch.onnx.export(
+                    flat, own, dynamic_shapes=free, dynamo=True, verbose=False, **settings
+                ),
             )
     except Exception as error:
         cause = one_line(error.__cause__ or error)
         raise InputError(f"the model cannot be exported to ONNX ({cause}); use runtime: torch") from error
     finally:
         logging.disable(disabled)
-    assert program
     model = program.model_proto
     linears = {name for name, layer in builder.layers.items() if isinstance(layer.source, nn.Linear)}
     keep_read_tokens(model.graph, lambda node: node.domain == DOMAIN and layer_at(node) in linears)
@@ -126,4 +136,9 @@ def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, S
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.initializer):
         del part.metadata_props[:]
     del model.graph.value_info[:]
-    return model, Signature(flat.names, layout_of(output))
+    bounds = bounds_of(program.exported_program, inputs)
+    _name_axes(model.graph, bounds)
+    masks = {
+        name for batch in batches for name, t in zip(flat.names, flat.tensors(batch), strict=True) if t.isinf().any()
+    }
+    return model, Signature(flat.names, layout_of(output), bounds, sorted(masks)), inputs

@@ -23,19 +23,27 @@ from autoq.quant.choice import INT8_MODES, SKIP, Choice, Plan
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.storage.onnx_model import SESSIONS, OnnxModel, Signature, saturates
+from autoq.quant.storage.shape_bounds import ShapeBounds
 from autoq.runtimes.base import Runtime
+from autoq.runtimes.onnx import guards
 from autoq.runtimes.onnx.export import DOMAIN, OPSET, export, has_onnx_form
 from autoq.runtimes.onnx.graph import Graph, Site
 from autoq.runtimes.onnx.writer import Grid, Writer, grid_of
 from autoq.runtimes.tracing import Flat
 
 _RANGE_BATCHES = 8  # for the tensors that are no layer's input
-_EXPORTS: "WeakKeyDictionary[Builder, tuple[Graph, Signature]]" = WeakKeyDictionary()  # both runtimes use one
+_EXPORTS: "WeakKeyDictionary[Builder, tuple[Graph, Signature, Any]]" = WeakKeyDictionary()  # both runtimes use one
 
 
 def _serialized(
-    writer: Writer, inputs: Iterable[Any], outputs: Iterable[Any], more: onnx.ModelProto | None = None
+    writer: Writer,
+    inputs: Iterable[Any],
+    outputs: Iterable[Any],
+    more: onnx.ModelProto | None = None,
+    bounds: ShapeBounds | None = None,
 ) -> bytes:
+    if bounds:
+        guards.guard(writer, bounds)
     graph = helper.make_graph(writer.nodes, "autoq", list(inputs), list(outputs), writer.constants)
     opsets = [o for o in more.opset_import if o.domain != DOMAIN] if more else [helper.make_opsetid("", OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10, producer_name="autoq")
@@ -44,6 +52,8 @@ def _serialized(
         nested = any(attribute.HasField("g") for node in writer.nodes for attribute in node.attribute)
         model.graph.initializer.extend(t for t in more.graph.initializer if nested or t.name in used)
         model.functions.extend(more.functions)
+    if bounds:
+        guards.describe(model, bounds)
     return model.SerializeToString()
 
 
@@ -54,18 +64,16 @@ class OnnxBased(Runtime):
     def start(self, calibration: Iterable[Any], example: Any) -> None:
         builder, batches = self.builder, list(itertools.islice(calibration, _RANGE_BATCHES))
         if builder not in _EXPORTS:
-            model, signature = export(builder, [example, *batches])
-            _EXPORTS[builder] = (
-                Graph(model, {n for n, layer in builder.layers.items() if layer.is_convolution}),
-                signature,
-            )
-        self.graph, self.signature = _EXPORTS[builder]
+            model, signature, traced = export(builder, [example, *batches])
+            convolutions = {name for name, layer in builder.layers.items() if layer.is_convolution}
+            _EXPORTS[builder] = Graph(model, convolutions), signature, traced
+        self.graph, self.signature, traced = _EXPORTS[builder]
         if self.graph.residual_adds:
             self.options["int8_residuals"] = True
         if self.graph.attention_products:
             self.options["int8_attention"] = False
         try:
-            self._ranges = self._calibrate(Flat(builder.prepared, builder.caller, example), [*batches, example])
+            self._ranges = self._calibrate(Flat(builder.prepared, builder.caller, example), [*batches, example], traced)
         except InputError:
             raise
         except Exception as error:
@@ -73,7 +81,7 @@ class OnnxBased(Runtime):
                 f"{self.name} cannot run the exported model ({one_line(error)}); use runtime: torch"
             ) from error
 
-    def _calibrate(self, flat: Flat, batches: Sequence[Any]) -> dict[str, tuple[float, float]]:
+    def _calibrate(self, flat: Flat, batches: Sequence[Any], traced: Any) -> dict[str, tuple[float, float]]:
         """Runs the float graph: checks it against the model, and records the ranges that the options need."""
         graph, layers = self.graph, self.builder.layers
         made = [site.output for site in graph.sites if layers[site.layer].is_convolution]
@@ -89,9 +97,18 @@ class OnnxBased(Runtime):
             _serialized(writer, graph.model.graph.input, outputs, graph.model), torch.get_num_threads(), False
         )
         seen, count = [], len(graph.model.graph.output)
+
+        def run(*tensors: torch.Tensor) -> list[np.ndarray]:
+            return session({name: t.contiguous().numpy() for name, t in zip(flat.names, tensors, strict=True)})
+
+        bounds = flat.checked(
+            self.signature.bounds, traced, lambda *own: list(map(torch.from_numpy, run(*own)[:count]))
+        )
+        self.signature = replace(self.signature, bounds=bounds)
         for place, batch in enumerate(batches):
-            tensors = flat.tensors(batch)
-            found = session({name: t.contiguous().numpy() for name, t in zip(flat.names, tensors, strict=True)})
+            if why := bounds.objection({n: t.shape for n, t in zip(flat.names, flat.tensors(batch), strict=True)}):
+                raise InputError(f"the model cannot be exported for all of its batches: {why}; use runtime: torch")
+            found = run(*flat.tensors(batch))
             if place in (0, len(batches) - 1):
                 expected = named_tensors(self.builder.caller(self.builder.prepared, batch))
                 if relative_error([torch.from_numpy(array) for array in found[:count]], expected) > 1e-3:
@@ -170,8 +187,8 @@ class OnnxBased(Runtime):
         lost = {name: "it has no int8 form in ONNX" for name in layers if plan[name] != SKIP and name not in placed}
         choices = {name: SKIP if name in lost else choice for name, choice in plan.items()}
         kernels = {name: self.name for name, choice in choices.items() if choice != SKIP}
-        plan = Plan(choices, plan.options, {**plan.reasons, **lost}, kernels)
-        graph = _serialized(self._write(plan), model.graph.input, model.graph.output, model)
+        plan = Plan(choices, plan.options, {**plan.reasons, **lost, **self.builder.outside_layers}, kernels)
+        graph = _serialized(self._write(plan), model.graph.input, model.graph.output, model, self.signature.bounds)
         return OnnxModel(graph, self.name, self.signature, Record(plan, Rewrites(), {}))
 
     def layer_call(self, name: str, choice: Choice, kernel: str, args: tuple, kwargs: dict) -> Callable[[], Any]:

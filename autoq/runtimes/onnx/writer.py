@@ -79,7 +79,7 @@ class Writer:
         """`source` is the float layer, and `built` what the torch runtime would run."""
         if isinstance(built, QuantEmbedding):
             codes, scale, offset = (
-                self.op("Gather", self.constant(_array(t), None, (site.layer, place)), site.input)
+                self.op("Gather", self.constant(_array(t), None, (t.data_ptr(), place)), site.input)
                 for place, t in enumerate((built.qweight, built.scale, built.offset))
             )
             scaled = self.op("Mul", self.op("Cast", codes, to=onnx.TensorProto.FLOAT), scale)
