@@ -1,4 +1,4 @@
-/* The integer tile for x86 without VNNI.
+/* The integer tile for x86 without VNNI: two vectors across, of either width.
  *
  * vpmaddubsw yields 16-bit sums, and the usual kernels widen every one of them, which takes a second
  * multiply. Here a lane goes on adding in 16 bits for a run of up to 32 steps, and is widened once.
@@ -9,9 +9,9 @@
 #include "panels.h"
 
 enum {
-    HALVES = 32, /* 16-bit sums in a step: each output has one for inputs 0 and 1, and one for 2 and 3 */
-    BLOCK = 32,  /* inputs in a block: 8 steps */
-    LONGEST = 4, /* blocks in a run, at most */
+    HALVES = 2 * COLS, /* 16-bit sums in a step: each output has one for inputs 0 and 1, and one for 2 and 3 */
+    BLOCK = 32,        /* inputs in a block: 8 steps */
+    LONGEST = 4,       /* blocks in a run, at most */
     DEPTH_STEP = BLOCK,
 };
 
@@ -25,7 +25,7 @@ INLINE uint16_t *lane_sums(const Packed *p, const int8_t *panel) { return (uint1
 /* [blocks]: how large the sum of ((code - centre) / 2)^2 may be in any lane, up to 32767. */
 INLINE Runs *room(const Packed *p, const int8_t *panel) { return (Runs *)(lane_sums(p, panel) + (p->depth / BLOCK + 1) * HALVES); }
 
-EXPORT int64_t panel_bytes(int64_t depth) { return depth * COLS + 64 * (3 + depth / BLOCK + divide_up(depth / BLOCK, 8)); }
+EXPORT int64_t panel_bytes(int64_t depth) { return depth * COLS + STEP * (3 + depth / BLOCK) + 64 * divide_up(depth / BLOCK, 8); }
 
 /* Halves the pairs in a step that could saturate alone, into `rest`. Returns whether there were any. */
 static int shed(int8_t *step, int8_t *rest, int qmax) {
@@ -112,17 +112,25 @@ INLINE void study(Tile *t, int64_t depth) {
     }
 }
 
-static const int16_t ONES[16] __attribute__((aligned(32))) = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+#if COLS == 32
+#define ON_LANES(name) _mm512_##name
+typedef __m512i Lanes;
+#else
+#define ON_LANES(name) _mm256_##name
+typedef __m256i Lanes;
+#endif
 
-/* The loops are in assembly because all 16 registers are in use, and compilers spill. */
+static const int16_t ONES[32] __attribute__((aligned(64))) = {[0 ... 31] = 1};
+
+/* The loops are in assembly because all of AVX2's 16 registers are in use, and compilers spill. */
 #define SPREAD "vpbroadcastd (%[x],%[k]), %[a]\n\t"
 #define READS(r) [x] "r"(x[r]), [k] "r"(k), [w0] "x"(w0), [w1] "x"(w1)
 #define UPDATES(r) [s0] "+x"(sum[2 * (r)]), [s1] "+x"(sum[2 * (r) + 1]), [a] "=&x"(a), [t] "=&x"(t)
-#define TOTAL(i) (*(__m256i *)(sums + (i) / 2 * SUMS + (i) % 2 * 8))
+#define TOTAL(i) (*(Lanes *)(sums + (i) / 2 * SUMS + (i) % 2 * (COLS / 2)))
 
 /* One step, added in 16 bits. */
-INLINE void narrow_step(const int from, const int to, const uint8_t *const *x, int64_t k, __m256i w0, __m256i w1, __m256i *sum) {
-    __m256i a, t;
+INLINE void narrow_step(const int from, const int to, const uint8_t *const *x, int64_t k, Lanes w0, Lanes w1, Lanes *sum) {
+    Lanes a, t;
     EACH(i, to - from)
         __asm__(SPREAD "vpmaddubsw %[w0], %[a], %[t]\n\tvpaddw %[t], %[s0], %[s0]\n\t"
                        "vpmaddubsw %[w1], %[a], %[t]\n\tvpaddw %[t], %[s1], %[s1]"
@@ -130,18 +138,18 @@ INLINE void narrow_step(const int from, const int to, const uint8_t *const *x, i
 }
 
 /* One step, added in 32 bits. */
-INLINE void wide_step(const int rows, const uint8_t *const *x, int64_t k, __m256i w0, __m256i w1, __m256i *sum) {
-    __m256i a, t;
+INLINE void wide_step(const int rows, const uint8_t *const *x, int64_t k, Lanes w0, Lanes w1, Lanes *sum) {
+    Lanes a, t;
     EACH(r, rows)
         __asm__(SPREAD "vpmaddubsw %[w0], %[a], %[t]\n\tvpmaddwd %[ones], %[t], %[t]\n\tvpaddd %[t], %[s0], %[s0]\n\t"
                        "vpmaddubsw %[w1], %[a], %[t]\n\tvpmaddwd %[ones], %[t], %[t]\n\tvpaddd %[t], %[s1], %[s1]"
-                : UPDATES(r) : READS(r), [ones] "m"(*(const __m256i *)ONES));
+                : UPDATES(r) : READS(r), [ones] "m"(*(const Lanes *)ONES));
 }
 
 /* Inputs `k` to `stop`, in 16-bit sums that begin at `start`. */
-INLINE void narrow_run(const int rows, const uint8_t *const *x, int64_t k, int64_t stop, const __m256i *w,
-                       const __m256i *start, int32_t *sums) {
-    __m256i sum[2 * ROWS], w0 = w[0], w1 = w[1], a, ones;
+INLINE void narrow_run(const int rows, const uint8_t *const *x, int64_t k, int64_t stop, const Lanes *w,
+                       const Lanes *start, int32_t *sums) {
+    Lanes sum[2 * ROWS], w0 = w[0], w1 = w[1], a, ones;
     EACH(r, rows - 1)
         __asm__(SPREAD "vpmaddubsw %[w0], %[a], %[s0]\n\tvpaddw %[start0], %[s0], %[s0]\n\t"
                        "vpmaddubsw %[w1], %[a], %[s1]\n\tvpaddw %[start1], %[s1], %[s1]"
@@ -152,40 +160,40 @@ INLINE void narrow_run(const int rows, const uint8_t *const *x, int64_t k, int64
     w += 2, k += 4;
     do narrow_step(0, rows, x, k, w[0], w[1], sum), w += 2, k += 4;
     while (k < stop);
-    __asm__ volatile("vmovdqa %1, %0" : "=x"(ones) : "m"(*(const __m256i *)ONES));
+    __asm__ volatile("vmovaps %1, %0" : "=x"(ones) : "m"(*(const Lanes *)ONES));
     EACH(i, 2 * rows)
-        __asm__("vpmaddwd %[ones], %[s], %[s]\n\tvpaddd %[total], %[s], %[s]\n\tvmovdqa %[s], %[total]"
+        __asm__("vpmaddwd %[ones], %[s], %[s]\n\tvpaddd %[total], %[s], %[s]\n\tvmovaps %[s], %[total]"
                 : [s] "+x"(sum[i]), [total] "+m"(TOTAL(i)) : [ones] "x"(ones));
 }
 
 /* The same for a block whose sums might not fit. `start` is in 32 bits. */
-INLINE void wide_run(const int rows, const uint8_t *const *x, int64_t k, const __m256i *w, const __m256i *start, int32_t *sums) {
-    __m256i sum[2 * ROWS];
-    EACH(i, 2 * rows) sum[i] = _mm256_add_epi32(TOTAL(i), start[i % 2]);
+INLINE void wide_run(const int rows, const uint8_t *const *x, int64_t k, const Lanes *w, const Lanes *start, int32_t *sums) {
+    Lanes sum[2 * ROWS];
+    EACH(i, 2 * rows) sum[i] = ON_LANES(add_epi32)(TOTAL(i), start[i % 2]);
 #pragma GCC unroll 1
     for (const int64_t stop = k + BLOCK; k < stop; w += 2, k += 4) wide_step(rows, x, k, w[0], w[1], sum);
     EACH(i, 2 * rows) TOTAL(i) = sum[i];
 }
 
 /* Adds the steps that were shed from saturating pairs. */
-INLINE void add_excess(const int rows, const Packed *p, int64_t number, const __m256i *taken, const Tile *t, int32_t *sums) {
-    __m256i sum[2 * ROWS];
-    EACH(i, 2 * rows) sum[i] = _mm256_sub_epi32(TOTAL(i), _mm256_mullo_epi32(taken[i % 2], _mm256_set1_epi32(t->centre)));
+INLINE void add_excess(const int rows, const Packed *p, int64_t number, const Lanes *taken, const Tile *t, int32_t *sums) {
+    Lanes sum[2 * ROWS];
+    EACH(i, 2 * rows) sum[i] = ON_LANES(sub_epi32)(TOTAL(i), ON_LANES(mullo_epi32)(taken[i % 2], ON_LANES(set1_epi32)(t->centre)));
     for (int64_t e = p->first_excess[number]; e < p->first_excess[number + 1]; e++) {
-        const __m256i *w = (const __m256i *)(p->excess + e * STEP);
+        const Lanes *w = (const Lanes *)(p->excess + e * STEP);
         wide_step(rows, t->x, p->excess_input[e], w[0], w[1], sum);
     }
     EACH(i, 2 * rows) TOTAL(i) = sum[i];
 }
 
 INLINE void accumulate(const int rows, const Packed *p, int64_t number, const int8_t *panel, const Tile *t, int32_t *sums, Ahead *ahead) {
-    const __m256i *totals = (const __m256i *)totals_of(p, panel);
+    const Lanes *totals = (const Lanes *)totals_of(p, panel);
     if (t->uniform) {
-        EACH(i, 2 * rows) TOTAL(i) = _mm256_setzero_si256();
+        EACH(i, 2 * rows) TOTAL(i) = (Lanes){0};
     } else {
-        EACH(i, 2 * rows) TOTAL(i) = _mm256_mullo_epi32(totals[i % 2], _mm256_set1_epi32(t->centre - t->zero[i / 2]));
+        EACH(i, 2 * rows) TOTAL(i) = ON_LANES(mullo_epi32)(totals[i % 2], ON_LANES(set1_epi32)(t->centre - t->zero[i / 2]));
     }
-    const __m256i *w = (const __m256i *)panel, *before = (const __m256i *)lane_sums(p, panel);
+    const Lanes *w = (const Lanes *)panel, *before = (const Lanes *)lane_sums(p, panel);
     const Runs *fits = room(p, panel), *slack = t->studied;
     const int32_t minus_centre = (uint16_t)-t->centre * 0x10001u;
     const uint8_t *x[ROWS];
@@ -193,19 +201,19 @@ INLINE void accumulate(const int rows, const Packed *p, int64_t number, const in
     for (int64_t k = 0, depth = p->depth, length; k < depth; fits += length, slack += length) {
         /* Slack and room add up to 32768 or more for each run that fits. */
         const int64_t longest = __builtin_popcountll((slack->all + fits->all) & 0x8000800080008000);
-        __m256i start[2], centre;
+        Lanes start[2], centre;
         length = MAX(longest, 1);
         if (ahead->next < ahead->end) {
             const int8_t *line = ahead->next;
             for (ahead->next += ahead->rate * length * (BLOCK / 4); line < ahead->next; line += 64) __builtin_prefetch(line, 0, 2);
         }
         __asm__ volatile("vpbroadcastd %1, %0" : "=x"(centre) : "m"(minus_centre));
-        EACH(h, 2) start[h] = _mm256_sub_epi16(before[2 * length + h], before[h]);
+        EACH(h, 2) start[h] = ON_LANES(sub_epi16)(before[2 * length + h], before[h]);
         if (__builtin_expect(longest > 0, 1)) {
-            EACH(h, 2) start[h] = _mm256_mullo_epi16(start[h], centre);
+            EACH(h, 2) start[h] = ON_LANES(mullo_epi16)(start[h], centre);
             narrow_run(rows, x, k, k + length * BLOCK, w, start, sums);
         } else {
-            EACH(h, 2) start[h] = _mm256_madd_epi16(start[h], centre);
+            EACH(h, 2) start[h] = ON_LANES(madd_epi16)(start[h], centre);
             wide_run(rows, x, k, w, start, sums);
         }
         before += 2 * length, k += length * BLOCK, w += length * BLOCK / 2;
