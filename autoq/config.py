@@ -160,9 +160,11 @@ class Search(Section):
 
 
 class Tracking(Section):
-    uri: str | None = "sqlite:///mlflow.db"
-    """Any MLflow tracking URI; null for no tracking."""
-    experiment: Annotated[str, Field(min_length=1, max_length=250)] = "autoq"
+    uri: str | None = "auto"
+    """Any MLflow tracking URI; auto for MLflow's own setting, or else mlflow.db; null for no tracking."""
+    experiment: Annotated[str, Field(min_length=1, max_length=250)] | None = None
+    """By default MLflow's own setting, or else autoq."""
+    _folder: str = "."  # for mlflow.db
 
 
 class Config(Section):

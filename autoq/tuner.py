@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from autoq.quant.batches import Caller, Forward
 from autoq.quant.kernels.native.library import why_slower
 from autoq.quant.rules import parse_rules
 from autoq.report.result import Result
+from autoq.report.store import AUTO
 from autoq.report.summary import summarize
 from autoq.report.terminal import listening
 from autoq.report.tracking import Tracker, Tracking
@@ -72,6 +73,12 @@ class _Run:
     def bench(self) -> Bench:
         return Bench(self.setup, self.study, self.timing_lock, self.listeners)
 
+    def start_tracking(self) -> None:
+        """Once nothing is left that could refuse the input."""
+        if self.tracker:
+            with self.timing_lock.alone():
+                self.tracker.open()
+
 
 @contextmanager
 def _opened(job: Job, storage: BaseStorage | None = None, worker: bool = False) -> Iterator[_Run]:
@@ -92,7 +99,7 @@ def _opened(job: Job, storage: BaseStorage | None = None, worker: bool = False) 
             listeners.note(f"autoq's engine for this CPU is not in use, so models will be slower: {why}.")
         listeners.phase("Scoring the float model on the validation rows")
         identity = setup.identity(search.strategy_name)
-        with timing_lock.alone():  # workers that start together must not each create the tables and the parent run
+        with timing_lock.alone():  # workers that start together must not each create the tables
             storage = storage or open_storage(search.storage, worker)
             study = Study(storage, identity, worker, setup.kernels)
             tracker = Tracker(job.tracking, setup, search, study, listeners) if job.tracking else None
@@ -101,12 +108,23 @@ def _opened(job: Job, storage: BaseStorage | None = None, worker: bool = False) 
             listeners.note(note)
         if done := len(study.trials()):
             listeners.phase(f"Going on from {done} stored trials")
-        yield _Run(setup, storage, study, timing_lock, listeners, tracker)
+        status = "FINISHED"
+        try:
+            yield _Run(setup, storage, study, timing_lock, listeners, tracker)
+        except BaseException as error:
+            status = "FAILED" if isinstance(error, Exception) else "KILLED"
+            raise
+        finally:
+            if tracker:
+                tracker.close(status)
 
 
 def _hand_over(job: Job, run: _Run, bench: Bench, holdout: Holdout, outcome: Outcome, ending: str) -> Result:
     run.listeners.phase("Saving and reloading")
     check_reload(run.setup, run.setup.handed_over(outcome.model, outcome.evidence))
+    if job.tracking and run.tracker and run.tracker.run_id:  # MLflow may be pointed elsewhere by then
+        store = run.tracker.store
+        job = replace(job, tracking=replace(job.tracking, uri=store.uri, experiment=store.experiment.name))
     again = partial(deliver, job, storage=None if job.search.storage else run.storage)
     return summarize(bench, holdout, outcome, run.listeners.notes, ending, again)
 
@@ -119,22 +137,18 @@ def tune(job: Job, began: float | None = None) -> Result:
     """The timeout counts from `began`, on the monotonic clock."""
     deadline = _deadline(job, began)
     with _opened(job) as run:
+        holdout, bench = run.holdout(), run.bench()
+        run.start_tracking()
+        for runtime in bench.runtimes:
+            bench.profile(runtime)
+        loop = Loop(bench, job.search, deadline, partial(seconds_needed, bench, holdout))
         try:
-            holdout, bench = run.holdout(), run.bench()
-            for runtime in bench.runtimes:
-                bench.profile(runtime)
-            loop = Loop(bench, job.search, deadline, partial(seconds_needed, bench, holdout))
-            try:
-                loop.run()
-                loop.wait_for_workers()
-            except KeyboardInterrupt:
-                loop.ending = "it was interrupted"
-                run.listeners.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
-            result = _hand_over(job, run, bench, holdout, judge(bench, holdout, deadline), loop.ending)
-        except BaseException:
-            if run.tracker:
-                run.tracker.abandon()
-            raise
+            loop.run()
+            loop.wait_for_workers()
+        except KeyboardInterrupt:
+            loop.ending = "it was interrupted"
+            run.listeners.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
+        result = _hand_over(job, run, bench, holdout, judge(bench, holdout, deadline), loop.ending)
         if time.monotonic() > deadline:
             run.listeners.note("The run took longer than its timeout: calibration and a verdict cannot be cut short.")
         if run.tracker:
@@ -146,7 +160,9 @@ def tune(job: Job, began: float | None = None) -> Result:
 def work(job: Job, began: float | None = None) -> int:
     deadline = _deadline(job, began)
     with _opened(job, worker=True) as run:
-        Loop(run.bench(), job.search, deadline).run()
+        bench = run.bench()
+        run.start_tracking()
+        Loop(bench, job.search, deadline).run()
         return len(run.study.trials())
 
 
@@ -194,8 +210,8 @@ class Tuner:
         validation_rows: int = 256,
         seed: int = 0,
         storage: str | os.PathLike[str] | None = None,
-        tracking_uri: str | None = "sqlite:///mlflow.db",
-        experiment: str = "autoq",
+        tracking_uri: str | None = AUTO,
+        experiment: str | None = None,
         progress: bool = False,
     ) -> None:
         terms = Terms(

@@ -18,7 +18,7 @@ budget: {budget}  # the largest drop in the metric that you accept
 latency: {latency}  # the input that you will serve
 search: {{trials: 30, timeout: 600}}  # seconds, verdict included
 runtime: torch  # or onnxruntime, openvino, auto
-tracking: {{uri: "sqlite:///mlflow.db", experiment: autoq}}
+tracking: {{uri: auto}}  # where MLflow's own settings point, or else mlflow.db
 output: out
 """
 _FILES = """\

@@ -8,10 +8,11 @@ from autoq import yaml_text
 from autoq.config import Config
 from autoq.config_file import read_config
 from autoq.errors import InputError, writing
-from autoq.passwords import MASK
+from autoq.passwords import MASK, masked
 from autoq.quant.choice import Plan
 from autoq.report.files import PLANS_VERSION, write_json, write_report
 from autoq.report.result import Result
+from autoq.report.store import AUTO, uri_for
 from autoq.report.terminal import console, print_result
 from autoq.tasks.job import check_output, job_for
 from autoq.tuner import Job
@@ -26,7 +27,10 @@ def prepare(config: Config) -> Job:
 
 def write(result: Result, config: Config, folder: Path) -> dict[str, Any]:
     result.save(folder / "model")
-    facts = result.to_dict() | {"output": str(folder)}
+    facts: dict[str, Any] = result.to_dict() | {"output": str(folder)}
+    if config.tracking.uri:  # so that `deliver` logs to the same place, wherever MLflow points by then
+        config.tracking.uri = uri_for(config.tracking.uri, config.tracking._folder)
+        config.tracking.experiment = facts.get("mlflow", {}).get("experiment", config.tracking.experiment)
     with writing(f"the report in {folder}"):
         write_report(result, folder)
         (folder / _CONFIG).write_text(yaml_text.dumped(config.shareable()), encoding="utf-8")
@@ -38,7 +42,8 @@ def show(result: Result, facts: dict[str, Any]) -> None:
     print_result(result)
     console().print(f"\nThe model and its report are in {facts['output']}")
     if logged := facts.get("mlflow"):
-        console().print(f"Review the run in MLflow:\n  {logged['ui']}")
+        command = "" if logged["ui"].startswith("http") else f" once this is running:\n  {logged['ui']}"
+        console().print(f"Review the run in MLflow at {logged['link']}{command}")
 
 
 def stored(path: Path, *keys: str) -> dict[str, Any]:
@@ -62,6 +67,8 @@ def reopen(
         raise InputError(f"{run} was written by a newer autoq; upgrade autoq")
     if (run / "study.journal").exists():
         config.output = str(run.resolve())  # the folder may have moved
+    if config.tracking.uri == masked(pointed := uri_for(AUTO), pointed):
+        config.tracking.uri = pointed  # with its password
     for key, uri in ("search.storage", config.search.storage), ("tracking.uri", config.tracking.uri):
         if needs_study and MASK in (uri or ""):
             raise InputError(f"{key}: passwords are not stored with a run; give it again with --set {key}=...")

@@ -1,5 +1,7 @@
 """Finds a model's layers."""
 
+from typing import Any
+
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
@@ -117,7 +119,7 @@ def find_layers(model: nn.Module) -> dict[str, Layer]:
 def outside_layers(model: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
     """The large float tensors that are no part of a layer, each with the reason why it stays so."""
     inside = {id(tensor) for layer in layers.values() for tensor in state_of(layer.module)}
-    kinds = {
+    kinds: dict[str, dict[str, Any]] = {
         "it is a parameter that its module uses directly, not through a layer": dict(model.named_parameters()),
         "it is a buffer": dict(model.named_buffers()),
         "it is not registered as a parameter or a module": loose_tensors(model),

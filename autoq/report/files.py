@@ -4,14 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+from autoq.report.pages import page
 from autoq.report.plots import sensitivity_figure
 from autoq.report.result import Result
-from autoq.report.text import write_csv
+from autoq.report.text import choice_in_words, write_csv
 
 PLANS_VERSION = 1
 _STYLE = (
     "<style>body{font:13px sans-serif;background:#fff}table{border-collapse:collapse}"
-    "td,th{border:0;border-bottom:1px solid #ddd;padding:4px 10px;text-align:left;white-space:nowrap}</style>"
+    "td,th{border:0;border-bottom:1px solid #ddd;padding:4px 10px;text-align:left;vertical-align:top}"
+    "td:first-child,td:nth-child(7){overflow-wrap:anywhere;min-width:12em}td:nth-child(3){min-width:14em}</style>"
 )
 
 
@@ -28,13 +30,11 @@ def write_report(result: Result, folder: Path) -> None:
     write_json({"format_version": PLANS_VERSION, "plans": plans, "runtimes": runtimes}, folder / "plans.json")
     for name in "trials", "front", "profile", "layers", *["checks"] * bool(len(result.checks)):
         write_csv(getattr(result, name), folder / f"{name}.csv")
-    # Each page carries plotly.js, so that it renders with no network.
-    options = {"include_plotlyjs": True, "config": {"displaylogo": False, "showSendToCloud": False}}
-    result.plot().write_html(folder / "front.html", **options)
-    sensitivity_figure(result.profile[result.profile["runtime"] == _profiled(result)]).write_html(
-        folder / "sensitivity.html", **options
-    )
-    shown = result.layers[["layer", "type", "shape", "choice", "kernel", "fused_in", "time_share", "reason"]]
+    heat_map = sensitivity_figure(result.profile[result.profile["runtime"] == _profiled(result)])
+    for name, figure in ("front", result.plot()), ("sensitivity", heat_map):
+        (folder / f"{name}.html").write_text(page(figure), encoding="utf-8")
+    shown = result.layers[["layer", "choice", "reason", "type", "shape", "kernel", "fused_in", "time_share"]]
+    shown = shown.assign(choice=shown["choice"].map(choice_in_words))
     table = shown.rename(
         columns={"fused_in": "fused in", "time_share": "share of float time", "reason": "in float because"}
     ).to_html(index=False, float_format="{:.1%}".format, border=0)

@@ -105,13 +105,10 @@ def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget)
 
 
 def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
-    """Smoothing strengths would triple the columns, so each cell shows the best of them."""
     rows = profile[profile["choice"] != "skip"]
-    rows = rows.assign(kind=rows["choice"].str.replace(r" smooth-\S+", "", regex=True))
-    best = rows.sort_values("distortion").drop_duplicates(["layer", "kind"])
-    table, saved, choice = (
-        best.pivot(index="layer", columns="kind", values=column).reindex(rows["layer"].unique())
-        for column in ("distortion", "saved_ms", "choice")
+    table, saved = (
+        rows.pivot(index="layer", columns="choice", values=column).reindex(rows["layer"].unique())
+        for column in ("distortion", "saved_ms")
     )
     values = table.to_numpy(float)
     floor = max(np.nanmax(values, initial=0) * 1e-6, 1e-30)
@@ -120,7 +117,6 @@ def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
         x=list(table.columns),
         y=[_escape(name or "(model)") for name in table.index],
         customdata=np.dstack([values, saved.to_numpy(float)]),
-        text=choice.fillna("").to_numpy().tolist(),
         colorscale="YlOrRd",
         hoverongaps=False,
         xgap=1,
@@ -134,7 +130,7 @@ def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
             "y": 1,
             "yanchor": "top",
         },
-        hovertemplate="%{y}<br>%{text}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms",
+        hovertemplate="%{y}<br>%{x}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms",
         name="",
     )
     return go.Figure(heat).update_layout(

@@ -121,6 +121,26 @@ def _nearest(outcome: Outcome, holdout: Holdout) -> list[str]:
     return found
 
 
+def _recipe_sentences(outcome: Outcome, holdout: Holdout) -> list[str]:
+    """What was gained by searching."""
+    ranking, budget = outcome.ranking, holdout.reference.goals[0].budget
+    missed = {look.trial.number for look in outcome.looks if look.grade.verdict == "missed"}
+
+    def shown(trial: Trial) -> str:
+        if trial.status == "failed":
+            return "failed"
+        kept = trial.status == "complete" and all(ranking.may_keep(trial)) and trial.number not in missed
+        state = ", over budget" * (not kept) or ", over a limit" * (not ranking.within_limits(trial))
+        size = f", {trial.size_mb:.3g} MB" * (ranking.resource == "size_mb")
+        return f"{trial.speedup:.2f}×{size} (drop {budget.show(trial.drop)}{state})"
+
+    recipes = [trial for trial in ranking.trials if trial.origin.startswith("uniform")]
+    several = len({trial.runtime for trial in recipes}) > 1
+    found = [f"{t.origin.removeprefix('uniform ')}{f' on {t.runtime}' * several} {shown(t)}" for t in recipes]
+    found += [f"delivered {shown(outcome.chosen.trial)}"] if outcome.chosen else []
+    return [f"Uniform recipes, on the validation rows: {'; '.join(found)}."] * bool(recipes)
+
+
 def _coverage_sentences(facts: dict[str, Any], plan: Plan) -> list[str]:
     share = facts["coverage"]
     found = [
@@ -156,18 +176,20 @@ def _fusion_sentences(fusion: list[dict[str, Any]]) -> list[str]:
 
 def sentences_for(facts: dict[str, Any], outcome: Outcome, holdout: Holdout, plan: Plan) -> list[str]:
     """The first is the verdict."""
+    recipes = _recipe_sentences(outcome, holdout)
     if (look := outcome.chosen) is None:
         if outcome.ranking.float_is_best:
             return [
                 "Certified: the float model is within the limits, so it is delivered as it is.",
                 _cost_sentence(facts),
+                *recipes,
             ]
         missed = (
             "no plan keeps every budget and limit"
             if facts["broken_limits"]
             else "no plan both improves on float and keeps the budget"
         )
-        return [f"Missed: {missed}, so the float model is delivered.", *_nearest(outcome, holdout)]
+        return [f"Missed: {missed}, so the float model is delivered.", *_nearest(outcome, holdout), *recipes]
     found = [_verdict_sentence(facts, look), _cost_sentence(facts), *_check_sentences(look), *look.grade.reasons]
     if look.grade.verdict == "certified":
         found += holdout.caveats()
@@ -176,4 +198,4 @@ def sentences_for(facts: dict[str, Any], outcome: Outcome, holdout: Holdout, pla
         found += [f"Trial {trial.number} is certified, at {trial.speedup:.2f}× eager float." for trial in sure]
     if facts["shape_bounds"]:
         found.append(f"The exported graph takes only inputs with {'; '.join(facts['shape_bounds'])}.")
-    return found + _coverage_sentences(facts, plan) + _fusion_sentences(facts["fusion"])
+    return found + _coverage_sentences(facts, plan) + _fusion_sentences(facts["fusion"]) + recipes

@@ -25,3 +25,8 @@ def headline(facts: Mapping[str, Any]) -> str:
 
 def markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|~&#!$])", r"\\\1", " ".join(text.split()))
+
+
+def choice_in_words(choice: str) -> str:
+    """A config says to `skip` a layer. A report says what it then is."""
+    return "float" if choice == "skip" else choice

@@ -1,96 +1,50 @@
-"""Logs a run to MLflow: a parent run for the study and a child for each trial.
+"""Logs a run to MLflow: a parent run for the study and a child for each trial."""
 
-It goes through a client of its own, so the caller's active run and tracking URI stay as they are.
-"""
-
-import logging
-import math
-import os
 import re
-import shlex
+import secrets
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import mlflow
-from mlflow.entities import Metric, Param, RunTag
-
+from autoq import yaml_text
 from autoq.errors import InputError, one_line
 from autoq.passwords import masked
 from autoq.quant import machine
+from autoq.report import entities
 from autoq.report.files import write_json, write_report
-from autoq.report.packaging import log_model
+from autoq.report.logged_models import log_model
 from autoq.report.result import Result
-from autoq.report.text import headline, markdown
+from autoq.report.store import Store, manners
+from autoq.report.text import choice_in_words, headline
 from autoq.search.listener import Listener
 from autoq.search.settings import SearchSettings
 from autoq.search.setup import Setup
 from autoq.search.study import Study
 from autoq.search.trial import Trial
 
-_PARENT, _TRIAL = "mlflow.parentRunId", "autoq.trial"
-_TRIAL_METRICS = (
-    "latency_ms",
-    "latency_p90_ms",
-    "latency_spread",
-    "speedup",
-    "metric",
-    "drop",
-    "distortion",
-    "size_mb",
-)
-_RESULT_METRICS = ("speedup", "speedup_over_best_float", "latency_ms", "size_mb")
-_KIND = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for GenAI
-# By default MLflow retries a dead server for minutes.
-_IMPATIENCE = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-}
+_PARENT, _TRIAL, _NAME = "mlflow.parentRunId", "autoq.trial", "autoq.name"
+_TRIAL_METRICS = ["latency_ms", "latency_p90_ms", "latency_spread", "rows_per_second", "speedup", "size_mb"]
+_TRIAL_METRICS += ["metric", "drop", "distortion"]
+_RESULT_METRICS = "speedup", "speedup_over_best_float", "latency_ms", "size_mb", "drop", "drop_bound"
+_ENDINGS = {"complete": ("FINISHED", ""), "stopped": ("KILLED", "stopped over budget"), "failed": ("FAILED", "failed")}
 
 
-def _sqlite_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix("sqlite:///")).resolve() if uri.startswith("sqlite:///") else None
-
-
-def ui_hint(uri: str) -> str:
-    if uri.startswith(("http:", "https:")):
-        return masked(uri)
-    return f"mlflow ui --backend-store-uri {shlex.quote(masked(uri))}"
-
-
-def _key(name: str) -> str:
-    """MLflow takes few characters in a key, and treats it as a path."""
-    return re.sub(r"[^\w\-. ]", "_", name)[-240:]
-
-
-def _name(trial: Trial) -> str:
-    modes = Counter(choice.mode for choice in trial.plan.values())
-    mix = ", ".join(f"{count} {'float' if mode == 'skip' else mode}" for mode, count in modes.most_common())
+def _trial_name(trial: Trial, tune: str) -> str:
+    modes = Counter(choice_in_words(str(choice.mode)) for choice in trial.plan.values())
+    mix = ", ".join(f"{count} {mode}" for mode, count in modes.most_common())
     what = trial.origin if trial.origin.startswith(("float", "uniform")) else mix
-    return f"trial {trial.number}: {what}{'' if trial.runtime == 'torch' else f' on {trial.runtime}'}"
-
-
-def _metrics(values: Mapping[str, Any]) -> list[Metric]:
-    now = int(time.time() * 1000)
-    return [Metric(key, float(v), now, 0) for key, v in values.items() if v is not None and math.isfinite(v)]
-
-
-def _tags(values: Mapping[str, Any]) -> list[RunTag]:
-    return [RunTag(key, str(value).lower() if isinstance(value, bool) else str(value)) for key, value in values.items()]
+    what = ", ".join(filter(None, [_ENDINGS[trial.status][1], what]))
+    return f"trial {trial.number}: {what}{'' if trial.runtime == 'torch' else f' on {trial.runtime}'} [{tune}]"
 
 
 @dataclass(frozen=True)
 class Tracking:
     uri: str
-    experiment: str
+    experiment: str | None
     config: Mapping[str, Any] | None = None  # for a run from a config
 
 
@@ -100,165 +54,167 @@ class Tracker(Listener):
     def __init__(
         self, tracking: Tracking, setup: Setup, search: SearchSettings, study: Study, listeners: Listener
     ) -> None:
-        file = _sqlite_file(uri := tracking.uri)
-        self.uri, self.experiment = f"sqlite:///{file}" if file else uri, tracking.experiment
-        self.listeners, self.config = listeners, tracking.config
-        self.setup, self.search, self.study = setup, search, study
-        self.run_id: str | None = None
+        """Checks the store. No run is made there until `open`."""
+        self.store, self.config = Store(tracking.uri, tracking.experiment), tracking.config
+        self.setup, self.search, self.study, self.listeners = setup, search, study, listeners
+        self.run_id, self.tune = "", ""  # the latter is a few letters that tell its runs from another tune's
         self._failed = False
         # A server may come back; any other store that cannot be opened now is a wrong setting.
-        self._guarded(lambda: self._experiment_id, fatal=not uri.startswith(("http:", "https:")))
-        self._guarded(self._open_parent)
-
-    @contextmanager
-    def _manners(self) -> Iterator[None]:
-        loggers = [logging.getLogger(name) for name in ("mlflow", "alembic", "urllib3")]
-        levels = [logger.level for logger in loggers]
-        settings = _IMPATIENCE | {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MAX_RETRY_COUNT": "1"}
-        try:
-            for logger in loggers:
-                logger.setLevel(logging.CRITICAL)  # they print URIs whole; errors reach the user as notes
-            with patch.dict(os.environ, {key: value for key, value in settings.items() if key not in os.environ}):
-                yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        self._guarded(lambda: self.store.experiment, fatal=not self.store.is_server)
 
     def _guarded(self, action: Callable[[], Any], fatal: bool = False) -> None:
         if self._failed:
             return
         try:
-            with self._manners():
+            with manners():
                 action()
         except Exception as error:
-            cause = one_line(RuntimeError(masked(str(error), self.uri))).partition(": ")[2]
-            if fatal or isinstance(error, InputError):
-                raise InputError(f"tracking: cannot use {masked(self.uri)} ({cause})") from None
+            cause = one_line(RuntimeError(masked(str(error), self.store.uri))).partition(": ")[2]
+            if fatal or (isinstance(error, InputError) and not self.run_id):
+                raise InputError(f"tracking: cannot use {self.store.shown} ({cause})") from None
             self._failed = True
-            self.listeners.note(f"MLflow at {masked(self.uri)} failed ({cause[:150]}). The run goes on without it.")
+            self.listeners.note(f"MLflow at {self.store.shown} failed ({cause[:150]}). The run goes on without it.")
 
-    @cached_property
-    def _client(self) -> Any:
-        if file := _sqlite_file(self.uri):
-            file.parent.mkdir(parents=True, exist_ok=True)
-        return mlflow.MlflowClient(self.uri)
+    @property
+    def _title(self) -> str:
+        model, goal = self.setup.builder.float_model, self.setup.goals[0]
+        name = Path(getattr(model, "name_or_path", "") or type(model).__name__).name
+        return f"{name}, {goal.name} within {goal.budget.show(goal.budget.limit)} [{self.tune}]"
 
-    @cached_property
-    def _experiment_id(self) -> str:
-        found = self._client.get_experiment_by_name(self.experiment)
-        if found and found.lifecycle_stage != "active":
-            raise InputError(f'the experiment "{self.experiment}" is deleted; restore it, or name another')
-        file = _sqlite_file(self.uri)
-        # Left to itself, MLflow would put artifacts in the working directory.
-        location = (file.parent / "mlflow-artifacts").as_uri() if file else None
-        return found.experiment_id if found else self._client.create_experiment(self.experiment, location, _KIND)
-
-    def _open_parent(self) -> None:
-        study, settings = self.study, self.setup.terms
-        key = f"mlflow run in {masked(self.uri)} {self._experiment_id}"
-        if known := study.get(key):
-            alive = self._client.search_runs([self._experiment_id], f"attributes.run_id = '{known}'")
-            self.run_id = known if alive else None
-        if self.run_id:
-            return
-        tags = {"autoq.study": study.name} | {f"machine.{key}": value for key, value in machine.describe().items()}
-        if (outer := mlflow.active_run()) and self._client.search_runs(
-            [self._experiment_id], f"attributes.run_id = '{outer.info.run_id}'"
-        ):
-            tags[_PARENT] = outer.info.run_id
-        name = type(self.setup.builder.float_model).__name__
-        self.run_id = self._client.create_run(self._experiment_id, tags=tags, run_name=name).info.run_id
-        study.set(key, self.run_id)
-        budget = settings.budget
-        params = {
+    def _settings(self) -> dict[str, Any]:
+        """Those that a study is named by, and that so cannot change."""
+        terms, budget = self.setup.terms, self.setup.terms.budget
+        return terms.limits.given | {
             "metric": self.setup.goals[0].name,
             "budget": budget.limit,
             "confidence": budget.confidence,
             "budget_kind": "relative" if budget.absolute is None else "absolute",
             "strategy": self.search.strategy_name,
-            "runtime": " ".join(settings.runtimes),
-            "objective": settings.objective,
-            "seed": self.search.seed,
+            "runtime": " ".join(terms.runtimes),
+            "objective": terms.objective,
         }
-        self._client.log_batch(self.run_id, params=[Param(key, str(value)) for key, value in params.items()])
-        rules = [{"layers": rule.globs, "type": rule.types, **rule.values} for rule in settings.rules]
-        self._client.log_dict(self.run_id, dict(self.config or params | {"space": rules}), "config.yaml")
+
+    def _find_or_create(self) -> None:
+        store, experiment = self.store, self.store.experiment.experiment_id
+        if found := store.run(self.study.get(key := f"mlflow run in {store.shown} {experiment}")):
+            self.run_id, self.tune = found.info.run_id, found.data.tags.get("autoq.tune", found.info.run_id[:4])
+            return
+        self.tune = secrets.token_hex(2)
+        tags = {"autoq.study": self.study.name, "autoq.tune": self.tune, "tune": self._title, _NAME: self._title}
+        tags |= {f"machine.{key}": value for key, value in machine.describe().items()}
+        if store.outer_run and store.outer_run.info.experiment_id == experiment:
+            tags[_PARENT] = store.outer_run.info.run_id
+        self.run_id = store.client.create_run(experiment, tags=tags, run_name=self._title).info.run_id
+        self.study.set(key, self.run_id)
+        store.client.log_batch(self.run_id, params=entities.params(self._settings()))
+
+    def _open(self) -> None:
+        self._find_or_create()
+        own = {key: getattr(self.search, key) for key in ("trials", "timeout", "patience", "seed")}
+        rules = [{"layers": rule.globs, "type": rule.types, **rule.values} for rule in self.setup.terms.rules]
+        checks = [{"metric": goal.name, "budget": asdict(goal.budget)} for goal in self.setup.goals[1:]]
+        config = dict(self.config or self._settings() | own | {"space": rules, "checks": checks})
+        self.store.client.log_text(self.run_id, yaml_text.dumped(config), "config.yaml")
+        self.store.client.log_batch(self.run_id, tags=entities.tags({f"search.{key}": own[key] for key in own}))
+
+    def open(self) -> None:
+        self._guarded(self._open)
 
     def trial(self, trial: Trial, done: int, most: int, seconds_left: float) -> None:
         self._guarded(lambda: self._log_trial(trial))
 
     def _log_trial(self, trial: Trial, run_id: str | None = None) -> str:
-        tags = {_PARENT: self.run_id, _TRIAL: str(trial.number), "status": trial.status}
-        began = int((time.time() - trial.seconds) * 1000)
-        run_id = run_id or self._client.create_run(self._experiment_id, began, tags, _name(trial)).info.run_id
-        params = {f"layer.{_key(name)}": choice for name, choice in trial.plan.items()}
-        params |= {"runtime": trial.runtime, "origin": trial.origin, **trial.plan.options}  # type: ignore[dict-item]
-        self._client.log_batch(
+        tags = {_PARENT: self.run_id, _TRIAL: str(trial.number), "status": trial.status, "tune": self._title}
+        client, began = self.store.client, int((time.time() - trial.seconds) * 1000)
+        if run_id is None:
+            name = _trial_name(trial, self.tune)
+            run_id = client.create_run(self.store.experiment.experiment_id, began, tags, name).info.run_id
+        params: dict[str, Any] = {f"layer.{name[-240:]}": choice_in_words(str(c)) for name, c in trial.plan.items()}
+        client.log_batch(
             run_id,
-            _metrics({key: getattr(trial, key) for key in _TRIAL_METRICS}),
-            [Param(key, str(value)) for key, value in params.items()],
-            _tags({"error": trial.error} if trial.error else {}),
+            entities.metrics({key: getattr(trial, key) for key in _TRIAL_METRICS}),
+            entities.params(params | {"runtime": trial.runtime, "origin": trial.origin, **trial.plan.options}),
+            entities.tags({"error": trial.error} if trial.error else {}),
         )
-        self._client.log_dict(run_id, trial.plan.to_dict(), "plan.json")
-        self._client.set_terminated(run_id, "FAILED" if trial.status == "failed" else "FINISHED")
+        client.log_dict(run_id, trial.plan.to_dict(), "plan.json")
+        client.set_terminated(run_id, _ENDINGS[trial.status][0])
         return run_id
 
     def _children(self) -> dict[int, Any]:
-        found: dict[int, Any] = {}
-        page = None
-        while page is None or page.token:
-            query = f"tags.`{_PARENT}` = '{self.run_id}'"
-            page = self._client.search_runs([self._experiment_id], query, page_token=page.token if page else None)
-            found |= {int(run.data.tags[_TRIAL]): run for run in page if _TRIAL in run.data.tags}
-        return found
+        found = self.store.every(self.store.client.search_runs, f"tags.`{_PARENT}` = '{self.run_id}'")
+        return {int(run.data.tags[_TRIAL]): run for run in found if _TRIAL in run.data.tags}
+
+    def _all_children(self) -> dict[int, Any]:
+        """Logs those that are missing, or were cut short."""
+        children = self._children()
+        for trial in self.study.trials():
+            child = children.get(trial.number)
+            if child is None or (child.info.status == "RUNNING" and not child.data.metrics):
+                children[trial.number] = self.store.run(self._log_trial(trial, child and child.info.run_id))
+            elif child.info.status == "RUNNING":
+                self.store.client.set_terminated(child.info.run_id, _ENDINGS[trial.status][0])
+        return children
 
     def finish(self, result: Result) -> None:
         self._failed = False
         self._guarded(lambda: self._finish(result))
 
     def _finish(self, result: Result) -> None:
-        if self.run_id is None:
-            self._open_parent()
-        children, rows = self._children(), result.trials.set_index("trial")
-        for trial in self.study.trials():
-            child = children.get(trial.number)
-            run_id = child.info.run_id if child else None
-            if child is None or child.info.status == "RUNNING":
-                run_id = self._log_trial(trial, run_id)
-            if trial.number in rows.index:
-                row = rows.loc[trial.number]
-                retimed = {key: row[key] for key in _TRIAL_METRICS[:4] if row[key] != getattr(trial, key)}
-                marks = {"on_front": bool(row["on_front"]), "delivered": bool(row["delivered"])}
-                self._client.log_batch(run_id, _metrics(retimed), tags=_tags(marks))
-        facts = result.to_dict()
-        values = {key: facts[key] for key in (*_RESULT_METRICS, "drop", "drop_bound")}
+        if not self.run_id:
+            self._open()
+        client, children, facts = self.store.client, self._all_children(), result.to_dict()
+        for row in result.trials.to_dict("records"):
+            child = children[row["trial"]]
+            changed = {key: row[key] for key in _TRIAL_METRICS if row[key] != child.data.metrics.get(key)}
+            marks = {key: bool(row[key]) for key in ("on_front", "delivered", "within_budget", "within_limits")}
+            client.log_batch(child.info.run_id, entities.metrics(changed), tags=entities.tags(marks))
+        uri = self._log_model(result, children, picked=False)
+        values = {key: facts[key] for key in _RESULT_METRICS}
         values |= {"holdout_metric": facts["metric"], "holdout_float_metric": facts["float_metric"]}
         values |= {f"coverage_{key}": share for key, share in facts["coverage"].items()}
-        first, *rest = map(markdown, [*facts["summary"], *facts["notes"]])
-        description = "\n".join([f"**{first}**", "", *(f"- {line}" for line in rest)])[:4900]
-        tags = {"verdict": result.verdict, "delivered_trial": result.trial, "mlflow.note.content": description}
-        self._client.log_batch(self.run_id, _metrics(values), tags=_tags(tags))
+        run = self.store.run(self.run_id)
+        tags = entities.described(run.data.tags, entities.in_markdown(*facts["summary"], *result.notes))
+        own = {"verdict": result.verdict, "delivered_trial": result.trial, "current_model": uri or "none"}
+        client.log_batch(self.run_id, entities.metrics(values), tags=entities.tags(tags | own))
         with tempfile.TemporaryDirectory() as folder:
             write_report(result, Path(folder))
             write_json(machine.describe(), Path(folder, "machine.json"))
-            self._client.log_artifacts(self.run_id, folder)
-        self._log_model(result, "model")
-        # The UI shows the description last, so the name carries the verdict too.
-        self._client.update_run(self.run_id, name=f"{type(self.setup.builder.float_model).__name__}: {headline(facts)}")
-        self._client.set_terminated(self.run_id)
+            client.log_artifacts(self.run_id, folder)
+        self._rename(run, f"{self._title}: {headline(facts)}")  # the UI shows the description last
+        client.set_terminated(self.run_id)
+
+    def _rename(self, run: Any, name: str) -> None:
+        """Unless a user has."""
+        cls, last = type(self.setup.builder.float_model).__name__, run.data.tags.get(_NAME)
+        if re.fullmatch(re.escape(last) if last else rf"{cls}(: (certified|observed|missed), .*)?", run.info.run_name):
+            self.store.client.update_run(self.run_id, name=name)
+            self.store.client.set_tag(self.run_id, _NAME, name)
 
     def delivered(self, result: Result) -> None:
         """Another trial's model, beside the run's own."""
-        self._failed = self.run_id is None
-        self._guarded(lambda: self._log_model(result, f"trial-{result.trial}"))
 
-    def _log_model(self, result: Result, name: str) -> None:
-        assert self.run_id
-        uri, why_not = log_model(self._client, self._experiment_id, self.run_id, name, result, self.setup)
-        result._facts["mlflow"] = {"run_id": self.run_id, "model_uri": uri, "ui": ui_hint(self.uri)}
+        def log() -> None:
+            self._find_or_create()
+            self._log_model(result, self._all_children(), picked=True)
+
+        self._guarded(log)
+
+    def _log_model(self, result: Result, children: Mapping[int, Any], picked: bool) -> str | None:
+        child = children[result.trial].info.run_id
+        uri, why_not = log_model(self.store, self.run_id, child, self.tune, result, self.setup, picked)
+        result._facts["mlflow"] = self.store.directions(self.run_id) | {"model_uri": uri}
         if why_not:
             self.listeners.note(f"MLflow has the saved folder but no servable model: {why_not}.")
+        return uri
 
-    def abandon(self) -> None:
+    def close(self, status: str) -> None:
+        """Leaves nothing running. A run that has finished before stays so."""
+
+        def end() -> None:
+            if status != "FINISHED":
+                self._all_children()
+            if (run := self.store.run(self.run_id)) and run.info.status != "FINISHED":
+                self.store.client.set_terminated(self.run_id, status)
+
         if self.run_id:
-            self._guarded(lambda: self._client.set_terminated(self.run_id, "FAILED"))
+            self._guarded(end)

@@ -63,10 +63,15 @@ def bounds_of(program: Any, inputs: Mapping[str, Tensor]) -> ShapeBounds:
             found += [[">=", name, int(allowed.lower)]] * bool(allowed.lower > 2)  # export takes each size as 2 or more
             found += [["<=", name, int(allowed.upper)]] if allowed.upper.is_Integer and allowed.upper < 2**31 else []
     derived = [(names[own], own) for own in names if not own.is_Symbol]
-    for name, expression in [*derived, *((None, guard) for guard in (_own_guards(environment) if environment else ()))]:
+    for derives, expression in [
+        *derived,
+        *((None, guard) for guard in (_own_guards(environment) if environment else ())),
+    ]:
         if symbols := [symbol for symbol in expression.free_symbols if symbol in environment.var_to_sources]:  # type: ignore[union-attr]
             try:
-                found.append(["==", name, _expression(expression, names)] if name else _expression(expression, names))
+                found.append(
+                    ["==", derives, _expression(expression, names)] if derives else _expression(expression, names)
+                )
             except KeyError:  # what cannot be checked is held to the sizes that it was traced with
                 held = [own for size, own in names.items() if size.free_symbols.intersection(symbols)]
                 found += [["==", own, examples[own]] for own in held]

@@ -26,6 +26,7 @@ from autoq.quant.batches import rows_of
 from autoq.quant.rules import parse_rules
 from autoq.quant.storage.sources import function_named, source_of
 from autoq.quant.storage.values import encoded
+from autoq.report.store import uri_for
 from autoq.report.tracking import Tracking
 from autoq.search.settings import SearchSettings
 from autoq.search.strategy import strategy_for
@@ -118,7 +119,7 @@ def _from_task(config: Config, terms: Terms) -> _Loaded:
         splits, examples = read()
     source = source_of(model)
     if hasattr(model.config, "use_cache"):
-        model.config.use_cache = False  # type: ignore[union-attr]  # every pass here is a whole sequence
+        model.config.use_cache = False  # every pass here is a whole sequence
     try:
         with torch.no_grad():
             model(**examples[0])
@@ -182,7 +183,7 @@ def problem_for(config: Config) -> Problem:
 
 def job_for(config: Config, progress: bool = False) -> Job:
     """Whatever needs no model is checked before one loads."""
-    own, uri = config.search, config.tracking.uri
+    own, uri = config.search, config.tracking.uri and uri_for(config.tracking.uri, config.tracking._folder)
     search = SearchSettings(
         *strategy_for(own.strategy), own.trials, own.timeout, own.patience, own.seed, config.storage
     )

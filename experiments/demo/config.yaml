@@ -2,9 +2,10 @@ model:
   factory: digits.py:model
 data:
   factory: digits.py:data
-metric: accuracy
-budget: {absolute: 0.01}
+metric: agreement  # the share of answers that are the float model's
+budget: {absolute: 0.03}
 latency: {batch_size: 64}
-search: {trials: 16, timeout: 90}
+space: [{reduce_range: [false, true, weights]}]
+search: {trials: 14, validation_rows: 2400, timeout: 50}
 tracking: {uri: "sqlite:///../../mlflow.db", experiment: demo}
 output: ../../out/demo

@@ -17,7 +17,7 @@ class Graft:
     def onto(cls, module: Any) -> None:
         """In place."""
         children = cls.take_layers(module)
-        module.__class__ = _grafted(cls, type(module))
+        module.__class__ = type(_blank(cls, type(module)))
         module._modules.update(children)
 
     @classmethod

@@ -58,7 +58,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         return
     stored: dict[str, Tensor] = {}
     first_names: dict[Any, str] = {}
-    aliases = {}
+    aliases: dict[str, str] = {}
     tensors, others, tables = _tensors(model), dict[str, Tensor](), _borrowed_tables(model)
     held, memories = state.describe(model, others), set()
     for name, tensor in (tensors | others).items():

@@ -69,7 +69,7 @@ def regrow(model: nn.Module, state: Mapping[str, Any], tensors: Mapping[str, Ten
 
 
 def loose_replacements(model: nn.Module, state: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[Any, Any]:
-    own, found = loose_tensors(model), {}
+    own, found = loose_tensors(model), dict[Any, Any]()
     for path in state["loose"]:
         if path not in own:
             if path.rpartition(".")[0] not in dict(model.named_modules()):
