@@ -1,6 +1,8 @@
-"""MLflow's own servers, on loopback, for the length of a test."""
+"""MLflow's own servers and PostgreSQL, on loopback, for the length of a test."""
 
+import glob
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,7 +12,10 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
 import requests
+
+PASSWORD = "s3cret-pass"
 
 
 @contextmanager
@@ -47,8 +52,8 @@ def mlflow_process(*args, health, python=sys.executable, **environment):
             stop()
 
 
-def tracking_server(uri):
-    return mlflow_process("server", "--backend-store-uri", uri, health="/health")
+def tracking_server(uri, *options):
+    return mlflow_process("server", "--backend-store-uri", uri, *options, health="/health")
 
 
 def model_server(model_uri, tracking_uri, python=sys.executable):
@@ -63,3 +68,29 @@ def model_server(model_uri, tracking_uri, python=sys.executable):
         python=python,
         MLFLOW_TRACKING_URI=tracking_uri,
     )
+
+
+@contextmanager
+def postgresql():
+    found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
+    user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
+        Path(folder, "password").write_text(PASSWORD)
+        if user:
+            shutil.chown(folder, user)
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+        probe.close()
+
+        def run(program, *args):
+            command = [Path(found).resolve().with_name(program), "-D", f"{folder}/data", *args]
+            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+
+        run("initdb", "-U", "tuner", "-A", "scram-sha-256", "--pwfile", f"{folder}/password", "--no-sync")
+        run("pg_ctl", "-w", "-l", f"{folder}/log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}", "start")
+        try:
+            yield f"postgresql+psycopg://tuner:{PASSWORD}@127.0.0.1:{port}/postgres"
+        finally:
+            run("pg_ctl", "-m", "immediate", "stop")

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -35,7 +36,11 @@ print(*{"torch", "mlflow", "optuna", "pandas"} & set(sys.modules))
 def test_tune_writes_its_report_and_ends_with_the_way_to_the_ui(run):
     folder, done = run
     assert "Certified" in done.stdout and "left" in done.stderr and "\x1b" not in done.stdout + done.stderr
-    assert done.stdout.splitlines()[-1].strip() == f"mlflow ui --backend-store-uri sqlite:///{folder}/mlflow.db"
+    assert (
+        done.stdout.splitlines()[-1].strip()
+        == f"{sys.executable} -m mlflow ui --backend-store-uri sqlite:///{folder}/mlflow.db"
+    )
+    assert "/#/experiments/1/runs/" in done.stdout and "Uniform recipes" in done.stdout
     assert {"verdict", "speedup", "drop", "drop_bound"} <= json.loads((folder / "out/result.json").read_text()).keys()
     assert len(pd.read_csv(folder / "out/trials.csv")) == 5 and (folder / "out/front.html").exists()
     assert autoq.load(folder / "out/model", trust_code=True)(torch.randn(2, 16)).shape == (2, 4)
@@ -99,7 +104,17 @@ def test_verify_passes_and_fails_by_exit_code(run):
         small.cli_json(*args, "--set", "metric=cosine", "--set", "budget.absolute=1e-9", status=3)["verdict"]
         == "missed"
     )
+    assert "over the limit" in small.cli_json(*args, "--set", "limits.latency_ms=1e-6", status=3)["summary"]
     assert "architecture" in small.cli_json(*args, "--set", "model.args.width=8", status=2)["error"]
+
+
+def used_rows():
+    return small.data() | {"holdout": small.data()["holdout"][:-1]}
+
+
+def test_verify_certifies_nothing_on_rows_that_the_verdict_used(run):
+    args = "verify", run[0] / "out/model", run[0] / "config.yaml", "--set", f"data.factory={__file__}:used_rows"
+    assert (facts := small.cli_json(*args))["verdict"] == "observed" and "earlier look" in facts["summary"]
 
 
 @pytest.mark.parametrize("trial", [1, 2])

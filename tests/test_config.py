@@ -5,7 +5,9 @@ import pytest
 import small
 
 import autoq
+from autoq import yaml_text
 from autoq.config_file import read_config
+from autoq.quant.storage.values import decoded, encoded
 
 BASE = "model: {factory: 'm.py:f'}\ndata: {factory: 'm.py:g'}\n"
 
@@ -59,3 +61,17 @@ def test_the_schema_describes_the_keys():
     assert (
         schema["required"] == ["model", "data"] and "description" in schema["$defs"]["Search"]["properties"]["timeout"]
     )
+
+
+def test_scalars_mean_what_their_writer_meant():
+    Path("c.yaml").write_text(
+        "model: {factory: 'f.py:f', args: {eps: 1e-5, cap: .inf, at: 12:30, n: 010, names: {0: '1e3'}}}\n"
+        "data: {factory: 'f.py:f', label: no, text: 007}\nspace: [{layers: [1.10]}]\ntracking: null\n"
+    )
+    config = read_config(Path("c.yaml"), ["space.1.layers=2.20"])
+    assert config.model.args == {"eps": 1e-5, "cap": float("inf"), "at": "12:30", "n": 10, "names": {0: "1e3"}}
+    assert [rule.layers for rule in config.space] == [["1.10"], "2.20"] and config.tracking.uri is None
+    assert (config.data.label, config.data.text) == ("no", "007")
+    Path("again.yaml").write_text(yaml_text.dumped(config.shareable()))
+    assert read_config(Path("again.yaml")) == config
+    assert decoded(json.loads(json.dumps(encoded(config.model.args, "", {}), allow_nan=False)), {}) == config.model.args

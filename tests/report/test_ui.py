@@ -17,17 +17,20 @@ QUIET = [
     "--disable-quic",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+SPLITS = {name: [small.tokens(4, 6)] for name in ("calibration", "validation", "holdout")}
 
 
 def test_a_run_can_be_reviewed_with_no_internet(tmp_path):
     uri, shots = f"sqlite:///{tmp_path}/mlflow.db", Path(os.environ.get("SCREENSHOTS", tmp_path))
     result = small.tuner(metric="cosine", tracking_uri=uri, trials=8).tune()
+    picked = result.deliver(1 + (result.trial == 1))
+    second = small.tuner(small.bert(), **SPLITS, tracking_uri=uri, trials=2).tune()
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "install Chromium to run this test"
     expect.set_options(timeout=60_000)
     with servers.tracking_server(uri) as (url, _), sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page(
-            viewport={"width": 1500, "height": 950}
+            viewport={"width": 1280, "height": 950}
         )
         parent = f"{url}/#/experiments/1/runs/{result.to_dict()['mlflow']['run_id']}"
         page.goto(parent)
@@ -42,16 +45,24 @@ def test_a_run_can_be_reviewed_with_no_internet(tmp_path):
 
         page.goto(f"{parent}/artifacts/front.html")
         frame = page.frame_locator("iframe").first
-        expect(frame.locator(".annotation-text", has_text="budget")).to_be_visible()
-        points = frame.locator(".scatterlayer .point")
-        expect(points).to_have_count(
-            int(result.trials["metric"].count()) + 2
-        )  # float and the delivered one are marked too
-        points.last.hover(force=True)
-        expect(frame.locator(".hovertext")).to_contain_text("Trial")
+        expect(frame.get_by_text("budget", exact=True)).to_be_visible()
+        points = frame.locator(".point")
+        expect(points).to_have_count(int(result.trials["metric"].count()) + 2)  # float and the delivered are marked too
+        expect(points.last).to_contain_text(f"Trial {result.trial}")
         page.screenshot(path=shots / "front.png")
 
-        for name, drawn in ("sensitivity", ".heatmaplayer image"), ("plan", "tbody tr"):
+        page.goto(f"{url}/#/experiments/1/runs/{second.to_dict()['mlflow']['run_id']}/artifacts/front.html")
+        for name, drawn in ("sensitivity", "rect:has(title)"), ("plan", "th:text('in float because')"):
             page.get_by_text(f"{name}.html", exact=True).click()
-            expect(frame.locator(drawn).first).to_be_visible()
+            expect(frame.locator(drawn).first).to_be_in_viewport(ratio=0.9)
             page.screenshot(path=shots / f"{name}.png")
+
+        page.goto(f"{url}/#/experiments/1/runs")
+        for title in "Sequential, cosine within", "BertForSequenceClassification, cosine within":
+            expect(page.get_by_text(title).first).to_be_visible()
+        page.screenshot(path=shots / "runs.png")
+        for own, standing in (result, "Current: "), (picked, "Picked by hand: "):
+            page.goto(f"{url}/#/experiments/1/models/{own.to_dict()['mlflow']['model_uri'].removeprefix('models:/')}")
+            for words in f"trial {own.trial} {own.verdict}", standing, "holdout_drop":
+                expect(page.get_by_text(words).first).to_be_visible()
+        page.screenshot(path=shots / "model.png")

@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 import pytest
 import small
 import torch
+from optuna.samplers import NSGAIISampler
 from scipy.stats import spearmanr
 
 import autoq
@@ -41,6 +42,19 @@ def test_a_strategy_finds_the_one_layer_that_must_stay_in_float(name):
     result = small.tuner(model, strategy=name, space=EIGHT_PLANS, metric="cosine", trials=8, patience=None).tune()
     assert result.plan["2"].mode == "skip" and result.plan["0"].mode == "static"
     assert result.verdict != "missed"
+
+
+def test_nsga2_breeds_from_trials_that_it_did_not_propose(monkeypatch):
+    select, parents = NSGAIISampler.select_parent, set()
+
+    def noting(*args):
+        found = select(*args)
+        parents.update(trial.number for trial in found)
+        return found
+
+    monkeypatch.setattr(NSGAIISampler, "select_parent", noting)
+    small.tuner(strategy="nsga2", trials=7, patience=None).tune()
+    assert parents & {0, 1, 2}  # the float model and the recipes
 
 
 def test_grid_enumerates_or_refuses_with_its_size():

@@ -1,19 +1,18 @@
-import glob
 import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 from itertools import pairwise
 from pathlib import Path
 
 import optuna
 import pytest
+import servers
 import small
 from mlflow import MlflowClient
+from servers import PASSWORD
 
 import autoq
 from autoq.measure.workload import Timing
@@ -22,7 +21,6 @@ from autoq.search.bench import Bench
 from autoq.search.study import open_storage
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-PASSWORD = "s3cret-pass"
 
 # The model logs when it runs, and whether its process is then taking a timing.
 WATCHED = """
@@ -65,6 +63,7 @@ def start(*args):
         stderr=subprocess.STDOUT,
         text=True,
         env=environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),  # a background job ignores it
     )
 
 
@@ -96,7 +95,7 @@ def test_a_killed_run_goes_on_with_nothing_lost_or_repeated():
     client = MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
     runs = client.search_runs([client.get_experiment_by_name("autoq").experiment_id])
     assert sum("mlflow.parentRunId" not in run.data.tags for run in runs) == 1
-    assert len(runs) == 15 and {run.info.status for run in runs} == {"FINISHED"}
+    assert len(runs) == 15 and {run.info.status for run in runs} <= {"FINISHED", "KILLED"}
 
 
 def test_ctrl_c_delivers_the_best_so_far():
@@ -166,28 +165,8 @@ def test_a_study_stored_in_format_1_still_opens():
 
 @pytest.fixture
 def postgresql():
-    found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
-    user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
-    with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
-        Path(folder, "password").write_text(PASSWORD)
-        if user:
-            shutil.chown(folder, user)
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-        probe.close()
-
-        def run(program, *args):
-            command = [Path(found).resolve().with_name(program), "-D", f"{folder}/data", *args]
-            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-
-        run("initdb", "-U", "tuner", "-A", "scram-sha-256", "--pwfile", f"{folder}/password", "--no-sync")
-        run("pg_ctl", "-w", "-l", f"{folder}/log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}", "start")
-        try:
-            yield f"postgresql+psycopg://tuner:{PASSWORD}@127.0.0.1:{port}/postgres"
-        finally:
-            run("pg_ctl", "-m", "immediate", "stop")
+    with servers.postgresql() as uri:
+        yield uri
 
 
 @pytest.mark.parametrize("kind", ["journal", "postgresql"])
@@ -230,8 +209,12 @@ def test_a_wrong_password_is_not_echoed(postgresql):
         ("postgresql://me:p%40ss@db/x", "postgresql://me:***@db/x"),
         ("https://me:a@b/c@host", "https://me:***@host"),
         ("postgresql://db/x?user=me&password=pw&ssl=1", "postgresql://db/x?user=me&password=***&ssl=1"),
+        ("http://bob@corp:pw@host:5000", "http://bob@corp:***@host:5000"),
+        ("postgresql://CORP/bob:two words@db/x", "postgresql://CORP/bob:***@db/x"),
+        ("https://a-token@host/x?api_key=k", "https://***@host/x?api_key=***"),
+        ("sqlite:////data/a:b@c.db", "sqlite:////data/a:b@c.db"),
         ("http://localhost:5000", "http://localhost:5000"),
     ],
 )
 def test_passwords_are_masked(uri, shown):
-    assert masked(uri) == shown
+    assert masked(uri, uri) == shown

@@ -1,7 +1,11 @@
+import csv
+import io
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import autoq
 from autoq.tasks.labels import read_labels
@@ -38,8 +42,12 @@ def test_a_lone_quote_mark_stays_text(name, separator):
     assert read(name, "\n".join(map(separator.join, [["text", "label"], *rows]))) == rows
 
 
-def test_a_quoted_line_break_stays_in_its_row():
-    assert read("a.csv", 'text,label\n"one\ntwo",1\n') == [["one\ntwo", "1"]]
+@given(st.lists(st.text('ab,;\t"\r\n 1', min_size=1).filter(str.strip), min_size=1), st.sampled_from(",\t;"))
+@example(["hi tom,\nthanks", "x" * 200_000 + "\n,"], ",")
+def test_a_well_formed_file_is_read_as_it_was_written(texts, separator):
+    rows = [[text, "1"] for text in texts]
+    csv.writer(file := io.StringIO(), delimiter=separator).writerows([["text", "label"], *rows])
+    assert read("a.csv", file.getvalue()) == rows
 
 
 @pytest.mark.parametrize(

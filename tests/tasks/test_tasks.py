@@ -25,6 +25,7 @@ QUICK = [
     "--set",
     "budget.absolute=5",
 ]
+NAMES = ["input_ids", "attention_mask"]
 SPLITS = "calibration", "validation", "holdout"
 
 
@@ -32,10 +33,10 @@ def sentence(words=6):
     return " ".join(random.choices(WORDS, k=words))
 
 
-def with_tokenizer(model):
+def with_tokenizer(model, **settings):
     model.save_pretrained("float")
     vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
-    hf.BertTokenizer(vocabulary).save_pretrained("float")
+    hf.BertTokenizer(vocabulary, **settings).save_pretrained("float")
 
 
 def tuned(*overrides):
@@ -81,6 +82,7 @@ def test_causal_language_modelling():
     )
     facts, model = tuned()
     assert facts["holdout_rows"] == 5 and facts["float_metric"] == pytest.approx(100, rel=0.1)
+    assert model.config.use_cache and model.generation_config.use_cache
     assert model.generate(torch.tensor([[5, 6]]), max_new_tokens=3, min_new_tokens=3).shape == (1, 5)
 
 
@@ -116,3 +118,37 @@ def test_a_model_with_no_trained_head_is_refused():
         "not trained for"
         in small.cli_json("tune", "config.yaml", "--set", "data.task=text-classification", status=2)["error"]
     )
+
+
+def _classifier(name, **settings):
+    sizes = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.AutoConfig.for_model(name, initializer_range=0.3, **sizes | settings)
+    return hf.AutoModelForSequenceClassification.from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "side", "longest"),
+    [
+        ("gpt2", {"pad_token_id": 0}, "left", 99),
+        ("gpt2", {}, "right", 99),
+        ("gpt2", {"pad_token_id": 4}, "right", 99),
+        ("roberta", {"pad_token_id": 0, "max_position_embeddings": 8, "intermediate_size": 32}, "right", 7),
+    ],
+)
+def test_a_row_scores_as_it_would_alone_however_its_tokenizer_pads(name, settings, side, longest):
+    with_tokenizer(model := _classifier(name, **settings), padding_side=side, model_input_names=NAMES)
+    tokenizer = hf.AutoTokenizer.from_pretrained("float")
+    for split in SPLITS:
+        table = pd.read_csv(f"data/{split}.csv")
+        rows = (tokenizer(text, return_tensors="pt", truncation=True, max_length=longest) for text in table["text"])
+        table.assign(label=[int(model(**row).logits.argmax()) for row in rows]).to_csv(f"data/{split}.csv")
+    assert tuned("latency.sequence_length=6")[0]["float_metric"] == 1
+
+
+@pytest.mark.parametrize(("file", "message"), [("model.safetensors", "cannot load"), ("tokenizer*", "tokenizer")])
+def test_a_broken_checkpoint_is_an_error(file, message):
+    with_tokenizer(small.bert(id2label={0: "bad", 1: "good"}))
+    small.cli("init", "float")
+    for path in Path("float").glob(file):
+        path.write_text("cut") if file.startswith("model") else path.unlink()
+    assert message in small.cli_json("tune", "config.yaml", status=2)["error"]

@@ -3,7 +3,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from quant.native.engines import using
 from torch import nn
@@ -12,7 +12,7 @@ from autoq.measure.latency import threads
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import Epilogue
 from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
-from autoq.quant.kernels.registry import KERNELS
+from autoq.quant.kernels.registry import KERNELS, pick
 from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 
@@ -71,6 +71,28 @@ def test_sums_are_exact(kernel, data):
     packed = kernel.pack(weight, geometry, qmax)
     assert torch.equal(kernel.run(packed, codes, ones, 0 * ones), exact(values, zero, weight, geometry).float())
     assert torch.equal(kernel.unpack(packed), weight)
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_onednn_is_exact_on_every_convolution_that_it_takes(data):
+    """Sizes of 1, and few channels, are where its layouts are ambiguous."""
+    dims, groups, few = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 3)), st.sampled_from([1, 1, 2, 3, 16])
+    size, stride, dilation, padding = ([data.draw(st.integers(1, 3)) for _ in range(dims)] for _ in range(4))
+    channels, padding = (groups * data.draw(few), groups * data.draw(few)), tuple(own - 1 for own in padding)
+    geometry = Geometry(*channels, tuple(size), tuple(stride), tuple(dilation), padding, padding, "zeros", groups)
+    kernel = KERNELS["onednn" if KERNELS["onednn"].supports(geometry) else pick(geometry, "onednn")]
+    least = [max(1, d * (k - 1) + 1 - 2 * p) for k, d, p in zip(size, dilation, padding, strict=True)]
+    shape = data.draw(st.integers(1, 2)), *(max(own, data.draw(few)) for own in least), geometry.inputs
+    values, weight = (
+        draw_codes(shape, 0, 255, None, torch.uint8),
+        draw_codes(geometry.weight_shape, -63, 63, None, torch.int8),
+    )
+    codes, ones = QuantizedTensor(values, torch.ones(1), torch.tensor([99], dtype=torch.int32)), torch.ones(channels[1])
+    found, expected = (
+        k.run(k.pack(weight, geometry, 255), codes, ones, 0 * ones) for k in (kernel, KERNELS["portable"])
+    )
+    assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("zero", [0, 101, 255])
