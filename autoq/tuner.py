@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from optuna.storages import BaseStorage
 from torch import nn
 
 from autoq import runtimes
@@ -37,7 +36,7 @@ from autoq.search.reload import check_reload
 from autoq.search.settings import SearchSettings
 from autoq.search.setup import Setup, measuring
 from autoq.search.strategy import Strategy, strategy_for
-from autoq.search.study import Study, open_storage, quiet_optuna
+from autoq.search.study import Storage, Study, open_storage, quiet_optuna
 from autoq.search.verdict import Outcome, judge, judge_one, seconds_needed
 
 
@@ -54,7 +53,7 @@ class _Run:
     """What is open while a job runs."""
 
     setup: Setup
-    storage: BaseStorage
+    storage: Storage
     study: Study
     timing_lock: TimingLock
     listeners: Listeners
@@ -81,7 +80,7 @@ class _Run:
 
 
 @contextmanager
-def _opened(job: Job, storage: BaseStorage | None = None, worker: bool = False) -> Iterator[_Run]:
+def _opened(job: Job, storage: Storage | None = None, worker: bool = False) -> Iterator[_Run]:
     """Does everything that can refuse the input, before the long work."""
     problem, search, timing_lock = job.problem, job.search, TimingLock(job.search.storage)
     with (
@@ -166,7 +165,7 @@ def work(job: Job, began: float | None = None) -> int:
         return len(run.study.trials())
 
 
-def deliver(job: Job, number: int, storage: BaseStorage | None = None) -> Result:
+def deliver(job: Job, number: int, storage: Storage | None = None) -> Result:
     """Another trial of the job's study. `storage` is for a study that lives in memory."""
     with _opened(job, storage) as run:
         if not run.study.trials():

@@ -8,6 +8,7 @@ import autoq
 from autoq import yaml_text
 from autoq.config_file import read_config
 from autoq.quant.storage.values import decoded, encoded
+from autoq.report.store import uri_for
 
 BASE = "model: {factory: 'm.py:f'}\ndata: {factory: 'm.py:g'}\n"
 
@@ -21,7 +22,7 @@ def read(text, *overrides):
 def test_paths_in_the_file_follow_the_file_and_typed_ones_the_shell():
     config = read(BASE + "output: results\n", "data.root=rows", "space[0].mode=skip", "budget.absolute=1e-2")
     assert (config.output, config.data.root) == (str(Path("project/results").resolve()), str(Path("rows").resolve()))
-    assert config.tracking.uri == f"sqlite:///{Path('project/mlflow.db').resolve()}"
+    assert uri_for(config.tracking.uri, config.tracking._folder) == f"sqlite:///{Path('project/mlflow.db').resolve()}"
     assert (config.space[0].mode, config.budget.absolute) == ("skip", 0.01)
 
 

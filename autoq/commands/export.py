@@ -46,16 +46,12 @@ def _onnx(setup: Setup, model: Any, file: Path, batches: Sequence[Any]) -> Writt
     return lambda batch: setup.caller(reopened, batch), plan_of(model), model.signature.bounds
 
 
-def _program(flat: Flat, batches: Sequence[Any]) -> tuple[Any, Any]:
-    return flat.exported(batches, lambda inputs, free: torch.export.export(flat, inputs, dynamic_shapes=free))
-
-
 def _torch_export(setup: Setup, model: nn.Module, file: Path, batches: Sequence[Any]) -> Written:
     """The program checks its own bounds, but takes a size of 1 on trust."""
     flat = Flat(model, setup.caller, batches[0])
-    program, inputs = _program(flat, batches)
+    program, inputs = flat.exported(batches)
     traced = bounds_of(program, inputs)
-    bounds = _for_float(setup, batches, lambda own: _program(own, batches)[0].module(), traced, inputs)
+    bounds = _for_float(setup, batches, lambda own: own.exported(batches)[0].module(), traced, inputs)
     if len(bounds.conditions) > len(traced.conditions):
         raise InputError("the model branches on a size of 1, which a torch.export file would get wrong; use onnx")
     program._example_inputs = None  # the user's data has no place in the file
@@ -96,7 +92,7 @@ class _Guarded(nn.Module):
 
 def _torchscript(setup: Setup, model: nn.Module, file: Path, batches: Sequence[Any]) -> Written:
     """A trace records no bounds, so those that torch.export finds are built into it."""
-    program, inputs = _program(Flat(setup.builder.float_model, setup.caller, batches[0]), batches)
+    program, inputs = Flat(setup.builder.float_model, setup.caller, batches[0]).exported(batches)
 
     def traced(module: nn.Module) -> Any:
         return torch.jit.trace(module, tuple(inputs.values()), check_trace=False)

@@ -63,12 +63,12 @@ class Flat(nn.Module):
         shapes = tuple(dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO) for tensor in inputs)
         return tuple(tensor.clone() for tensor in inputs), (shapes,)
 
-    def exported(self, batches: Sequence[Any], export: Callable[[tuple[Tensor, ...], Any], Any]) -> tuple[Any, Any]:
-        """What `export` makes, and its inputs by name. If it fails, the sizes that no batch varies are fixed."""
+    def exported(self, batches: Sequence[Any]) -> tuple[Any, dict[str, Tensor]]:
+        """A program, and its inputs by name. If every axis cannot be free, those that no batch varies are fixed."""
         inputs, (shapes,) = self.example(batches)
         named, seen = dict(zip(self.names, inputs, strict=True)), list(map(self.tensors, batches))
         try:
-            return export(inputs, (shapes,)), named
+            return torch.export.export(self, inputs, dynamic_shapes=(shapes,)), named
         except Exception:
             varied = [{0, *(a for a in own if len({b[i].shape[a] for b in seen}) > 1)} for i, own in enumerate(shapes)]
             fewer = tuple(
@@ -76,7 +76,7 @@ class Flat(nn.Module):
             )
             if fewer == shapes:
                 raise
-            return export(inputs, (fewer,)), named
+            return torch.export.export(self, inputs, dynamic_shapes=(fewer,)), named
 
     @torch.no_grad()
     def checked(self, bounds: ShapeBounds, inputs: Mapping[str, Tensor], run: Callable[..., Any]) -> ShapeBounds:

@@ -27,6 +27,7 @@ from autoq.search.journal import Journal
 from autoq.search.trial import Trial, from_json, to_json
 
 FORMAT_VERSION = 1
+Storage = BaseStorage
 _LEASE = 900  # seconds after which another host's unfinished trial counts as abandoned
 
 

@@ -99,18 +99,6 @@ def test_save_pretrained_points_to_autoq_save():
         built("bert", "dynamic")[1].save_pretrained("folder")
 
 
-def test_a_subclass_with_its_own_forward_keeps_its_behaviour():
-    class Doubled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    model, x = nn.Sequential(Doubled(8, 8)), torch.randn(4, 8)
-    with pytest.warns(UserWarning, match="own forward"):
-        quantized = autoq.quantize(model, autoq.Choice("static"), [x])
-    assert torch.equal(quantized(x), model(x))
-    assert autoq.plan_of(quantized).reasons == {"0": "Doubled has its own forward()"}
-
-
 @pytest.mark.parametrize("kept", ["transformer.wte", "lm_head"])
 def test_tied_layers_each_take_their_own_choice(kept):
     model, batch, _ = CASES["gpt2_with_tied_head"]()

@@ -117,12 +117,11 @@ def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, S
     try:
         logging.disable(logging.WARNING)
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            settings: dict[str, Any] = {"input_names": flat.names, "output_names": names, "opset_version": OPSET}
-            program, inputs = flat.exported(
-                batches,
-                lambda own, free: torch.onnx.export(
-                    flat, own, dynamic_shapes=free, dynamo=True, verbose=False, **settings
-                ),
+            # The ONNX exporter's own tracing would put off its guards until run time, and then drop them.
+            traced, inputs = flat.exported(batches)
+            bounds = bounds_of(traced, inputs)
+            program: Any = torch.onnx.export(
+                traced, input_names=flat.names, output_names=names, opset_version=OPSET, dynamo=True, verbose=False
             )
     except Exception as error:
         cause = one_line(error.__cause__ or error)
@@ -136,7 +135,6 @@ def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, S
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.initializer):
         del part.metadata_props[:]
     del model.graph.value_info[:]
-    bounds = bounds_of(program.exported_program, inputs)
     _name_axes(model.graph, bounds)
     masks = {
         name for batch in batches for name, t in zip(flat.names, flat.tensors(batch), strict=True) if t.isinf().any()

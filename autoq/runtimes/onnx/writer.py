@@ -102,11 +102,15 @@ class Writer:
         zeros = self.constant(np.full(len(scale), zero), dtype)
         return self.op("DequantizeLinear", stored, self.constant(scale), zeros, axis=axis)
 
-    def _smoothed(self, x: str, built: Int8Linear) -> str:
+    def _smoothed(self, x: str, built: Int8Linear, rank: int = 0) -> str:
         if built.factor is None:
             return x
         factor = _array(built.factor).reshape(-1, *[1] * built.geometry.dims)
-        return self.op("Mul", x, self.constant(factor))
+        if rank != 2 or self.integer_bias:
+            return self.op("Mul", x, self.constant(factor))
+        # With AVX-512, OpenVINO gets this product wrong where it fuses it into the quantization of a matrix.
+        first = self.constant([0], np.int64)
+        return self.op("Squeeze", self.op("Mul", self.op("Unsqueeze", x, first), self.constant(factor)), first)
 
     def _measured(self, x: str, built: Int8Linear, axes: list[int] | None) -> tuple[str, str, str]:
         """Dynamic codes on a unit grid, with their scale and zero point."""
@@ -153,7 +157,7 @@ class Writer:
         if not isinstance(built, Int8Linear):
             stored = self.op("Cast", self.constant(codes, np.int8, key), to=onnx.TensorProto.FLOAT)
             return self.op("MatMul", site.input, self.op("Mul", stored, self.constant(scale)))
-        x = self._smoothed(site.input, built)
+        x = self._smoothed(site.input, built, site.rank)
         if choice.mode == "static":
             return self.op("MatMul", self.on_grid(x, grid_of(built)), self._int8_weight(codes, scale, 1, built, key))
         plain = choice.reduce_range == "weights" or not (choice.reduce_range or self.unsigned_full_range)
