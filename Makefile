@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: demo test test-sanitized test-ui test-install lint setup
+.PHONY: demo test test-sanitized test-ui test-install lint lint-python lint-c setup
 
 demo: setup
 	rm -rf out/demo
@@ -21,15 +21,20 @@ test-ui: setup
 test-install: setup
 	$(BIN)/pytest -q -m install
 
-lint: setup
+lint: lint-python lint-c
+
+lint-python: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	CFLAGS="-Wall -Wextra -Wno-unused-parameter -Werror" $(BIN)/python setup.py -q build_ext -j 2 --force
+
+lint-c:
+	$(PYTHON) autoq/quant/kernels/native/instruction_sets.py | while read -r source flags; do \
+		$(CC) $$flags -Wall -Wextra -Wno-unused-parameter -Werror -shared -fPIC $$source -o /dev/null || exit; done
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(wildcard autoq/quant/kernels/native/c/*)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	touch $@

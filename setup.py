@@ -1,7 +1,5 @@
 """Builds the engine, once for each instruction set. Where that fails, autoq installs without it."""
 
-import os
-import platform
 import runpy
 from pathlib import Path
 
@@ -16,13 +14,12 @@ setup(
             f"autoq.quant.kernels.native._{name}",
             [str(HOME / "c" / f"{name}.c")],
             depends=sorted(map(str, HOME.glob("c/*.h"))),
-            extra_compile_args=[*SETS["FLAGS"], *own.flags],
+            extra_compile_args=flags,
             libraries=["m"],
-            optional="-Werror" not in os.environ.get("CFLAGS", ""),
+            optional=True,
             py_limited_api=True,  # these are plain libraries, which any Python loads through ctypes
         )
-        for name, own in SETS["INSTRUCTION_SETS"].items()
-        if platform.machine().lower() in own.machines and platform.system() != "Windows"
+        for name, flags in SETS["buildable"]().items()
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"build_ext": {"parallel": 2}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -42,3 +42,9 @@ def clock(monkeypatch):
     monkeypatch.setattr("autoq.search.bench.Bench._race", race)
     monkeypatch.setattr("autoq.search.profile.profiler.time_layers", layers)
     return table
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Saves the seconds that a logged model takes to be tried in a new process."""
+    monkeypatch.setattr("autoq.report.packaging._check_elsewhere", lambda *_: None)

@@ -106,7 +106,7 @@ def pack(result: Result, setup: Setup, data: Path, target: Path) -> None:
         if not _stands_alone(data / "model"):
             needs = user_code.architecture(setup.builder.untouched)
             (data / "architecture.pkl").write_bytes(needs.pickled)
-    except (TypeError, pickle.PicklingError) as error:
+    except Exception as error:  # pickling runs the model's own code
         raise NotServable(one_line(error)) from error
     write_json({"positional": positional}, data / "call.json")
     names = {"torch", "numpy", "safetensors", "cloudpickle", result.runtime, *needs.distributions}

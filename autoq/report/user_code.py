@@ -3,6 +3,7 @@
 import ast
 import dis
 import io
+import pickle
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -30,8 +31,8 @@ def _own_file(name: str) -> str | None:
     if name in ("autoq", "__main__", "__mp_main__"):
         return None
     spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else PathFinder.find_spec(name)
-    places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
-    return places[0] if places and places[0] and Path(places[0]).exists() and not is_installed(places[0]) else None
+    place = str(next(iter(spec.submodule_search_locations or [spec.origin]))) if spec else ""
+    return place if Path(place).is_absolute() and not is_installed(place) else None
 
 
 def _imported_by(file: Path) -> Iterator[str]:
@@ -53,7 +54,10 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):
             self.imported.update(own.argval for own in dis.get_instructions(obj) if own.opname == "IMPORT_NAME")
-        self.named.add(obj.__name__ if isinstance(obj, ModuleType) else str(getattr(obj, "__module__", "")))
+        if isinstance(obj, ModuleType):
+            self.named.add(obj.__name__)
+        elif callable(obj) and hasattr(obj, "__name__"):
+            self.named.add(pickle.whichmodule(obj, obj.__name__))
         return super().reducer_override(obj)
 
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 NOTE = "mlflow.note.content"
 
 
-def test_a_teams_server_keeps_a_true_record_through_repeats(tmp_path, monkeypatch):
+def test_a_teams_server_keeps_a_true_record_through_repeats(unchecked, tmp_path, monkeypatch):
     with (
         servers.postgresql() as database,
         servers.tracking_server(database, "--artifacts-destination", str(tmp_path / "proxied")) as (url, _),
@@ -65,11 +65,6 @@ def test_a_teams_server_keeps_a_true_record_through_repeats(tmp_path, monkeypatc
         assert {m.key: m.value for m in own.metrics}["holdout_drop"] == pytest.approx(picked["drop"])
         assert mlflow.pyfunc.load_model(own.model_uri).predict(torch.ones(3, 16).numpy()).shape == (3, 4)
         assert list((tmp_path / "proxied").rglob("front.html"))
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    monkeypatch.setattr("autoq.report.packaging._check_elsewhere", lambda *_: None)
 
 
 def test_a_run_follows_set_experiment_and_the_active_run(unchecked, tmp_path, monkeypatch):

@@ -56,7 +56,7 @@ print(os.wait()[1])
 class Branching(nn.Module):
     def __init__(self, rule="long"):
         super().__init__()
-        self.layer, self.rule = nn.Linear(16, 128), rule
+        self.layer, self.rule = nn.Linear(16, 1024), rule
 
     def forward(self, x):
         length = x.shape[1]
@@ -84,7 +84,9 @@ def test_an_onnx_file_refuses_a_length_at_which_the_model_takes_another_branch(r
 
 def test_torchs_formats_refuse_it_too_and_the_report_gives_the_bound():
     factories = {"model": {"factory": f"{__file__}:Branching"}, "data": {"factory": f"{__file__}:sequences"}}
-    config = small.write_config(".", **factories, runtime="onnxruntime", search={"trials": 2}, limits={"size_mb": 0.005})
+    config = small.write_config(
+        ".", **factories, runtime="onnxruntime", search={"trials": 2}
+    )
     assert "length <= 16" in small.cli_json("tune", config)["shape_bounds"]
     for kind, opened in (
         ("torchscript", torch.jit.load),
@@ -92,7 +94,7 @@ def test_torchs_formats_refuse_it_too_and_the_report_gives_the_bound():
     ):
         assert "length <= 16" in small.cli_json("export", "out", "--format", kind, "-o", "file.pt2")["summary"]
         model = opened("file.pt2")
-        assert model(torch.randn(3, 5, 16)).shape == (3, 128)
+        assert model(torch.randn(3, 5, 16)).shape == (3, 1024)
         with pytest.raises(Exception, match="16"):
             model(torch.randn(3, 17, 16))
 

@@ -91,11 +91,15 @@ def _name_axes(graph: onnx.GraphProto, bounds: ShapeBounds) -> None:
     names = {}
     for value in graph.input:
         for dim, axis in zip(value.type.tensor_type.shape.dim, bounds.axes[value.name], strict=True):
-            if dim.dim_param and isinstance(axis, str):
+            if isinstance(axis, int):
+                dim.dim_value = axis
+            else:
                 names[dim.dim_param], dim.dim_param = axis, axis
     for value in graph.output:
         for place, dim in enumerate(value.type.tensor_type.shape.dim):
-            if dim.dim_param:
+            if dim.dim_param.isdecimal():
+                dim.dim_value = int(dim.dim_param)
+            elif dim.dim_param:
                 dim.dim_param = names.get(dim.dim_param, f"{value.name}_axis_{place}")
 
 

@@ -1,5 +1,7 @@
-"""What the C is compiled for. setup.py reads this file by itself, so it imports nothing of autoq."""
+"""What the C is compiled for. setup.py and make read this file by itself, so it imports nothing of autoq."""
 
+import platform
+from pathlib import Path
 from typing import NamedTuple
 
 FLAGS = ["-O3", "-g0", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-fvisibility=hidden"]
@@ -25,3 +27,14 @@ INSTRUCTION_SETS = {
     "avx512": InstructionSet(_X86, _AVX512),
     "avx2": InstructionSet(_X86, _AVX2),
 }
+
+
+def buildable() -> dict[str, list[str]]:
+    """On this machine, each with the compiler's flags."""
+    here = platform.machine().lower() if platform.system() != "Windows" else None
+    return {name: [*FLAGS, *own.flags] for name, own in INSTRUCTION_SETS.items() if here in own.machines}
+
+
+if __name__ == "__main__":
+    for name, flags in buildable().items():
+        print(Path(__file__).parent / "c" / f"{name}.c", *flags)
