@@ -123,7 +123,11 @@ INLINE void apply_mask(const Mask *m, int64_t at, float *scores, int64_t count) 
 /* Turns scores into weights, and returns their sum. */
 INLINE float exponentiate(float *scores, int64_t count) {
     Floats highs = all(-0x1.fffffep127f), sums = all(0);
-    for (int64_t s = 0; s < count; s += GROUP) highs = maximum(maximum(load(scores + s), load(scores + s + GROUP - LANES)), highs);
+    for (int64_t s = 0; s < count; s += GROUP) {
+        Floats high = load(scores + s);
+        EACH(part, PARTS - 1) high = maximum(high, load(scores + s + (part + 1) * LANES));
+        highs = maximum(high, highs);
+    }
     highs = all(maximum_across(highs));
     for (int64_t s = 0; s < count; s += LANES) {
         /* Tiny weights become 0, since denormal products are very slow. */

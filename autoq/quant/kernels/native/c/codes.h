@@ -46,7 +46,7 @@ INLINE Floats encode_row(uint8_t *to, const float *x, const float *factor, int64
         }
         store_codes(last, codes), memcpy(to + i, last, count - i);
     }
-    return seen[0] + seen[PARTS - 1];
+    return sum_of_parts(seen);
 }
 
 /* Writes `count` values of each of these rows, from column `first`. The rows share their scale.

@@ -73,17 +73,17 @@ static void map(const Map *j, Worker *w) {
 }
 
 static void sum(const Sum *j, Worker *w) {
-    enum { WIDTH = 64, RUN = 64 }; /* short runs keep a long sum's rounding small */
+    enum { WIDTH = 64, PORTION = 64 }; /* short runs keep a long sum's rounding small */
     const int64_t blocks = divide_up(j->width, WIDTH);
     begin(w, j->outer * blocks, 0);
     TASKS(task, w) {
         const int64_t first = task % blocks * WIDTH, count = MIN(WIDTH, j->width - first);
         const float *x = j->x + task / blocks * j->outer_stride + first;
         Floats total[WIDTH / LANES] = {0};
-        for (int64_t start = 0; start < j->count; start += RUN) {
+        for (int64_t start = 0; start < j->count; start += PORTION) {
             for (int64_t i = 0; i < count; i += LANES) {
                 Floats run = {0};
-                for (int64_t m = start; m < MIN(start + RUN, j->count); m++) run += load_some(x + m * j->stride + i, count - i);
+                for (int64_t m = start; m < MIN(start + PORTION, j->count); m++) run += load_some(x + m * j->stride + i, count - i);
                 total[i / LANES] += run;
             }
         }

@@ -43,8 +43,10 @@ static int wait_for_tasks(Worker *w) {
     if (w->done) __atomic_fetch_add(&w->team->done.value, w->done, __ATOMIC_ACQ_REL), w->done = 0;
     for (int spins = 0; peek(&w->team->done) < w->total && !peek(&w->team->status); spins++) {
         if (spins > 2000) sched_yield(); /* whoever has the last task may need this core */
-#ifdef __x86_64__
+#if defined(__x86_64__)
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("yield");
 #endif
     }
     return !peek(&w->team->status);

@@ -71,7 +71,7 @@ INLINE void finish_quickly(const int kind, const int scaled, const int encodes, 
             if (encodes) store_codes((uint8_t *)out + group, codes);
         }
     }
-    if (encodes && (kind == ADDED || kind == GATE)) require_finite(w, seen[0] + seen[PARTS - 1]);
+    if (encodes && (kind == ADDED || kind == GATE)) require_finite(w, sum_of_parts(seen));
 }
 
 /* Any sums, back to where they are. */

@@ -1,7 +1,7 @@
 /* A multiply in float, straight from the model's own weights: each panel is laid out in L1, a piece at a time. */
 
 #define WIDE (FLOAT_VECTORS * LANES) /* the columns of a float tile */
-enum { PIECE = 4096 / WIDE * (LANES / 8), TALLEST_FLOAT_BAND = 42 * ROWS };
+enum { PIECE = 4096 / WIDE * MAX(LANES / 8, 1), TALLEST_FLOAT_BAND = 42 * ROWS };
 
 INLINE float weight_at(const Weights *m, int64_t at) {
     if (m->type == FLOAT32) return ((const float *)m->data)[at];

@@ -12,8 +12,8 @@ EXPORT int64_t pack(const Packed *p, const int8_t *weights, int64_t inputs, int6
             const int8_t *own = weights + (number * COLS + n) * inputs;
             int32_t total = 0;
             int64_t k = 0;
-            for (; k + 4 <= inputs; k += 4) memcpy(panel + k * COLS + 4 * n, own + k, 4);
-            memcpy(panel + k * COLS + 4 * n, own + k, inputs - k);
+            for (; k + RUN <= inputs; k += RUN) memcpy(panel + k * COLS + RUN * n, own + k, RUN);
+            memcpy(panel + k * COLS + RUN * n, own + k, inputs - k);
             for (k = 0; k < inputs; k++) total += own[k];
             totals_of(p, panel)[n] = total;
         }
@@ -24,11 +24,11 @@ EXPORT int64_t pack(const Packed *p, const int8_t *weights, int64_t inputs, int6
 
 EXPORT void unpack(const Packed *p, int8_t *weights, int64_t inputs) {
     for (int64_t output = 0; output < p->outputs; output++) {
-        const int64_t number = output / COLS, lane = 4 * (output % COLS);
+        const int64_t number = output / COLS, lane = RUN * (output % COLS);
         const int8_t *from = p->data + number * panel_bytes(p->depth) + lane;
         int8_t *own = weights + output * inputs;
         int64_t k = 0;
-        for (; k + 4 <= inputs; k += 4) memcpy(own + k, from + k * COLS, 4);
+        for (; k + RUN <= inputs; k += RUN) memcpy(own + k, from + k * COLS, RUN);
         memcpy(own + k, from + k * COLS, inputs - k);
         for (int64_t e = p->first_excess[number]; e < p->first_excess[number + 1]; e++)
             for (k = p->excess_input[e]; k < MIN(p->excess_input[e] + 4, inputs); k++) own[k] += p->excess[e * STEP + lane + k % 4];

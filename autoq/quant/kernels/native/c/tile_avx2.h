@@ -203,10 +203,7 @@ INLINE void accumulate(const int rows, const Packed *p, int64_t number, const in
         const int64_t longest = __builtin_popcountll((slack->all + fits->all) & 0x8000800080008000);
         Lanes start[2], centre;
         length = MAX(longest, 1);
-        if (ahead->next < ahead->end) {
-            const int8_t *line = ahead->next;
-            for (ahead->next += ahead->rate * length * (BLOCK / 4); line < ahead->next; line += 64) __builtin_prefetch(line, 0, 2);
-        }
+        fetch_ahead(ahead, length * (BLOCK / 4));
         __asm__ volatile("vpbroadcastd %1, %0" : "=x"(centre) : "m"(minus_centre));
         EACH(h, 2) start[h] = ON_LANES(sub_epi16)(before[2 * length + h], before[h]);
         if (__builtin_expect(longest > 0, 1)) {

@@ -6,6 +6,9 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#define NEON
 #endif
 #if LANES == 16 && defined(__AVX512F__)
 #define X86(name) _mm512_##name
@@ -29,6 +32,7 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef long long Integers __attribute__((vector_size(4 * LANES))); /* as x86's functions take them */
 typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
 enum { GROUP = 16, PARTS = GROUP / LANES }; /* codes are stored a group at a time */
@@ -81,7 +85,12 @@ INLINE Ints nearest(Floats x) { return (Ints)X86(cvtps_epi32)(x); }
 #else
 INLINE Floats minimum(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats maximum(Floats a, Floats b) { return choose(a > b, a, b); }
+#endif
 
+#ifdef NEON
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE Ints nearest(Floats x) { return (Ints)vcvtnq_s32_f32((float32x4_t)x); }
+#elif !defined(X86)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
     for (int i = 0; i < LANES; i++) c[i] = fmaf(a[i], b[i], c[i]);
     return c;
@@ -101,6 +110,10 @@ INLINE Ints load_codes(const uint8_t *from) {
     return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
 #elif defined(YMM)
     return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#elif defined(NEON)
+    uint32_t four;
+    memcpy(&four, from, 4);
+    return (Ints)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(four))));
 #else
     Bytes codes;
     memcpy(&codes, from, sizeof codes);
@@ -122,6 +135,10 @@ INLINE void store_codes(uint8_t *to, const Ints *x) {
 #elif defined(YMM)
     const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), 0xD8);
     _mm_storeu_si128((__m128i *)to, _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+#elif defined(NEON)
+    uint8x8_t halves[2];
+    EACH(h, 2) halves[h] = vqmovun_s16(vcombine_s16(vqmovn_s32((int32x4_t)x[2 * h]), vqmovn_s32((int32x4_t)x[2 * h + 1])));
+    vst1q_u8(to, vcombine_u8(halves[0], halves[1]));
 #else
     EACH(part, PARTS) {
         const Bytes codes = __builtin_convertvector(x[part] & (x[part] > 0), Bytes);
@@ -131,15 +148,19 @@ INLINE void store_codes(uint8_t *to, const Ints *x) {
 }
 
 /* Each lane of `sum` gains the four products of its unsigned bytes in `codes` and its signed bytes in `weights`.
- * Without VNNI that is exact only for weights of seven bits. It is assembly so that GCC leaves `sum` where it is. */
+ * On x86 without VNNI that is exact only for weights of seven bits. It is assembly so that GCC leaves `sum` where it is. */
 INLINE Ints dot(Ints sum, Ints codes, Ints weights) {
 #if defined(ZMM) && defined(__AVX512VNNI__)
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(weights));
 #elif defined(YMM) && defined(__AVXVNNI__)
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(weights));
 #elif defined(X86) && !defined(VNNI)
-    typedef long long Integers __attribute__((vector_size(4 * LANES)));
     sum += (Ints)X86(madd_epi16)(X86(maddubs_epi16)((Integers)codes, (Integers)weights), X86(set1_epi16)(1));
+#elif defined(NEON) && defined(__ARM_FEATURE_MATMUL_INT8)
+    sum = (Ints)vusdotq_s32((int32x4_t)sum, (uint8x16_t)codes, (int8x16_t)weights);
+#elif defined(NEON)
+    const int8x16_t least = vdupq_n_s8(-128);
+    sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)codes ^ least, (int8x16_t)weights) - (Ints)vdotq_s32(vdupq_n_s32(0), least, (int8x16_t)weights);
 #else
     for (int shift = 0; shift < 32; shift += 8) sum += (codes >> shift & 255) * ((Ints)((Bits)weights << (24 - shift)) >> 24);
 #endif
@@ -164,6 +185,12 @@ INLINE float maximum_across(Floats x) {
 /* Zero while all that it has seen is finite, and NaN after that. */
 INLINE Floats watch(Floats seen, Floats x) { return multiply_add(x, all(0), seen); }
 
+INLINE Floats sum_of_parts(const Floats *parts) {
+    Floats sum = parts[0];
+    EACH(part, PARTS - 1) sum += parts[part + 1];
+    return sum;
+}
+
 /* Eight rows of eight 32-bit values. */
 INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
 #ifdef __AVX2__
@@ -175,6 +202,14 @@ INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int
         r[0] = _mm256_shuffle_ps(a, b, 0x44), r[1] = _mm256_shuffle_ps(a, b, 0xEE);
         r[2] = _mm256_shuffle_ps(c, d, 0x44), r[3] = _mm256_shuffle_ps(c, d, 0xEE);
         EACH(i, 4) _mm256_storeu_ps(to + (4 * half + i) * to_stride, r[i]);
+    }
+#elif defined(NEON)
+    EACH(down, 2) EACH(across, 2) {
+        float32x4x4_t r;
+        float turned[16];
+        EACH(i, 4) r.val[i] = vld1q_f32(from + (4 * down + i) * from_stride + 4 * across);
+        vst4q_f32(turned, r);
+        EACH(i, 4) memcpy(to + (4 * across + i) * to_stride + 4 * down, turned + 4 * i, 16);
     }
 #else
     for (int i = 0; i < 64; i++) memcpy(to + i / 8 * to_stride + i % 8, from + i % 8 * from_stride + i / 8, 4);
