@@ -81,12 +81,13 @@ def main(version: Annotated[bool, typer.Option("--version", callback=_version, i
 def init(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or folder, or file.py:function.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The config to write.")] = Path("config.yaml"),
+    trust: Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")] = False,
 ) -> None:
     """Write a config to start from."""
     with _command():
         from autoq.commands.init import write_config
 
-        advice = write_config(model, output)
+        advice = write_config(model, output, trust)
     typer.echo(advice)
 
 

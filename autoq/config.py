@@ -8,6 +8,20 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from autoq.passwords import masked
 
 SPLITS = ("calibration", "validation", "holdout")
+# Each task's module in autoq.tasks, and its class. `autoq init` picks the first that fits a model.
+TASKS = {
+    "retrieval": "retrieval:Retrieval",
+    "reranking": "reranking:Reranking",
+    "sentence-similarity": "similarity:SentenceSimilarity",
+    "text-classification": "text:TextClassification",
+    "token-classification": "tagging:TokenClassification",
+    "question-answering": "answering:QuestionAnswering",
+    "speech-recognition": "speech:SpeechRecognition",
+    "text-to-text": "text_to_text:TextToText",
+    "image-classification": "images:ImageClassification",
+    "causal-lm": "language:CausalLanguageModelling",
+    "feature-extraction": "features:FeatureExtraction",
+}
 
 Split = Literal["calibration", "validation", "holdout"]
 Mode = Literal["skip", "static", "dynamic", "weight_only", "bf16"]
@@ -23,7 +37,11 @@ class Section(BaseModel):
 
 class Model(Section):
     huggingface: str | None = None
-    """A model id, or a local folder."""
+    """A model id, or a local folder. It may be a PEFT adapter, which is merged into its base."""
+    revision: str | None = None
+    """A branch, tag or commit of that model."""
+    trust_remote_code: bool = False
+    """Run the code that comes with it."""
     factory: str | None = None
     """`file.py:function` or `package.module:function`, which returns the model."""
     args: dict[str, Any] = {}
@@ -35,6 +53,8 @@ class Model(Section):
             raise ValueError("give either huggingface or factory")
         if self.args and not self.factory:
             raise ValueError("args are for a factory")
+        if self.factory and (self.revision or self.trust_remote_code):
+            raise ValueError("revision and trust_remote_code are for huggingface")
         return self
 
 
@@ -45,7 +65,7 @@ class Rows(Section):
 
 
 class Data(Section):
-    task: Literal["text-classification", "image-classification", "causal-lm", "feature-extraction"] | None = None
+    task: Literal[*TASKS] | None = None  # type: ignore[valid-type]
     factory: str | None = None
     """A function that returns a mapping from split name to batches."""
     args: dict[str, Any] = {}
@@ -60,6 +80,14 @@ class Data(Section):
     """The column of texts, or two columns for pairs."""
     image: str = "image"
     """The column of image paths."""
+    audio: str = "audio"
+    """The column of audio paths."""
+    prefix: str = ""
+    """For text-to-text: what comes before each text, such as "translate English to German: "."""
+    unanswerable: bool = False
+    """For question-answering: the model may say that there is no answer, as in SQuAD 2."""
+    candidates: Annotated[int, Field(ge=2, le=10_000)] = 100
+    """For reranking without labels: a query's own passages and those most like it in words, this many in all."""
     label: str | None = "label"
     """The column of labels; null to tune against the float model's own outputs."""
     group: str | None = None
@@ -121,12 +149,17 @@ class Latency(Section):
     statistic: Literal["median", "mean", "p95"] = "median"
     batch_size: Annotated[int, Field(ge=1, le=65536)] | None = None
     sequence_length: PositiveInt | None = None
+    prompt_tokens: PositiveInt | None = None
+    new_tokens: PositiveInt | None = None
+    """Time the generating of this many tokens, after a prompt of prompt_tokens."""
     threads: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _one_workload(self) -> Self:
         if self.sample and self.sequence_length:
             raise ValueError("a sample has its own lengths, so leave out sequence_length")
+        if self.prompt_tokens and not self.new_tokens:
+            raise ValueError("prompt_tokens goes with new_tokens")
         return self
 
 
@@ -173,7 +206,7 @@ class Config(Section):
     model: Model
     data: Data
     metric: str | Metric | None = None
-    """accuracy, f1, perplexity, mse, correlation, r2, agreement, cosine, or a function of your own."""
+    """A name such as accuracy, f1, ndcg, chrf or cosine, or a function of your own. By default, the task's."""
     budget: Budget = Budget()
     checks: list[Check] = []
     """Further budgets, which must all hold."""

@@ -1,7 +1,7 @@
 """What is asked: a model, its data, and what the delivered model must keep."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,8 +15,10 @@ from autoq.measure.metrics import scoring_for
 from autoq.measure.scoring import Scoring
 from autoq.measure.splits import Columns, Splits
 from autoq.measure.workload import Latency, Workload
-from autoq.quant.batches import Caller
+from autoq.quant.caller import Caller
+from autoq.quant.decoding import can_generate
 from autoq.quant.rules import Rule
+from autoq.quant.storage.companions import processor_of
 
 OBJECTIVES = ("latency", "size", "accuracy")
 
@@ -69,19 +71,35 @@ class Problem:
     model: nn.Module
     data: tuple[Iterable[Any], Iterable[Any], Iterable[Any] | None]
     terms: Terms
-    source: dict[str, Any] | None = None  # how to make the architecture again
+    source: dict[str, Any] | None = None  # how to make the architecture again, beyond what the model itself tells
+    files: Mapping[str, bytes] = field(default_factory=dict)  # that go with that source
+    given_processor: Any = None
+    serving: dict[str, Any] | None = None  # the settings by which its task reads raw inputs
+    checkpoint_share: float = 1.0  # its checkpoint's size over its own: a half, if that holds bf16
+
+    @cached_property
+    def processor(self) -> Any:
+        """Its tokenizer or processor, if one is known."""
+        return processor_of(self.model) if self.given_processor is None else self.given_processor
+
+    @cached_property
+    def caller(self) -> Caller:
+        return self.terms.caller.for_model(self.model, self.processor)
+
+    def _prepared(self, batch: Any) -> Any:
+        return self.caller.prepared(self.model, batch)
 
     @cached_property
     def columns(self) -> Columns:
         slices = tuple(dict.fromkeys(check.by for check in self.terms.checks if check.by and check.by != BY_LABEL))
         if not (slices or self.terms.group):
-            return Columns()
+            return Columns(prepare=self._prepared)
         own = (
             [*slices, str(self.terms.group)]
             if self.terms.caller.forward
             else inspect.signature(self.model.forward).parameters
         )
-        return Columns(self.terms.group, slices, tuple(own))
+        return Columns(self.terms.group, slices, tuple(own), self._prepared)
 
     @cached_property
     def splits(self) -> Splits:
@@ -90,5 +108,9 @@ class Problem:
 
     @cached_property
     def workload(self) -> Workload:
-        terms = self.terms
-        return Workload.of(terms.latency, self.splits.first, terms.caller, self.columns.without)
+        latency = self.terms.latency
+        if latency.new_tokens and (self.caller.forward or not can_generate(self.model)):
+            raise InputError("latency.new_tokens: this takes a model with transformers' generate, and no forward=")
+        return Workload.of(
+            latency, self.splits.first, self.caller, lambda own: self._prepared(self.columns.without(own))
+        )

@@ -21,7 +21,7 @@ from autoq.measure.metrics import scoring_for
 from autoq.measure.timing_lock import TimingLock
 from autoq.measure.workload import Latency
 from autoq.problem import Problem, Terms
-from autoq.quant.batches import Caller, Forward
+from autoq.quant.caller import Caller, Forward
 from autoq.quant.kernels.native.library import why_slower
 from autoq.quant.rules import parse_rules
 from autoq.report.result import Result

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from autoq import runtimes
 from autoq.commands.runs import reopen, stored
 from autoq.errors import InputError, one_line
-from autoq.quant.batches import named_tensors, relative_error
-from autoq.quant.builder import plan_of, record_of
+from autoq.quant.batches import named_tensors, parts_of, relative_error
+from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import Plan
 from autoq.quant.storage import folder
+from autoq.quant.storage.companions import CARD
 from autoq.quant.storage.saving import load, save
 from autoq.quant.storage.shape_bounds import ShapeBounds, evaluate
 from autoq.report.terminal import listening
@@ -136,10 +137,15 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
         evidence = folder.read(run / "model")[0].get("evidence") if (run / "model" / folder.MANIFEST).exists() else None
         # Another trial was not one of the finalists, as far as is known here.
         evidence = evidence and evidence | ({} if number == facts["trial"] else {"finalists": None})
-        batches = [setup.workload.example, setup.splits.first, next(iter(setup.splits.holdout))]
+        batches = [
+            parts_of(b)[0] for b in (setup.workload.example, setup.splits.first, next(iter(setup.splits.holdout)))
+        ]
         listeners.phase(f"Writing {output}")
         if kind == "autoq":
-            save(setup.handed_over(model, evidence), output)
+            handed, card = setup.handed_over(model, evidence), run / "model" / CARD
+            if number == facts["trial"] and card.is_file():
+                amend(handed, files={**record_of(handed).files, CARD: card.read_bytes()})
+            save(handed, output)
             loaded, written = load(output, setup.builder.untouched), plan_of(model)
             difference = _difference(setup, model, lambda batch: setup.caller(loaded, batch), batches)
         else:

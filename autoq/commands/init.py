@@ -3,8 +3,9 @@
 import json
 import os
 from pathlib import Path
+from textwrap import indent
 
-from autoq.config import Config
+from autoq.config import TASKS, Config
 from autoq.errors import InputError
 
 _SCHEMA = "autoq.schema.json"
@@ -28,24 +29,7 @@ _FILES = """\
   validation: validation{ending}  # guides the search
   holdout: holdout{ending}  # judges the result; leave it out to use half of validation
 """
-_TABLES = "CSV, TSV, JSONL or Parquet"
-_TEXT, _LABEL = "  text: text  # the column of texts\n", "  label: label  # ids or class names; null if you have none\n"
-_TOKENS, _ROWS = "{batch_size: 1, sequence_length: %d}", "{batch_size: 1}"
-# The ending of a model's class name, and what follows from it.
-_TASKS = {
-    "ForSequenceClassification": ("text-classification", ".csv", _TABLES, _TEXT + _LABEL, "{absolute: 0.01}", _TOKENS),
-    "ForImageClassification": (
-        "image-classification",
-        ".csv",
-        "tables, or folders of class folders",
-        "  image: image  # the column of paths\n" + _LABEL,
-        "{absolute: 0.01}",
-        _ROWS,
-    ),
-    "ForCausalLM": ("causal-lm", ".txt", "plain text", "", "{relative: 0.03}", _TOKENS),
-    "LMHeadModel": ("causal-lm", ".txt", "plain text", "", "{relative: 0.03}", _TOKENS),
-    "Model": ("feature-extraction", ".csv", _TABLES, _TEXT, "{absolute: 0.01}", _TOKENS),
-}
+_ROWS = "{batch_size: 1}"
 _FACTORY = "  # Returns a mapping from calibration, validation and (optionally) holdout to batches.\n  factory: {}"
 
 
@@ -72,38 +56,30 @@ def _for_factory(name: str, folder: Path) -> tuple[dict[str, str], str]:
     return fields, "" if data else f"Add a function data() to {place} that returns your batches. "
 
 
-def _for_hub(name: str, folder: Path) -> tuple[dict[str, str], str]:
-    from autoq.tasks.hub import pretrained
+def _for_hub(name: str, folder: Path, trust_remote_code: bool) -> tuple[dict[str, str], str]:
+    from autoq.tasks.base import task_class
+    from autoq.tasks.hub import Checkpoint
 
-    settings = pretrained(name, "AutoConfig")
-    architecture = (settings.architectures or [""])[0]
-    ending = next((ending for ending in _TASKS if architecture.endswith(ending)), None)
+    checkpoint = Checkpoint(name, None, trust_remote_code)
     source = f"huggingface: {json.dumps(os.path.relpath(name, folder) if os.path.isdir(name) else name)}"
-    if ending is None or (ending == "Model" and not hasattr(settings, "vocab_size")):
-        fields = {
-            "source": source,
-            "data": _FACTORY.format('"data.py:data"'),
-            "budget": "{relative: 0.01}",
-            "latency": _ROWS,
-        }
-        return fields, f"No built-in task fits {architecture}, so write data.py with a function data(). "
-    task, suffix, kinds, columns, budget, latency = _TASKS[ending]
-    data = (_FILES.format(task=task, ending=suffix, kinds=kinds) + columns).rstrip()
-    latency = latency.replace("%d", str(min(128, getattr(settings, "max_position_embeddings", 128))))
-    return {
-        "source": source,
-        "data": data,
-        "budget": budget,
-        "latency": latency,
-    }, "Point its data section at your files. "
+    source += "\n  trust_remote_code: true" * trust_remote_code
+    if not (task := next((own for own in TASKS if task_class(own).fits(checkpoint)), None)):
+        fields = {"data": _FACTORY.format('"data.py:data"'), "budget": "{relative: 0.01}", "latency": _ROWS}
+        advice = f"No built-in task fits {checkpoint.architecture}, so write data.py with a function data(). "
+        return fields | {"source": source}, advice
+    own, tokens = task_class(task).template_for(checkpoint), getattr(checkpoint.config, "max_position_embeddings", 128)
+    data = (_FILES.format(task=task, ending=own.suffix, kinds=own.kinds) + indent(own.columns, "  ")).rstrip()
+    latency = own.latency.replace("TOKENS", str(min(128, tokens))).replace("HALF", str(min(64, tokens // 2)))
+    fields = {"source": source, "data": data, "budget": own.budget, "latency": latency}
+    return fields, "Point its data section at your files. "
 
 
-def write_config(model: str, path: Path) -> str:
+def write_config(model: str, path: Path, trust_remote_code: bool = False) -> str:
     """Returns what to do next."""
     if path.exists():
         raise InputError(f"{path} exists; choose another name with --output")
     is_factory = ":" in model and not os.path.isdir(model)
-    fields, advice = (_for_factory if is_factory else _for_hub)(model, path.parent)
+    fields, advice = _for_factory(model, path.parent) if is_factory else _for_hub(model, path.parent, trust_remote_code)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(_TEMPLATE.format(schema=_SCHEMA, **fields), encoding="utf-8")
     (path.parent / _SCHEMA).write_text(json.dumps(Config.model_json_schema(), indent=1), encoding="utf-8")

@@ -24,7 +24,7 @@ def _values(choices: Sequence[Choice]) -> dict[str, list[Any]]:
 def describe(config: Config) -> dict[str, Any]:
     with measuring(problem := problem_for(config)):
         setup = Setup(problem)
-        found = shares(setup.builder, setup.workload.example)
+        found = shares(setup.builder, setup.workload)
     runtime, space = next(iter(setup.spaces.items()))
     layers = [
         {

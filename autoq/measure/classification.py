@@ -96,6 +96,7 @@ class Agreement(Accuracy):
     name = "agreement"
     needs_labels = False
     exponent = 0.5
+    reads_answers = True
 
     def _decided(self, output: Any) -> list[Tensor]:
         return [

@@ -98,6 +98,10 @@ class Computed(_Own):
 
     adds_up = False
 
+    def __init__(self, metric: Metric) -> None:
+        super().__init__(metric)
+        self.reads_answers = not metric.predict
+
     def _predictions(self, output: Any, labels: Any) -> list[Any]:
         if self.metric.predict:
             return _items(self.metric.predict(output))

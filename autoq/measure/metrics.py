@@ -8,12 +8,19 @@ from autoq.errors import InputError, nearest
 from autoq.measure.classification import F1, Accuracy, Agreement
 from autoq.measure.continuous import Correlation, Cosine, MeanSquaredError, Perplexity, RSquared
 from autoq.measure.custom import Metric, scoring_of
+from autoq.measure.entities import EntityF1
 from autoq.measure.outputs import Head
+from autoq.measure.ranks import RocAuc, Spearman
 from autoq.measure.scoring import Scoring
-from autoq.quant.batches import target_of, tensors_in
+from autoq.measure.texts import Chrf, Wer
+from autoq.quant.batches import inputs_of, parts_of, target_of, tensors_in
 
 METRICS: dict[str, Scoring] = {
-    cls.name: cls() for cls in (Accuracy, F1, Perplexity, MeanSquaredError, Correlation, RSquared, Agreement, Cosine)
+    own.name: own
+    for own in (
+        *(Accuracy(), F1(), RocAuc(), EntityF1(), Agreement(), Perplexity(), Chrf(), Wer()),
+        *(MeanSquaredError(), Correlation(), Spearman(), RSquared(), Cosine()),
+    )
 }
 
 
@@ -30,6 +37,11 @@ def scoring_for(metric: str | Metric | Scoring) -> Scoring:
 
 
 def default_scoring(batch: Any, head: Head) -> Scoring:
+    if head.decoder and head.follows_labels:
+        listens = not {"input_features", "input_values"}.isdisjoint(inputs_of(batch)[1])
+        return METRICS["agreement" if head.decoder.tokenizer is None else "wer" if listens else "chrf"]
+    if len(parts_of(batch)) == 2:
+        return METRICS["spearman"]
     if (target := target_of(batch)) is None:
         if not head.outputs or head.multi_label or (head.probabilities and head.scalar):
             return METRICS["agreement"]
@@ -38,4 +50,5 @@ def default_scoring(batch: Any, head: Head) -> Scoring:
         return METRICS["accuracy"]
     first = next(tensors_in(target), None)
     floats = first.is_floating_point() if first is not None else torch.as_tensor(target).is_floating_point()
-    return METRICS["mse" if floats else "accuracy"]
+    ranks = head.cross_encoder and head.scalar  # a CrossEncoder's, which are on no label's scale
+    return METRICS["accuracy" if not floats else "spearman" if ranks else "mse"]

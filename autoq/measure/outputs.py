@@ -1,16 +1,20 @@
 """What a model's output holds, and so how a metric must read it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from autoq.errors import InputError
-from autoq.quant.batches import Caller, rows_of, target_of, tensors_in
+from autoq.quant.batches import rows_of, target_of, tensors_in
+from autoq.quant.caller import Caller
+from autoq.quant.decoding import Decoder
+from autoq.quant.sentence_models import is_one, scores_pairs
 
 # What transformers returns besides a model's answers.
 _WORKINGS = re.compile(r"(\w+_)?(loss(es|_dict)?|hidden_states|attentions|past_key_values|router_logits|cache\w*|mems)")
@@ -80,6 +84,11 @@ class Head:
     probabilities: bool = False  # the first lies between 0 and 1, so "yes" begins at 0.5
     multi_label: bool = False
     binary_targets: bool = False
+    classes: tuple[str, ...] = ()  # their names
+    similarity: Callable[[Tensor, Tensor], Tensor] = F.cosine_similarity  # of two embeddings, row by row
+    cross_encoder: bool = False
+    decoder: Decoder | None = None  # of an encoder-decoder model
+    follows_labels: bool = False  # the batches leave its decoder's inputs to autoq
 
     @property
     def threshold(self) -> float:
@@ -104,11 +113,19 @@ def head_of(model: nn.Module, batches: Iterable[Any], caller: Caller) -> Head:
         normalized &= wide and torch.allclose(first.sum(1), torch.ones(()), atol=0.02)
         binary &= _is_binary(target) and target.numel() == first.numel()
         one_hot &= binary and wide and bool((target.reshape(first.shape).sum(1) == 1).all())
-        if (rows := rows + rows_of(batch)) >= _ENOUGH_ROWS:
+        if (rows := rows + rows_of(batch)) >= _ENOUGH_ROWS or caller.decoder:
             break
     declared = getattr(getattr(model, "config", None), "problem_type", None) == "multi_label_classification"
     unlabelled = not isinstance(target, Tensor) or target.numel() == first.numel()
     multi_label = wide and (declared or (binary and not one_hot) or (inside and not normalized and unlabelled))
     alike = all(name.endswith("logits") for name in outputs) or len({t.shape for t in outputs.values()}) == 1
     scalar = any(len(tensor) == tensor.numel() for tensor in outputs.values())
-    return Head(tuple(outputs), alike, scalar, inside, multi_label, binary)
+    names = getattr(getattr(model, "config", None), "id2label", None) or {}
+    return Head(
+        *(tuple(outputs), alike, scalar, inside, multi_label, binary),
+        classes=tuple(str(name) for _, name in sorted(names.items())),
+        similarity=model.similarity_pairwise if is_one(model) and not scores_pairs(model) else F.cosine_similarity,  # type: ignore[arg-type]
+        cross_encoder=is_one(model) and scores_pairs(model),
+        decoder=caller.decoder,
+        follows_labels=bool(caller.decoder and caller.decoder.follows_labels(batch)),
+    )

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ from autoq.measure.sanity import Sanity
 from autoq.measure.scoring import Scoring
 from autoq.measure.slices import Slicer
 from autoq.measure.splits import Batches, Entry, Shelf
-from autoq.quant.batches import Caller, target_of
+from autoq.quant.batches import target_of
+from autoq.quant.caller import Caller
 
 _STOP_RISK = 0.005  # for each of the few looks at which a trial may be stopped
 
@@ -46,9 +48,9 @@ class Score:
 
 
 def distortion_for(scoring: Scoring) -> Distortion:
-    return (
-        Mismatch() if not scoring.head.outputs else Divergence() if isinstance(scoring, Perplexity) else SquaredError()
-    )
+    if scoring.generates or isinstance(scoring, Perplexity):
+        return Divergence()
+    return SquaredError() if scoring.head.outputs else Mismatch()
 
 
 def _identities(entry: Entry, count: int) -> list[tuple[bytes, bytes]]:
@@ -75,7 +77,8 @@ class _Tally:
     def __init__(
         self, goal: Goal, slicer: Slicer, entries: Sequence[Entry], rows: list[np.ndarray], used: Collection[bytes]
     ) -> None:
-        self.goal, self.slicer, self.before = goal, slicer, np.concatenate(rows)
+        self.goal, self.slicer, self._float_rows = goal, slicer, np.concatenate(rows)
+        self.before = goal.scoring.together(self._float_rows, self._float_rows)
         identities = [pair for entry, own in zip(entries, rows, strict=True) for pair in _identities(entry, len(own))]
         size = len(entries[0].digests[0])
         self.fresh = np.array([digest[:size] not in used and group not in used for digest, group in identities])
@@ -83,7 +86,7 @@ class _Tally:
 
     def findings(self, rows: Sequence[np.ndarray] | None) -> Iterator[Finding]:
         """On the first batches, or for the float model itself. If no row is fresh, all are used."""
-        after = self.before if rows is None else np.concatenate(rows)
+        after = self.before if rows is None else self.goal.scoring.together(np.concatenate(rows), self._float_rows)
         before = self.before if rows is None else self.before[: len(after)]
         kept = (self.fresh if self.fresh.any() else ~self.fresh)[: len(after)]
         for name, scoring, places, own in self.slicer.slices(kept, before, after):
@@ -101,24 +104,28 @@ class Reference:
         caller: Caller,
         goals: Sequence[Goal],
         used: Collection[bytes] = (),
+        distorts: bool = True,
     ) -> None:
-        """The rows with a fingerprint in `used` are left out of every finding."""
+        """The rows with a fingerprint in `used` are left out of every finding. `distorts` asks for distortion."""
         self.batches, self.caller, self.goals = batches, caller, goals
         self.distortion, self.sanity = distortion_for(goals[0].scoring), Sanity(goals)
+        self._calls = distorts or not all(goal.scoring.generates for goal in goals)
         self._kept, start = Shelf(), time.monotonic()
         slicers = {goal: Slicer(goal, model) for goal in goals if not goal.scoring.evaluate}
         rows: dict[Goal, list[np.ndarray]] = {goal: [] for goal in slicers}
         for entry, batch in zip(batches.entries, batches, strict=True):
-            output, targets = caller(model, batch), []
+            outputs, targets = self._outputs(model, batch), []
             for goal, slicer in slicers.items():
-                if goal.scoring.needs_labels and target_of(batch) is None:
+                output, decoder = outputs[goal.scoring.generates], goal.scoring.generates and caller.decoder
+                own = decoder.references(batch) if decoder else batch
+                if goal.scoring.needs_labels and target_of(own) is None:
                     raise InputError(
                         f'{name}: the metric "{goal.scoring.name}" needs labels; without any, use agreement or cosine'
                     )
-                targets.append(goal.scoring.target(batch, output))
-                rows[goal].append(slicer.float_rows(entry, batch, output, targets[-1]))
+                targets.append(goal.scoring.target(own, output))
+                rows[goal].append(slicer.float_rows(entry, own, output, targets[-1]))
                 self.sanity.see(goal, output, targets[-1])
-            self._kept.add((targets, self.distortion.sketch(output)))
+            self._kept.add((targets, self.distortion.sketch(outputs[0]) if self._calls else None))
         self._tallies = {goal: _Tally(goal, slicers[goal], batches.entries, rows[goal], used) for goal in slicers}
         self._boxes = {goal: float(goal.scoring.evaluate(model)) for goal in goals if goal.scoring.evaluate}
         self.unchanged = self._findings(None, model)  # what a model that changed no row would score
@@ -130,6 +137,11 @@ class Reference:
                 )
             if found.float_metric == 0 and found.goal.budget.absolute is None and found.slice is None:
                 raise InputError(f"budget: the float model's {found.name} is 0, so use an absolute budget")
+
+    def _outputs(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        """Of a call, and of generating."""
+        decoder = any(goal.scoring.generates for goal in self.goals) and self.caller.decoder
+        return self.caller(model, batch) if self._calls else None, decoder and decoder.answers(model, batch)
 
     @property
     def rows(self) -> int:
@@ -155,7 +167,7 @@ class Reference:
 
     def _is_hopeless(self, rows: dict[Goal, list[np.ndarray]]) -> Finding | None:
         main = self.goals[0]
-        if main not in rows or not main.scoring.adds_up:
+        if main not in rows or not main.scoring.adds_up or main.scoring.pooled:
             return None
         [found] = self._tallies[main].findings(rows[main])
         over = (
@@ -176,10 +188,10 @@ class Reference:
                 look = 2 * seen
                 if found := self._is_hopeless(rows):
                     return Score([found], error / max(size, 1e-300), stopped=True)
-            output, (targets, sketch) = self.caller(model, batch), self._kept[index]
+            outputs, (targets, sketch) = self._outputs(model, batch), self._kept[index]
             for (goal, tally), target in zip(self._tallies.items(), targets, strict=True):
-                rows[goal].append(tally.slicer.rows(output, target))
-            more_error, more_size = self.distortion.compare(output, sketch)
+                rows[goal].append(tally.slicer.rows(outputs[goal.scoring.generates], target))
+            more_error, more_size = self.distortion.compare(outputs[0], sketch) if self._calls else (0, 0)
             error, size, seen = error + more_error, size + more_size, seen + entry.rows
             if not math.isfinite(error):
                 raise FloatingPointError("the model's outputs hold NaN or infinity")

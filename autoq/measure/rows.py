@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoq.quant.batches import is_column, map_tensors, rows_of, target_of, tensors_in
+from autoq.quant.batches import REFERENCES, ROWS, is_column, map_tensors, rows_of, target_of, tensors_in
 
 DIGEST_BYTES = 8
 
@@ -50,8 +50,11 @@ def checksum_of(batch: Any) -> bytes:
 
 def digests_of(batch: Any) -> list[bytes]:
     """One for each row's inputs, whatever it was padded to. One for the whole batch if it has no such rows."""
+    if isinstance(batch, Mapping) and ROWS in batch:
+        return digests_of(batch[ROWS])
     rows, mask = rows_of(batch), batch.get("attention_mask") if isinstance(batch, Mapping) else None
     labels = {id(own) for own in (*tensors_in(target_of(batch)), *_other_columns(target_of(batch)))}
+    labels |= {id(batch[REFERENCES])} if isinstance(batch, Mapping) and REFERENCES in batch else set()
     inputs = [own for own in (*tensors_in(batch), *_other_columns(batch)) if id(own) not in labels]
     by_row = [own for own in inputs if getattr(own, "ndim", 1) and len(own) == rows]
     digests = [hashlib.blake2b(digest_size=DIGEST_BYTES) for _ in range(rows if by_row else 1)]

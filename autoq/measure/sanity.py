@@ -47,6 +47,10 @@ class Sanity:
         if len(self._distinct) == 1 and self._rows >= _ENOUGH:
             return [f"The float model gives every row the same output, {risk}."]
         found = []
+        if self._goals[0].scoring.head.decoder and not any(goal.scoring.generates for goal in self._goals):
+            found.append(
+                "Every metric is teacher-forced, so generated text can change unseen. Use chrf or wer, or add a check."
+            )
         for own in (finding for finding in findings if finding.slice is None):
             chance, sign = self._chance.get(own.goal), 1 if own.goal.scoring.higher_is_better else -1
             poor = chance is not None and sign * own.float_metric < sign * chance

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -30,11 +31,15 @@ class Scoring:
     bounds: tuple[float, float] | None = None  # of what one thing that is counted can score
     evaluate: Callable[[nn.Module], float] | None = None  # a black box
     adds_up = True  # if not, rows are any objects, and `value` takes them all
+    pooled = False  # a row's score depends on the other rows, and `together` works it out
+    reads_answers = False  # of an encoder-decoder model, it judges what that generates
+    generates = False  # and so it does for this model
     head = Head()
 
     def reading(self, head: Head) -> Self:
         own = copy.copy(self)
-        own.head = head
+        own.generates = self.reads_answers and head.follows_labels
+        own.head = replace(head, outputs=()) if own.generates else head
         return own
 
     def target(self, batch: Any, float_output: Any) -> Any:
@@ -44,6 +49,10 @@ class Scoring:
     def rows(self, output: Any, target: Any) -> np.ndarray:
         """[rows, columns] of numbers that add up."""
         raise NotImplementedError
+
+    def together(self, rows: np.ndarray, float_rows: np.ndarray) -> np.ndarray:
+        """The rows of all batches, as numbers that add up."""
+        return rows
 
     def value(self, sums: np.ndarray) -> np.ndarray:
         return sums[..., 0] / np.maximum(sums[..., 1], 1e-300)

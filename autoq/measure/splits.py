@@ -5,7 +5,7 @@ import random
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,7 @@ class Columns:
     group: str | None = None
     slices: tuple[str, ...] = ()
     inputs: Collection[str] = ()  # those that the model takes too
+    prepare: Callable[[Any], Any] = lambda batch: batch  # for what is left of a batch
 
     def taken_from(self, batch: Any, split: str) -> tuple[Any, dict[str, list[str]]]:
         found = {}
@@ -85,7 +86,7 @@ class Columns:
                 known = nearest(name, map(str, batch)) if isinstance(batch, Mapping) else "; make each batch a dict"
                 raise InputError(f'{split}: a batch has no column "{name}"{known}')
             found[name] = [str(item.tolist() if hasattr(item, "tolist") else item) for item in batch[name]]
-        return self.without(batch), found
+        return self.prepare(self.without(batch)), found
 
     def without(self, batch: Any) -> Any:
         dropped = {self.group, *self.slices} - {*self.inputs, "labels"}

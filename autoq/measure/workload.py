@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError, nearest
 from autoq.measure.latency import interleave
-from autoq.quant.batches import Caller, cloned, inputs_of, is_empty, rows_of, tensors_in
+from autoq.quant.batches import cloned, inputs_of, is_empty, parts_of, rows_of, target_of, tensors_in
+from autoq.quant.caller import Caller
 
 STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
     "median": np.median,
@@ -23,6 +24,7 @@ STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
     "p95": partial(np.quantile, q=0.95),
 }
 MOST_BATCHES = 1000
+_GAUGE_TOKENS = 4  # a float model generates slowly, and the gauge runs in every round
 _TAIL_CALLS = 8  # for each round, so that a percentile has calls to go by
 
 
@@ -34,8 +36,15 @@ class Latency:
     threads: int | None = None
     examples: Iterable[Any] | None = None
     statistic: str = "median"
+    new_tokens: int | None = None  # generating that many is what is timed
+    prompt_tokens: int | None = None  # by default, the batch's own
 
     def __post_init__(self) -> None:
+        for name in "new_tokens", "prompt_tokens":
+            if (count := getattr(self, name)) is not None and not (type(count) is int and count > 0):
+                raise InputError(f"latency.{name}: {count!r} is not a positive whole number")
+        if self.prompt_tokens and not self.new_tokens:
+            raise InputError("latency.prompt_tokens: it goes with new_tokens")
         if self.threads is not None and not 1 <= self.threads <= 4 * (os.cpu_count() or 1):
             raise InputError(f"latency.threads: {self.threads} does not suit a machine of {os.cpu_count()} CPUs")
         if self.statistic not in STATISTICS:
@@ -64,6 +73,7 @@ class Timing:
     noise: float  # the standard error of `value`, over that value
     statistic: float | None = None
     mean: float | None = None
+    first_token: float | None = None
 
     @property
     def value(self) -> float:
@@ -72,6 +82,18 @@ class Timing:
 
 def _size(batch: Any) -> int:
     return sum(tensor.numel() for tensor in tensors_in(batch)) or len(repr(batch))
+
+
+def _prompt(batch: Any, length: int) -> dict[str, Any]:
+    """Each row's own tokens, cut or repeated to that length."""
+    args, kwargs = inputs_of(batch)
+    ids = kwargs.get("input_ids", args[0] if args else None)
+    if not isinstance(ids, Tensor) or ids.dim() != 2 or ids.is_floating_point():
+        raise InputError("latency.prompt_tokens: the batch to be timed has no input_ids")
+    rows = [row[kept != 0] for row, kept in zip(ids, kwargs.get("attention_mask", torch.ones_like(ids)), strict=True)]
+    ids = torch.stack([row[torch.arange(length) % len(row)] for row in rows])
+    labels = {} if (target := target_of(batch)) is None else {"labels": target}
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | labels
 
 
 @dataclass(frozen=True)
@@ -83,7 +105,20 @@ class Workload:
     @classmethod
     def of(cls, latency: Latency, default: Any, caller: Caller, prepare: Callable[[Any], Any]) -> "Workload":
         given = latency.examples or [default if latency.example is None else latency.example]
-        return cls([prepare(cloned(batch)) for batch in given], latency.statistic, caller)
+        batches = [prepare(cloned(batch)) for batch in given]
+        if latency.prompt_tokens:
+            batches = [_prompt(batch, latency.prompt_tokens) for batch in batches]
+        return cls(batches, latency.statistic, replace(caller, new_tokens=latency.new_tokens))
+
+    def cut_to(self, new_tokens: int) -> "Workload":
+        """The same, but that it generates no more tokens than that."""
+        own = self.caller.new_tokens
+        return replace(self, caller=replace(self.caller, new_tokens=own and min(own, new_tokens)))
+
+    def tokens_per_second(self, gauge_ms: float, timing: Timing) -> float:
+        """After the first token."""
+        later, rest = (self.caller.new_tokens or 1) - 1, timing.median - (timing.first_token or 0)
+        return 1e3 * self.rows * later / (gauge_ms * rest) if later and rest > 0 else math.nan
 
     def _at(self, *shares: float) -> list[Any]:
         ordered = sorted(self.batches, key=_size)
@@ -110,7 +145,7 @@ class Workload:
     def describe(self) -> dict[str, Any]:
         shapes = [
             list(tensor.shape)
-            for tensor in tensors_in(inputs_of(self.example) if not self.caller.forward else self.example)
+            for tensor in tensors_in(inputs_of(parts_of(self.example)[0]) if not self.caller.forward else self.example)
         ]
         return {
             "batches": len(self.batches),
@@ -118,7 +153,7 @@ class Workload:
             "statistic": self.statistic,
             "shapes": shapes,
             "threads": torch.get_num_threads(),
-        }
+        } | ({"new_tokens": self.caller.new_tokens} if self.caller.new_tokens else {})
 
     def _timing(self, seconds: np.ndarray, gauge: np.ndarray, calls: Sequence[float], passes: int) -> Timing:
         """The rounds' ratios to the gauge set the level, so that drift cancels. Single calls give the shape."""
@@ -152,11 +187,16 @@ class Workload:
 
         bound = [[self.caller.bind(model, batch) for batch in self.batches] * passes for model in models]
         calls = [partial(run, own, record) for own, record in zip(bound, records, strict=True)]
-        apart = not (self.is_one_median and models[0] is gauge)
-        found = interleave([self.caller.bind(gauge, self.example)] * apart + calls, seconds, rounds, settle)  # type: ignore[operator]
+        generates = bool(self.caller.new_tokens)
+        apart = generates or not (self.is_one_median and models[0] is gauge)
+        gauges = [self.cut_to(_GAUGE_TOKENS).caller.bind(gauge, self.example)] * apart
+        firsts = [self.cut_to(1).caller.bind(model, self.example) for model in models] if generates else []
+        found = interleave([*gauges, *calls, *firsts], seconds, rounds, settle)
         warm_up = 2 * passes * len(self.batches)
         timings = [
             self._timing(own, found[0], record[warm_up:], passes)
-            for own, record in zip(found[apart:], records, strict=True)
+            for own, record in zip(found[apart:], records, strict=False)
         ]
+        for place, own in enumerate(found[apart + len(models) :]):
+            timings[place] = replace(timings[place], first_token=float(np.median(own / found[0])))
         return float(np.median(found[0])) * 1e3, timings

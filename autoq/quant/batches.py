@@ -1,9 +1,7 @@
-"""What a batch is, and how a model is called on one."""
+"""What a batch is."""
 
 import copy
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,19 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError
 
-Forward = Callable[[nn.Module, Any], Any]
+OWN = "autoq."  # a batch's keys that begin with this are never given to the model
+PARTS = OWN + "parts"  # several calls' inputs, such as queries and passages. Their outputs are stacked.
+ROWS = OWN + "rows"  # a text for each row, which identifies it where the tensors are not laid out by row
+REFERENCES = OWN + "references"  # the right texts, as they were before tokenizing
+
+
+def column(values: Iterable[Any]) -> np.ndarray:
+    """An item for each row, whatever the items are."""
+    return np.fromiter(values, object)
+
+
+def parts_of(batch: Any) -> list[Any]:
+    return batch[PARTS] if isinstance(batch, Mapping) and PARTS in batch else [batch]
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -100,7 +110,7 @@ def inputs_of(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if isinstance(batch, tuple | list) and not hasattr(batch, "_fields") and not is_column(batch):
             return tuple(batch), {}
     if isinstance(batch, Mapping):
-        return (), {key: value for key, value in batch.items() if key != "labels"}
+        return (), {key: value for key, value in batch.items() if key != "labels" and not str(key).startswith(OWN)}
     return (batch,), {}
 
 
@@ -118,35 +128,8 @@ def is_empty(batch: Any) -> bool:
 
 def rows_of(batch: Any) -> int:
     """The target's length, or else the first input's."""
+    if isinstance(batch, Mapping) and ROWS in batch:
+        return len(batch[ROWS])
     first = _first_column(target_of(batch))
     first = _first_column(batch) if first is None else first
     return 1 if first is None or getattr(first, "shape", None) == () else len(first)
-
-
-@dataclass(frozen=True)
-class Caller:
-    """Calls models on batches, through the user's `forward` if there is one."""
-
-    forward: Forward | None = None
-
-    def __call__(self, model: nn.Module, batch: Any) -> Any:
-        return self.bind(model, batch)()
-
-    def bind(self, model: nn.Module, batch: Any) -> Callable[[], Any]:
-        batch = cloned(batch)  # a model may write into its input
-        if (forward := self.forward) is not None:
-            return lambda: forward(model, batch)
-        args, kwargs = inputs_of(batch)
-        return lambda: model(*args, **kwargs)
-
-    def check(self, model: nn.Module, batch: Any) -> None:
-        if self.forward is not None:
-            return
-        args, kwargs = inputs_of(batch)
-        try:
-            inspect.signature(model.forward).bind(*args, **kwargs)
-        except TypeError as error:
-            raise InputError(
-                f"{type(model).__name__}.forward cannot take this batch ({error}). A batch (a, b) is read as "
-                "(inputs, target): write two inputs as ((a, b), target), with None for no target, or pass forward="
-            ) from None

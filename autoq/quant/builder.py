@@ -5,15 +5,16 @@ import os
 import shutil
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from autoq.errors import InputError, nearest
-from autoq.quant.batches import Caller, Forward, relative_error
+from autoq.quant.batches import relative_error
 from autoq.quant.calibration.calibration import Calibration
+from autoq.quant.caller import Caller, Forward
 from autoq.quant.choice import SKIP, Choice, Plan, is_float
 from autoq.quant.copies import copy_of, loose_tensors, own_buffers, state_of
 from autoq.quant.discovery import find_layers, outside_layers, prepare
@@ -22,6 +23,8 @@ from autoq.quant.layers.base import Layer, QuantLayer
 from autoq.quant.layers.grafts import Graft
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import QuantLinear
+from autoq.quant.storage.companions import processor_of
+from autoq.quant.storage.sources import described
 from autoq.quant.ties import borrowed, share_codes, tied
 
 UNREACHED = "calibration never ran it"
@@ -45,6 +48,7 @@ class Record:
     architecture: dict[str, Any]
     source: dict[str, Any] | None = None  # how to make the float architecture again
     evidence: dict[str, Any] | None = None  # the rows that its search and its verdict used
+    files: Mapping[str, bytes] = field(default_factory=dict)  # that are saved beside it, such as its tokenizer's
 
 
 def record_of(model: nn.Module) -> Record:
@@ -235,13 +239,16 @@ def quantize(
     Static ranges and smoothing need `calibration`; with it, any mode also gets bias correction and fusion.
     """
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        builder = Builder(model, Caller(forward))
+        builder = Builder(model, caller := Caller(forward).for_model(model))
         expanded = builder.expand(plan)
         if calibration is not None:
-            builder.calibrate(calibration, {choice.observer for choice in expanded.values() if choice.observer})
+            batches = (caller.prepared(model, batch) for batch in calibration)
+            builder.calibrate(batches, {choice.observer for choice in expanded.values() if choice.observer})
         elif needing := [name for name, choice in expanded.items() if needs_calibration(choice)]:
             raise InputError(f'layer "{needing[0]}" is to be {expanded[needing[0]]}, which needs calibration batches')
         quantized = builder.build(expanded)
+    source, files = described(builder.untouched, processor_of(builder.untouched))
+    amend(quantized, source=source, files=files)
     reasons = plan_of(quantized).reasons
     known = builder.layers
     if refused := [n for n, why in reasons.items() if why == UNREACHED or (n in known and known[n].reason)]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from autoq.quant.batches import named_tensors
+from autoq.quant.caller import call
 from autoq.quant.storage.saving import load
 
 
@@ -22,7 +23,7 @@ class Served:
         arrays = data if isinstance(data, dict) else {self.positional[0]: data}
         inputs = {name: torch.tensor(np.asarray(array)) for name, array in arrays.items()}
         args = [inputs.pop(name) for name in self.positional]
-        outputs = {name: tensor.numpy() for name, tensor in named_tensors(self.model(*args, **inputs)).items()}
+        outputs = {name: tensor.numpy() for name, tensor in named_tensors(call(self.model, *args, **inputs)).items()}
         return outputs["output"] if list(outputs) == ["output"] else outputs
 
 
@@ -30,4 +31,5 @@ def _load_pyfunc(data_path: str) -> Served:
     folder = Path(data_path)
     # An MLflow model carries code, and loading one is already a decision to run it.
     architecture = pickle.loads(path.read_bytes()) if (path := folder / "architecture.pkl").exists() else None
-    return Served(load(folder / "model", architecture), json.loads((folder / "call.json").read_bytes())["positional"])
+    model = load(folder / "model", architecture, trust_code=True)
+    return Served(model, json.loads((folder / "call.json").read_bytes())["positional"])

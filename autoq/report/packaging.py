@@ -6,7 +6,8 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from importlib.metadata import version
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from torch import Tensor
 
 import autoq
 from autoq.errors import one_line
-from autoq.quant.batches import inputs_of, named_tensors, relative_error
+from autoq.quant.batches import named_tensors, parts_of, relative_error
+from autoq.quant.builder import record_of
+from autoq.quant.caller import Caller
 from autoq.quant.copies import copy_of, own_buffers
 from autoq.quant.storage.saving import load
 from autoq.report import user_code
@@ -27,10 +30,11 @@ from autoq.report.result import Result
 from autoq.search.setup import Setup
 
 _TRY_IT = """
-import pickle, sys
-from autoq.quant.serving import _load_pyfunc
-pickle.dump(_load_pyfunc(sys.argv[1]).predict(pickle.load(sys.stdin.buffer)), open(sys.argv[2], "wb"))
+import importlib, pickle, sys
+served, inputs = importlib.import_module(sys.argv[3])._load_pyfunc(sys.argv[1]), pickle.load(sys.stdin.buffer)
+pickle.dump(served.predict(inputs) if inputs else None, open(sys.argv[2], "wb"))
 """
+_FOR_TASKS = ("transformers", "pandas", "pydantic", "scipy", "scikit-learn", "pillow", "soundfile", "seqeval")
 
 
 class NotServable(Exception):
@@ -51,27 +55,34 @@ def _schema(tensors: dict[str, Tensor], others: list[dict[str, Tensor]], named: 
     return Schema(specs)
 
 
-def _named_inputs(batch: Any) -> tuple[dict[str, Any], list[str]]:
-    args, kwargs = inputs_of(batch)
+def _named_inputs(caller: Caller, batch: Any) -> tuple[dict[str, Any], list[str]]:
+    args, kwargs = caller.inputs(batch)
     positional = [f"input_{place}" for place in range(len(args))]
     return dict(zip(positional, args, strict=True)) | kwargs, positional
 
 
-def _stands_alone(folder: Path) -> bool:
-    """A model of a library's class may still have been changed by hand."""
+def _is_installed(name: str) -> bool:
     try:
-        load(folder)
+        return bool(version(name))
+    except PackageNotFoundError:
+        return False
+
+
+def _stands_alone(folder: Path, source: Mapping[str, Any]) -> bool:
+    """A model of a library's class may still have been changed by hand. A factory's file would not travel."""
+    try:
+        load(folder, trust_code="factory" not in source)
     except autoq.InputError:
         return False
     return True
 
 
-def _check_elsewhere(packed: Path, inputs: Any, expected: dict[str, Tensor]) -> None:
+def _check_elsewhere(packed: Path, loader: str, inputs: Any, expected: dict[str, Tensor]) -> None:
     """In a new process, which has the installed packages and nothing of the user's."""
     paths = [str(packed / "code"), *(path for path in sys.path if path and user_code.is_installed(path))]
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(
-            [sys.executable, "-B", "-P", "-c", _TRY_IT, packed / "data" / "autoq", "answer"],
+            [sys.executable, "-B", "-P", "-c", _TRY_IT, packed / "data" / "autoq", "answer", loader],
             input=pickle.dumps(inputs),
             capture_output=True,
             cwd=scratch,
@@ -82,7 +93,7 @@ def _check_elsewhere(packed: Path, inputs: Any, expected: dict[str, Tensor]) -> 
             raise NotServable(f"it does not run in a new process ({last[:300]})")
         found = pickle.loads(Path(scratch, "answer").read_bytes())
     arrays = found.values() if isinstance(found, dict) else [found]
-    if not relative_error(list(map(torch.from_numpy, arrays)), expected) < 0.02:
+    if inputs and not relative_error(list(map(torch.from_numpy, arrays)), expected) < 0.02:
         raise NotServable("in a new process it gives other answers, so it depends on something that was not packed")
 
 
@@ -91,10 +102,15 @@ def pack(result: Result, setup: Setup, data: Path, target: Path) -> None:
     """`data` holds the saved folder."""
     if setup.caller.forward:
         raise NotServable("it is called through forward=")
-    batches = setup.workload.example, setup.splits.first, next(iter(setup.splits.calibration))
-    (inputs, positional), *others = map(_named_inputs, batches)
+    task, source = setup.problem.serving, record_of(result.model).source or {}
+    batches = [
+        parts_of(b)[0] for b in (setup.workload.example, setup.splits.first, next(iter(setup.splits.calibration)))
+    ]
+    (inputs, positional), *others = (_named_inputs(setup.caller, batch) for batch in batches)
     model = copy_of(result.model, True, own_buffers(result.model))
     outputs = [named_tensors(setup.caller(model, batch)) for batch in batches[:2]]
+    if task and not all(isinstance(value, Tensor) for value in inputs.values()):
+        inputs = {}  # such as a prompt's length, so it takes raw inputs only
     if not outputs[0] or not all(isinstance(value, Tensor) for value in inputs.values()):
         raise NotServable("its inputs or outputs are not plain tensors")
     needs = user_code.Needs(b"", distributions={"transformers"} if result.runtime == "torch" else set())
@@ -103,21 +119,25 @@ def pack(result: Result, setup: Setup, data: Path, target: Path) -> None:
             _schema(inputs, [named for named, _ in others], named=list(inputs) != ["input_0"]),
             _schema(outputs[0], outputs[1:], named=list(outputs[0]) != ["output"]),
         )
-        if not _stands_alone(data / "model"):
+        if not _stands_alone(data / "model", source):
             needs = user_code.architecture(setup.builder.untouched)
             (data / "architecture.pkl").write_bytes(needs.pickled)
     except Exception as error:  # pickling runs the model's own code
         raise NotServable(one_line(error)) from error
-    write_json({"positional": positional}, data / "call.json")
+    dtypes = {name: str(tensor.numpy().dtype) for name, tensor in inputs.items()}
+    write_json({"positional": positional, "dtypes": dtypes, "task": task}, data / "call.json")
+    loader = "autoq.tasks.serving" if task else "autoq.quant.serving"
     names = {"torch", "numpy", "safetensors", "cloudpickle", result.runtime, *needs.distributions}
+    names |= {"sentence-transformers"} if "sentence_transformers" in source else set()
+    names |= set(filter(_is_installed, _FOR_TASKS)) if task else set()
     # MLflow asks for an input example, which would put the user's data into the model.
     with warnings.catch_warnings(action="ignore"):
         mlflow.pyfunc.save_model(
             str(target),
-            loader_module="autoq.quant.serving",
+            loader_module=loader,
             data_path=str(data),
-            signature=signature,
+            signature=None if task else signature,  # no signature allows both raw inputs and tensors
             code_paths=[str(Path(autoq.__file__).parent), *sorted(needs.files)],
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in sorted(names)],
         )
-    _check_elsewhere(target, {name: tensor.numpy() for name, tensor in inputs.items()}, outputs[0])
+    _check_elsewhere(target, loader, {name: tensor.numpy() for name, tensor in inputs.items()}, outputs[0])

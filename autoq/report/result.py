@@ -66,4 +66,5 @@ class Result:
     def _repr_html_(self) -> str:
         paragraphs = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in [*self._sentences, *self.notes])
         columns = ["trial", "latency_ms", "rows_per_second", "speedup", "metric", "drop", "distortion", "size_mb"]
+        columns += [name for name in ("first_token_ms", "tokens_per_second") if name in self.front]
         return paragraphs + self.front[columns].to_html(index=False, float_format="{:.4g}".format)

@@ -32,7 +32,13 @@ def _cost_sentence(facts: dict[str, Any]) -> str:
     workload, limits = facts["workload"], facts["limits"]
     over = f" over {workload['batches']} batches" if workload["batches"] > 1 else ""
     own = f"Its {workload['statistic']} latency{over} is {facts['latency_ms']:.3g} ms"
-    own += f", at {facts['rows_per_second']:,.0f} rows a second"
+    if "tokens_per_second" in facts:
+        own += (
+            f": {facts['first_token_ms']:.3g} ms to the first token, and then {facts['tokens_per_second']:,.0f} tokens "
+            f"a second (float: {facts['float_first_token_ms']:.3g} ms and {facts['float_tokens_per_second']:,.0f})"
+        )
+    else:
+        own += f", at {facts['rows_per_second']:,.0f} rows a second"
     kept = [
         f"{'over' if name in facts['broken_limits'] else 'within'} the limit of {limits[name]:g} {_UNITS[name]}"
         for name in limits

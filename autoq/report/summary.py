@@ -1,5 +1,6 @@
 """Turns a judged search into a Result: its tables and figures."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -8,10 +9,12 @@ import pandas as pd
 
 from autoq.measure.grading import Holdout
 from autoq.quant import machine
-from autoq.quant.builder import plan_of
+from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import INT8_MODES, SKIP, Plan
 from autoq.quant.fusion.report import fusion_of
+from autoq.quant.storage.companions import CARD
 from autoq.quant.storage.onnx_model import OnnxModel
+from autoq.report.card import card
 from autoq.report.result import Result
 from autoq.report.sentences import sentences_for
 from autoq.search.bench import Bench
@@ -19,6 +22,7 @@ from autoq.search.trial import Trial, figures
 from autoq.search.verdict import Outcome
 
 _HEADLINE = "verdict", "trial", "runtime", "speedup", "speedup_over_best_float", "drop", "drop_bound"
+_GENERATION = "first_token_ms", "tokens_per_second"
 
 
 def _trial_table(outcome: Outcome, delivered: int) -> pd.DataFrame:
@@ -42,7 +46,8 @@ def _trial_table(outcome: Outcome, delivered: int) -> pd.DataFrame:
             }
         )
 
-    return pd.DataFrame(map(row, ranking.trials)).rename(columns={"number": "trial"})
+    table = pd.DataFrame(map(row, ranking.trials)).rename(columns={"number": "trial"})
+    return table if table["first_token_ms"].notna().any() else table.drop(columns=list(_GENERATION))
 
 
 def _fused_in(layer: str, fusion: list[dict[str, Any]]) -> str:
@@ -139,7 +144,7 @@ def summarize(
         "best_float_latency_ms": ranking.best_float_ms,
         "workload": workload.describe(),
         "size_mb": trial.size_mb,
-        "float_size_mb": eager.size_mb,
+        "float_size_mb": ranking.float_size_mb,
         "limits": ranking.limits.given,
         "broken_limits": ranking.broken_limits(trial),
         "coverage": _coverage(layers, eager.size_mb),
@@ -152,8 +157,14 @@ def summarize(
         "machine": machine.describe(),
     }
     profile = pd.concat([bench.profile(name) for name in bench.runtimes], ignore_index=True).drop(columns="cost")
+    for name in _GENERATION:
+        if not math.isnan(getattr(trial, name)):
+            facts |= {name: getattr(trial, name), f"float_{name}": getattr(eager, name)}
+    sentences, model = sentences_for(facts, outcome, holdout, plan), setup.handed_over(outcome.model, outcome.evidence)
+    record = record_of(model)
+    amend(model, files={**record.files, CARD: card(facts, sentences[:2], record.source, record.files)})
     return Result(
-        setup.handed_over(outcome.model, outcome.evidence),
+        model,
         plan,
         **{key: facts[key] for key in _HEADLINE},
         trials=trials,
@@ -165,6 +176,6 @@ def summarize(
         _budget=setup.terms.budget,
         _facts=facts,
         _plans={t.number: t.plan for t in ranking.trials},
-        _sentences=sentences_for(facts, outcome, holdout, plan),
+        _sentences=sentences,
         _deliver=deliver,
     )

@@ -85,13 +85,19 @@ def listening(progress: bool, budget: Budget) -> Iterator[Listener]:
 
 def print_result(result: Result) -> None:
     facts, budget = result._facts, result._budget
+    rates: dict[str, Callable[[Any], str]] = {"rows/s": lambda row: f"{row.rows_per_second:,.0f}"}
+    if "tokens_per_second" in facts:
+        rates = {
+            "first token": lambda row: f"{row.first_token_ms:.3g}",
+            "tokens/s": lambda row: f"{row.tokens_per_second:,.0f}",
+        }
     cells: dict[str, Callable[[Any], str]] = {
         "trial": lambda row: str(row.trial),
         "runtime": lambda row: row.runtime,
         "ms" if facts["workload"]["statistic"] == "median" else f"{facts['workload']['statistic']} ms": lambda row: (
             f"{row.latency_ms:.3g}"
         ),
-        "rows/s": lambda row: f"{row.rows_per_second:,.0f}",
+        **rates,
         "speed-up": lambda row: f"{row.speedup:.2f}×",
         f"{facts['metric_name']} ": lambda row: f"{row.metric:.4g}",
         "drop": lambda row: budget.show(row.drop),

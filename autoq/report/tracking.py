@@ -28,6 +28,7 @@ from autoq.search.trial import Trial
 
 _PARENT, _TRIAL, _NAME = "mlflow.parentRunId", "autoq.trial", "autoq.name"
 _TRIAL_METRICS = ["latency_ms", "latency_p90_ms", "latency_spread", "rows_per_second", "speedup", "size_mb"]
+_TRIAL_METRICS += ["first_token_ms", "tokens_per_second"]
 _TRIAL_METRICS += ["metric", "drop", "distortion"]
 _RESULT_METRICS = "speedup", "speedup_over_best_float", "latency_ms", "size_mb", "drop", "drop_bound"
 _ENDINGS = {"complete": ("FINISHED", ""), "stopped": ("KILLED", "stopped over budget"), "failed": ("FAILED", "failed")}

@@ -57,7 +57,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, ModuleType):
             self.named.add(obj.__name__)
         elif callable(obj) and hasattr(obj, "__name__"):
-            self.named.add(pickle.whichmodule(obj, obj.__name__))
+            self.named.add(vars(pickle)["whichmodule"](obj, obj.__name__))
         return super().reducer_override(obj)
 
 

@@ -15,6 +15,7 @@ class Runtime(ABC):
     name: ClassVar[str]
     smoothing_costs: ClassVar[bool] = False  # it takes a pass of its own, apart from quantizing
     fuses: ClassVar[bool] = False  # its models run on the engine
+    generates: ClassVar[bool] = False  # its models keep a key-value cache
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder

@@ -17,7 +17,7 @@ from autoq.runtimes.base import Runtime
 
 class Torch(Runtime):
     name = "torch"
-    fuses = True
+    fuses = generates = True
 
     def start(self, calibration: Iterable[Any], example: Any) -> None:
         if self.builder.calibration.residual_readers:

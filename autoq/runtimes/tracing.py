@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError
-from autoq.quant.batches import Caller, inputs_of, named_tensors, relative_error, tensors_in
+from autoq.quant.batches import named_tensors, relative_error, tensors_in
+from autoq.quant.caller import Caller, call
 from autoq.quant.storage.shape_bounds import ShapeBounds
 from autoq.runtimes.shapes import with_size
 
@@ -32,23 +33,23 @@ class Flat(nn.Module):
         super().__init__()
         if caller.forward:
             raise InputError("a model that is called through forward= cannot be exported; wrap that call in a module")
-        args, kwargs = inputs_of(batch)
+        args, kwargs = caller.inputs(batch)
         if not all(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
             raise InputError("only a model whose inputs are all plain tensors can be exported")
         parameters = inspect.signature(model.forward).parameters.values()
         own = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.model, self.positional = model, len(args)
+        self.model, self.caller, self.positional = model, caller, len(args)
         self.names = [own[place] if place < len(own) else f"input_{place}" for place in range(len(args))]
         self.names += sorted(kwargs, key=lambda name: own.index(name) if name in own else len(own))
         self.eval()
 
     def tensors(self, batch: Any) -> tuple[Tensor, ...]:
-        args, kwargs = inputs_of(batch)
+        args, kwargs = self.caller.inputs(batch)
         return (*args, *(kwargs[name] for name in self.names[self.positional :]))
 
     def call(self, inputs: Sequence[Tensor]) -> Any:
         named = dict(zip(self.names[self.positional :], inputs[self.positional :], strict=True))
-        return self.model(*inputs[: self.positional], **named)
+        return call(self.model, *inputs[: self.positional], **named)
 
     def forward(self, *inputs: Tensor) -> Any:
         output = self.call(inputs)

@@ -15,6 +15,8 @@ from autoq.measure.timing_lock import TimingLock
 from autoq.measure.workload import Timing
 from autoq.quant.builder import plan_of, size_of
 from autoq.quant.choice import SKIP, Plan
+from autoq.quant.decoding import can_generate
+from autoq.quant.storage.library_methods import CANNOT_GENERATE
 from autoq.runtimes.base import Runtime
 from autoq.search.listener import Listener
 from autoq.search.profile.profiler import Profiler
@@ -36,10 +38,15 @@ class Baseline:
 
 
 def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
+    runtimes = {name: own for name, own in setup.runtimes.items() if own.generates or not setup.generates}
+    if not runtimes:
+        raise InputError(f"runtime: {CANNOT_GENERATE}, as this workload or metric needs; use runtime: torch")
+    for name, runtime in setup.runtimes.items():
+        if not runtime.generates and can_generate(setup.problem.model):
+            listener.note(f"{'On ' + name if name in runtimes else name + ' is left out'}: {CANNOT_GENERATE}.")
     listener.phase("Calibrating")
     setup.builder.calibrate(setup.splits.calibration, set().union(*(s.observers() for s in setup.spaces.values())))
-    runtimes = dict(setup.runtimes)
-    for name, runtime in setup.runtimes.items():
+    for name, runtime in list(runtimes.items()):
         listener.phase(f"Preparing the {name} runtime")
         try:
             runtime.start(setup.splits.calibration, setup.workload.example)
@@ -89,7 +96,7 @@ class Bench:
 
     def _race(self, models: Sequence[nn.Module], seconds: float, rounds: tuple[int, int]) -> tuple[float, list[Timing]]:
         workload, settle = self.setup.workload, list(self.runtimes) != ["torch"]
-        least = rounds[0] if len(workload.batches) < 4 else 3
+        least = rounds[0] if len(workload.batches) < 4 and not workload.caller.new_tokens else 3
         return workload.race(self.setup.builder.float_model, models, seconds, (least, rounds[1]), settle)
 
     @cached_property
@@ -107,7 +114,10 @@ class Bench:
         return Baseline(**self._once("baseline", measure))
 
     def timed(self, trial: Trial, timing: Timing) -> Trial:
-        ms = self.baseline.eager_ms
+        ms, workload = self.baseline.eager_ms, self.setup.workload
+        if timing.first_token:
+            rate = workload.tokens_per_second(ms, timing)
+            trial = replace(trial, first_token_ms=ms * timing.first_token, tokens_per_second=rate)
         return replace(
             trial,
             latency_ms=ms * timing.value,
@@ -115,7 +125,7 @@ class Bench:
             latency_spread=timing.spread,
             latency_noise=timing.noise,
             speedup=Timing(**self.baseline.eager).value / timing.value,
-            rows_per_second=1e3 * self.setup.workload.rows / (ms * (timing.mean or timing.median)),
+            rows_per_second=1e3 * workload.rows / (ms * (timing.mean or timing.median)),
         )
 
     def _steady_timing(self, model: nn.Module, rounds: tuple[int, int]) -> Timing:
@@ -169,7 +179,8 @@ class Bench:
     def ranking(self, trials: Sequence[Trial], best_float_ms: float | None = None) -> Ranking:
         terms, goals = self.setup.terms, self.setup.goals
         budgets = [(goal.budget, goal.scoring.exponent) for goal in goals]
-        return Ranking(trials, budgets, terms.objective, terms.limits, best_float_ms or self.baseline.best_ms)
+        best, share = best_float_ms or self.baseline.best_ms, self.setup.problem.checkpoint_share
+        return Ranking(trials, budgets, terms.objective, terms.limits, best, share)
 
     def time_ratio(self, model: nn.Module, other: nn.Module, seconds: float) -> float:
         with self.timing_lock.alone():

@@ -32,6 +32,7 @@ class Ranking:
     objective: str
     limits: Limits
     best_float_ms: float
+    checkpoint_share: float = 1.0  # of the float model's size
 
     @staticmethod
     def resource_of(objective: str, limits: Limits) -> str:
@@ -55,6 +56,11 @@ class Ranking:
         """Another worker may still be storing it."""
         unknown = Trial(-1, "torch", "float", Plan({}), latency_ms=self.best_float_ms, size_mb=math.inf)
         return next((trial for trial in self.trials if trial.origin == "float"), unknown)
+
+    @property
+    def float_size_mb(self) -> float:
+        """As the user has it."""
+        return self.float_trial.size_mb * self.checkpoint_share
 
     def front(self, delivered: int | None = None, failed: Collection[int] = ()) -> list[Trial]:
         """Over latency, size and accuracy. The holdout outranks the validation rows, so the trial that it passed is on
@@ -123,7 +129,7 @@ class Ranking:
 
     def beats_float(self, trial: Trial) -> bool:
         if self.resource == "size_mb":
-            return not is_float(trial.plan) and trial.size_mb < self.float_trial.size_mb
+            return not is_float(trial.plan) and trial.size_mb < self.float_size_mb
         return not is_float(trial.plan) and trial.latency_ms * (1.02 + 2 * trial.latency_noise) < self.best_float_ms
 
     def is_worthwhile(self, trial: Trial) -> bool:

@@ -26,7 +26,7 @@ from autoq.quant.copies import state_of
 from autoq.quant.kernels.native.library import kernel_set
 from autoq.quant.storage import state
 from autoq.quant.storage.onnx_model import OnnxModel
-from autoq.quant.storage.sources import adopt, source_of
+from autoq.quant.storage.sources import adopt, described
 from autoq.runtimes import runtime_class
 from autoq.runtimes.base import Runtime
 from autoq.search.space import Space
@@ -50,7 +50,7 @@ def measuring(problem: Problem) -> Iterator[None]:
 class Setup:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.terms, self.splits, self.workload = problem, problem.terms, problem.splits, problem.workload
-        self.caller, self.builder = self.terms.caller, Builder(problem.model, problem.terms.caller)
+        self.caller, self.builder = problem.caller, Builder(problem.model, problem.caller)
         state.describe(self.builder.untouched, {})  # refuses what could not be saved
         for batch in self.workload.batches:
             self.caller.check(self.builder.float_model, batch)
@@ -79,6 +79,10 @@ class Setup:
             found.append(Goal(f"{name} #{taken + 1}" if taken else name, own, check.budget, check.by))
         return found
 
+    @property
+    def generates(self) -> bool:
+        return bool(self.workload.caller.new_tokens) or any(goal.scoring.generates for goal in self.goals)
+
     def _rarest_share(self, batches: Batches) -> float:
         counts = Counter[tuple[str, str]]()
         for by in {check.by for check in self.terms.checks if check.by}:
@@ -100,7 +104,7 @@ class Setup:
         if all(goal.scoring.evaluate for goal in self.goals):
             return self.validation
         used = {*used, *self.splits.searched()}
-        return Reference("holdout", self.builder.float_model, self.splits.holdout, self.caller, self.goals, used)
+        return Reference("holdout", self.builder.float_model, self.splits.holdout, self.caller, self.goals, used, False)
 
     @cached_property
     def checksums(self) -> dict[str, str]:
@@ -113,10 +117,17 @@ class Setup:
     def handed_over(self, model: nn.Module, evidence: dict[str, Any] | None) -> nn.Module:
         """On torch it is built afresh, and so keeps no state from any call."""
         model = model if isinstance(model, OnnxModel) else self.builder.build(plan_of(model))
-        source = self.problem.source or source_of(self.builder.untouched)
-        amend(model, source=source, evidence=evidence)
-        adopt(model, source)
+        source, files = self._described
+        amend(model, source=source, evidence=evidence, files=files)
+        if not isinstance(model, OnnxModel):
+            adopt(model, source)
         return model
+
+    @cached_property
+    def _described(self) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
+        source, files = described(self.builder.untouched, self.problem.processor)
+        given = self.problem.source or {}
+        return (given if "factory" in given else (source or {}) | given) or None, {**files, **self.problem.files}
 
     @property
     def kernels(self) -> str | None:
@@ -129,6 +140,7 @@ class Setup:
         further = {
             "checks": [[goal.name, goal.scoring.higher_is_better, asdict(goal.budget)] for goal in checks],
             "limits": terms.limits.given,
+            "generation": workload.caller.new_tokens,
         }
         return {
             "model": [self.checksums["weights"], self.builder.architecture],

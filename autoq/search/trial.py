@@ -31,6 +31,8 @@ class Trial:
     error: str = ""
     rows_per_second: float = math.nan
     checks: tuple[tuple[str, float, float], ...] = ()  # each check's name, worst drop and its standard error
+    first_token_ms: float = math.nan  # these two are for a workload that generates
+    tokens_per_second: float = math.nan  # after the first
 
 
 def figures(trial: Trial) -> dict[str, Any]:
@@ -52,5 +54,8 @@ def from_json(data: dict[str, Any]) -> Trial:
 
 def rescaled(trial: Trial, factor: float) -> Trial:
     """On a machine that is that many times as slow."""
-    times: dict[str, Any] = {name: getattr(trial, name) * factor for name in ("latency_ms", "latency_p90_ms")}
-    return replace(trial, rows_per_second=trial.rows_per_second / factor, **times)
+    times: dict[str, Any] = {
+        name: getattr(trial, name) * factor for name in ("latency_ms", "latency_p90_ms", "first_token_ms")
+    }
+    rates = {name: getattr(trial, name) / factor for name in ("rows_per_second", "tokens_per_second")}
+    return replace(trial, **times | rates)

@@ -35,14 +35,19 @@ class Outcome:
     evidence: dict[str, Any] | None = None
 
 
+def _float_seconds(bench: Bench) -> float:
+    """For the whole workload."""
+    return bench.baseline.eager_ms / 1e3 * bench.baseline.eager["median"] * len(bench.setup.workload.batches)
+
+
 def _retiming(bench: Bench) -> float:
-    return min(_RETIMING, 0.5 + bench.baseline.eager_ms * len(bench.setup.workload.batches) / 10)
+    return min(_RETIMING, 0.5 + 100 * _float_seconds(bench))
 
 
 def seconds_needed(bench: Bench, holdout: Holdout, trials: Sequence[Trial]) -> float:
     """For the verdict and the report, once the float model has been through the holdout."""
     speedup = max((t.speedup for t in trials if t.status == "complete"), default=1.0)
-    one_round = bench.baseline.eager_ms / 1e3 * len(bench.setup.workload.batches) * (2 + 6 / speedup)
+    one_round = _float_seconds(bench) * (2 + 6 / speedup)
     one_look = holdout.reference.seconds / max(1.0, 0.6 * speedup)
     return 2 * one_look + max(_retiming(bench), 7 * one_round) + 3 + bench.baseline.size_mb / 25
 

@@ -1,21 +1,40 @@
 """What a built-in task is."""
 
+import importlib
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import nn
 
-from autoq.config import Config, Rows
+from autoq.config import TASKS, Config, Rows
 from autoq.errors import InputError
 from autoq.measure.metrics import METRICS
 from autoq.measure.scoring import Scoring
-from autoq.tasks.hub import pretrained
+from autoq.tasks.hub import Checkpoint
+from autoq.tasks.tables import read_table
 
-Row = TypeVar("Row")
+Item = TypeVar("Item")
+
+
+class Row(NamedTuple):
+    where: str  # its file and place
+    inputs: tuple[Any, ...]
+    label: Any = None
+    columns: dict[str, str] = {}  # noqa: RUF012 (never changed)
+
+
+class Template(NamedTuple):
+    """What `autoq init` writes."""
+
+    columns: str
+    budget: str = "{absolute: 0.01}"
+    latency: str = "{batch_size: 1, sequence_length: TOKENS}"
+    suffix: str = ".csv"
+    kinds: str = "CSV, TSV, JSONL or Parquet"
 
 
 class Task(ABC):
@@ -23,71 +42,110 @@ class Task(ABC):
 
     model_class: ClassVar[str]
     batch_size: ClassVar[int]
+    template: ClassVar[Template]
+    endings: ClassVar[tuple[str, ...]] = ()  # of the names of the architectures that it is for
+    processor: Any  # its tokenizer or the like
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.data = config, config.data
-        self.model_config = self.pretrained("AutoConfig")
-        self.size = self.data.batch_size or self.batch_size
+    @classmethod
+    def fits(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.architecture.endswith(cls.endings)
+
+    @classmethod
+    def template_for(cls, checkpoint: Checkpoint) -> Template:
+        return cls.template
+
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        self.config, self.data, self.checkpoint = config, config.data, checkpoint
+        self.size, self.group = self.data.batch_size or self.batch_size, self.data.group
+        self.source: dict[str, Any] = {}  # what the model itself does not tell of how to make it again
+        self.files: dict[str, bytes] = {}
         metrics = [config.metric, *(check.metric for check in config.checks)]
         named = [METRICS.get(metric.lower()) if isinstance(metric, str) else None for metric in metrics]
         self.labelled = self.data.label is not None and any(
-            own is None or own.needs_labels or own.name == "r2" for own in named
+            own is None or own.name not in ("agreement", "cosine", "perplexity") for own in named
         )
 
-    def pretrained(self, cls: str, **options: Any) -> Any:
-        return pretrained(self.config.model.huggingface, cls, **options)
+    @property
+    def model_config(self) -> Any:
+        return self.checkpoint.config
 
     def model(self) -> nn.Module:
-        model, report = self.pretrained(
-            self.model_class, config=self.model_config, dtype="float32", output_loading_info=True
-        )
-        if untrained := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        model, missing = self.checkpoint.model(self.model_class)
+        if untrained := [key for key in missing if "pooler" not in key]:
             raise InputError(
-                f'model.huggingface: "{self.config.model.huggingface}" has no weights for {untrained[0]}, '
+                f'model.huggingface: "{self.checkpoint.name}" has no weights for {untrained[0]}, '
                 f"so it was not trained for {self.data.task}"
             )
         return model
 
-    def adapt_to(self, model: nn.Module) -> bool:
-        """Whether the loaded model shows that the batches must be made another way."""
-        return False
+    def adapt_to(self, model: nn.Module) -> None:  # noqa: B027 (optional)
+        """Before any batch is made or any request answered."""
 
     def path(self, split: str) -> Path:
         given = getattr(self.data, split)
         return Path(self.data.root, given.file if isinstance(given, Rows) else given)
 
-    def pick(self, split: str, rows: Sequence[Row]) -> list[Row]:
-        """The split's range of rows, and within that a fixed random sample of its limit."""
-        given = getattr(self.data, split)
-        if isinstance(given, Rows):
-            if not given.rows[0] < given.rows[1] <= len(rows):
-                raise InputError(
-                    f"data.{split}.rows: {list(given.rows)} is outside the {len(rows)} rows of {self.path(split)}"
-                )
-            rows = rows[slice(*given.rows)]
+    def in_range(self, split: str, rows: Sequence[Item]) -> Sequence[Item]:
+        if not isinstance(given := getattr(self.data, split), Rows):
+            return rows
+        if not given.rows[0] < given.rows[1] <= len(rows):
+            raise InputError(
+                f"data.{split}.rows: {list(given.rows)} is outside the {len(rows)} rows of {self.path(split)}"
+            )
+        return rows[slice(*given.rows)]
+
+    def within_limit(self, split: str, rows: Sequence[Item]) -> list[Item]:
+        """A fixed random sample."""
         count = min(len(rows), self.data.limit.get(split, len(rows)))  # type: ignore[call-overload]
         return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), count))]
+
+    def pick(self, split: str, rows: Sequence[Item]) -> list[Item]:
+        return self.within_limit(split, self.in_range(split, rows))
 
     def columns(self, split: str) -> list[str]:
         """Those that slice or group the rows. Calibration data needs none."""
         return [] if split == "calibration" else self.config.columns
 
-    def drawn(self, rows: Sequence[Row]) -> list[list[Row]]:
+    def input_columns(self) -> list[str]:
+        return [self.data.text] if isinstance(self.data.text, str) else self.data.text
+
+    def table(self, split: str, labelled: bool, blank_labels: bool = False, optional_label: bool = False) -> list[Row]:
+        """All rows of the split's file, as text."""
+        inputs, label, path = self.input_columns(), str(self.data.label), self.path(split)
+        wanted, optional = [*inputs, *[label] * (labelled and not optional_label)], [label] * labelled * optional_label
+        table = read_table(path, wanted + self.columns(split), [label] * blank_labels, optional)
+        return [
+            Row(
+                f"{path}, row {place}",
+                tuple(own[name] for name in inputs),
+                own.get(label) if labelled else None,
+                {name: own[name] for name in self.columns(split)},
+            )
+            for place, own in zip(table.index, table.to_dict("records"), strict=True)
+        ]
+
+    def drawn(self, rows: Sequence[Item]) -> list[list[Item]]:
         """Batches for a sample, in the random order in which requests might come."""
         size, order = self.config.latency.batch_size or 1, cycle(random.Random(0).sample(rows, len(rows)))
         return [list(islice(order, size)) for _ in range(self.config.latency.sample or 1)]
 
-    def chunks(self, rows: Sequence[Row]) -> list[Sequence[Row]]:
+    def chunks(self, rows: Sequence[Item]) -> list[Sequence[Item]]:
         return [rows[start : start + self.size] for start in range(0, len(rows), self.size)]
 
-    def metric(self) -> str | Scoring:
+    @abstractmethod
+    def metric(self) -> str:
         """The default."""
-        if self.model_config.num_labels == 1:
-            return "correlation" if self.labelled else "r2"
-        return "accuracy" if self.labelled else "agreement"
 
-    def metric_named(self, name: str) -> str | Scoring:
-        return name
+    def own_metrics(self) -> dict[str, Scoring]:
+        """Those that only it has, or that mean something else for it."""
+        return {}
+
+    def splits(self) -> list[str]:
+        return [name for name in ("calibration", "validation", "holdout") if getattr(self.data, name) is not None]
+
+    @abstractmethod
+    def rows(self, split: str) -> Sequence[Any]:
+        """It needs no model, and raises whatever is wrong with the file."""
 
     @abstractmethod
     def batches(self, split: str) -> Iterable[dict[str, Any]]: ...
@@ -99,3 +157,16 @@ class Task(ABC):
     @abstractmethod
     def sample(self) -> list[dict[str, Any]]:
         """The batches of real validation rows that `latency.sample` asks for."""
+
+    @abstractmethod
+    def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
+        """To raw inputs, in plain values."""
+
+
+def columns_of(rows: Sequence[Row]) -> dict[str, list[str]]:
+    return {name: [row.columns[name] for row in rows] for name in rows[0].columns}
+
+
+def task_class(name: str) -> type[Task]:
+    module, _, cls = TASKS[name].partition(":")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), cls)

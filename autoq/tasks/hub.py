@@ -1,15 +1,141 @@
-"""Loads from Hugging Face, or from a folder in its layout."""
+"""Checkpoints from Hugging Face, or from a folder in its layout."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from autoq.errors import InputError, one_line
-from autoq.quant.storage.sources import require
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from autoq.errors import InputError, one_line, require
+
+_HEADS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")  # with a row for each class
 
 
-def pretrained(name: str | None, cls: str, **options: Any) -> Any:
-    transformers = require("transformers", "transformers")
-    transformers.logging.disable_progress_bar()
-    try:
-        return getattr(transformers, cls).from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # a damaged file raises whatever its reader does
-        raise InputError(f'model.huggingface: cannot load "{name}" ({one_line(error)})') from None
+class Checkpoint:
+    def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
+        self.name, self._transformers = name, require("transformers", "transformers")
+        self._transformers.logging.disable_progress_bar()
+        if revision and Path(name).is_dir():
+            raise InputError(f"model.revision: {name} is a folder, which has no revisions")
+        self._options = {"revision": revision, "trust_remote_code": trust_remote_code}
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # a damaged file raises whatever its reader does
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f'model.huggingface: "{self.name}" comes with code of its own; if you trust that, '
+                    "set model.trust_remote_code"
+                ) from None
+            raise InputError(f'model.huggingface: cannot load "{self.name}" ({one_line(error)})') from None
+
+    def file(self, name: str) -> Path | None:
+        with self._loading():
+            quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+            found = self._transformers.utils.cached_file(self.name, name, revision=self._options["revision"], **quiet)
+        return found and Path(found)
+
+    def settings(self, name: str) -> Any:
+        """One of its JSON files, if it has that."""
+        with self._loading():
+            return (path := self.file(name)) and json.loads(path.read_bytes())
+
+    @cached_property
+    def _adapter(self) -> dict[str, Any] | None:
+        return self.settings("adapter_config.json")
+
+    @cached_property
+    def _base(self) -> "Checkpoint":
+        if not self._adapter:
+            return self
+        if not (name := self._adapter.get("base_model_name_or_path")):
+            raise InputError(f'model.huggingface: the adapter "{self.name}" names no base_model_name_or_path')
+        return Checkpoint(name, self._adapter.get("revision"), bool(self._options["trust_remote_code"]))
+
+    def _pretrained(self, cls: str, **options: Any) -> Any:
+        with self._loading():
+            return getattr(self._transformers, cls).from_pretrained(self.name, **self._options | options)
+
+    def processor(self, cls: str, **options: Any) -> Any:
+        own = not self._adapter or self.file("tokenizer_config.json") or self.file("preprocessor_config.json")
+        return (self if own else self._base)._pretrained(cls, **options)
+
+    @cached_property
+    def config(self) -> Any:
+        if not self._adapter or self.file("config.json"):
+            return self._pretrained("AutoConfig")
+        config = self._base.config
+        if weights := self.file("adapter_model.safetensors"):  # it may bring a head with other classes
+            with self._loading(), safe_open(weights, "pt") as file:
+                sizes = [file.get_slice(key).get_shape()[0] for key in file.keys() if key.endswith(_HEADS)]  # noqa: SIM118
+            config.num_labels = sizes[-1] if sizes else config.num_labels
+        return config
+
+    @cached_property
+    def architecture(self) -> str:
+        """The name of its class, or at least how that ends."""
+        endings = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+        endings |= {"QUESTION_ANS": "ForQuestionAnswering", "CAUSAL_LM": "ForCausalLM"}
+        own = endings.get((self._adapter or {}).get("task_type") or "")
+        return f"AutoModel{own}" if own else (self.config.architectures or ["AutoModel"])[0]
+
+    @cached_property
+    def share(self) -> float:
+        """Its size over that of its model in float32."""
+        dtype = self._base._pretrained("AutoConfig").dtype
+        return dtype.itemsize / 4 if isinstance(dtype, torch.dtype) and dtype.is_floating_point else 1.0
+
+    def own_class(self) -> str:
+        """What loads it as it was saved."""
+        code = [
+            name for name, ref in getattr(self.config, "auto_map", {}).items() if str(ref).endswith(self.architecture)
+        ]
+        return code[0] if code else self.architecture
+
+    def model(self, cls: str) -> tuple[nn.Module, list[str]]:
+        """In float32, with any adapter merged. Also the names of the weights that it lacks."""
+        options = {"config": self.config, "dtype": "float32", "output_loading_info": True}
+        model, report = self._base._pretrained(cls, **options, ignore_mismatched_sizes=bool(self._adapter))
+        missing = sorted({*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])})
+        if self._adapter:
+            with self._loading():
+                adapted = require("peft", "peft").PeftModel.from_pretrained(
+                    model, self.name, revision=self._options["revision"]
+                )
+                if adapted.active_peft_config.is_prompt_learning:
+                    raise InputError(f'model.huggingface: "{self.name}" learnt a prompt, which cannot be merged')
+                saved = adapted.active_peft_config.modules_to_save or ()
+                model = adapted.merge_and_unload().eval()
+            missing = [name for name in missing if not any(f"{own}." in name for own in saved)]
+        return model, missing
+
+    @cached_property
+    def sentence_class(self) -> str | None:
+        """The class of sentence-transformers that saved it, if one did."""
+        if self.file("modules.json"):
+            return (self.settings("config_sentence_transformers.json") or {}).get("model_type", "SentenceTransformer")
+        marks = ("sentence_transformers", "sbert_ce_default_activation_function")
+        return "CrossEncoder" if any(hasattr(self.config, mark) for mark in marks) else None
+
+    def sentence_model(self, cls: str) -> Any:
+        library = require("sentence_transformers", "sentence-transformers")
+        # It would load an adapter unmerged, so the merged weights are put in afterwards.
+        origin = self._base if not self.file("modules.json") else self
+        with self._loading():
+            model = getattr(library, cls)(
+                origin.name, device="cpu", model_kwargs={"dtype": "float32"}, **origin._options
+            )
+        if self._adapter:
+            model[0].model, _ = self.model(
+                "AutoModelForSequenceClassification" if cls == "CrossEncoder" else "AutoModel"
+            )
+        return model.eval()

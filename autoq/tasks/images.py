@@ -2,84 +2,87 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from autoq.config import Config
-from autoq.errors import InputError, one_line
-from autoq.quant.storage.sources import require
-from autoq.tasks.base import Task
-from autoq.tasks.labels import read_labels
-from autoq.tasks.tables import read_table
+from autoq.errors import InputError, one_line, require
+from autoq.tasks import labels, media
+from autoq.tasks.base import Row, Task, Template, columns_of
+from autoq.tasks.hub import Checkpoint
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx"}  # what file managers leave, besides hidden files
 
 
-class _Row(NamedTuple):
-    where: str
-    file: Path
-    label: float | None
-    columns: dict[str, str]
-
-
 class ImageClassification(Task):
     model_class = "AutoModelForImageClassification"
+    endings = ("ForImageClassification",)
     batch_size = 4
+    template = Template(
+        "image: image  # the column of paths\nlabel: label  # ids or class names; null if you have none",
+        latency="{batch_size: 1}",
+        kinds="tables, or folders of class folders",
+    )
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        super().__init__(config, checkpoint)
         if config.latency.sequence_length:
             raise InputError("latency.sequence_length: images have none")
-        self.processor = self.pretrained("AutoImageProcessor")
+        self.processor = checkpoint.processor("AutoImageProcessor")
 
-    def _rows(self, split: str) -> list[_Row]:
+    def input_columns(self) -> list[str]:
+        return [self.data.image]
+
+    def metric(self) -> str:
+        return labels.classifier_metric(self.model_config, self.labelled)
+
+    def _in_folders(self, split: str, labelled: bool) -> list[Row]:
+        path = self.path(split)
+        if self.columns(split):
+            raise InputError(f'{path} is a folder, so it has no column "{self.columns(split)[0]}"; use a table')
+        inside = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
+        inside = [f for f in inside if not any(part.startswith(".") or part.lower() in _LITTER for part in f.parts)]
+        if not inside:
+            raise InputError(f"{path} holds no images")
+        if labelled and (loose := [file for file in inside if len(file.parts) == 1]):
+            raise InputError(f"{path / loose[0]} is in no class folder; move it, or set data.label to null")
+        return [Row(str(path / file), (path / file,), file.parts[0] if labelled else None) for file in inside]
+
+    def rows(self, split: str) -> list[Row]:
         path, labelled = self.path(split), self.labelled and split != "calibration"
-        others: list[dict[str, str]]
         if path.is_dir():
-            if self.columns(split):
-                raise InputError(f'{path} is a folder, so it has no column "{self.columns(split)[0]}"; use a table')
-            inside = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
-            inside = [f for f in inside if not any(part.startswith(".") or part.lower() in _LITTER for part in f.parts)]
-            if not inside:
-                raise InputError(f"{path} holds no images")
-            if labelled and (loose := [file for file in inside if len(file.parts) == 1]):
-                raise InputError(f"{path / loose[0]} is in no class folder; move it, or set data.label to null")
-            files, texts = [path / file for file in inside], [file.parts[0] for file in inside]
-            places, others = list(map(str, files)), [{}] * len(files)
+            rows = self._in_folders(split, labelled)
         else:
-            label = [self.data.label] if labelled and self.data.label else []
-            table = read_table(path, [self.data.image, *label, *self.columns(split)])
-            others = table[self.columns(split)].to_dict("records") or [{}] * len(table)
-            files = [path.parent / name.strip().replace("\\", "/") for name in table[self.data.image]]
-            texts, places = list(table[(label or [self.data.image])[0]]), [f"{path}, row {row}" for row in table.index]
-        labels: Sequence[Any] = (
-            read_labels(texts, self.model_config.id2label, places.__getitem__) if labelled else [None] * len(files)
-        )
-        return self.pick(split, list(map(_Row, places, files, labels, others)))
+            rows = [
+                media.beside(path, row) for row in self.table(split, labelled, labels.is_multi_label(self.model_config))
+            ]
+        return self.pick(split, labels.with_classes(rows, self.model_config))
 
-    def _batch(self, rows: Sequence[_Row]) -> dict[str, Any]:
+    def _inputs(self, rows: Sequence[Row]) -> dict[str, Any]:
         pillow, operations = require("PIL.Image", "transformers"), require("PIL.ImageOps", "transformers")
         images = []
-        for row in rows:
+        for row, file in zip(rows, [*map(media.opened, rows)], strict=True):
             try:
-                with pillow.open(row.file) as image:
+                with pillow.open(file) as image:
                     images.append(operations.exif_transpose(image).convert("RGB"))
             except (OSError, ValueError, pillow.DecompressionBombError) as error:
-                raise InputError(f"{row.where}: cannot read the image {row.file.name} ({one_line(error)})") from None
-        batch = dict(self.processor(images, return_tensors="pt"))
-        batch |= {name: [row.columns[name] for row in rows] for name in rows[0].columns}
-        return batch if rows[0].label is None else batch | {"labels": torch.tensor([row.label for row in rows])}
+                raise InputError(
+                    f"{row.where}: cannot read the image{media.name_of(row)} ({one_line(error)})"
+                ) from None
+        return dict(self.processor(images, return_tensors="pt"))
 
     def batches(self, split: str) -> Iterator[dict[str, Any]]:
-        return map(self._batch, self.chunks(self._rows(split)))
+        for rows in self.chunks(self.rows(split)):
+            batch = self._inputs(rows) | columns_of(rows)
+            yield batch if rows[0].label is None else batch | {"labels": torch.tensor([row.label for row in rows])}
 
     def example(self) -> dict[str, Any]:
-        rows = islice(cycle(self._rows("validation")), self.config.latency.batch_size or 1)
-        return self._batch([row._replace(label=None) for row in rows])
+        return self._inputs([*islice(cycle(self.rows("validation")), self.config.latency.batch_size or 1)])
 
     def sample(self) -> list[dict[str, Any]]:
-        return [
-            self._batch([row._replace(label=None) for row in rows]) for rows in self.drawn(self._rows("validation"))
-        ]
+        return [*map(self._inputs, self.drawn(self.rows("validation")))]
+
+    def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
+        logits = torch.cat([model(**self._inputs(own)).logits for own in self.chunks(rows)])
+        return labels.classified(logits, self.model_config)

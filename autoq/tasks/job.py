@@ -20,6 +20,7 @@ from autoq.measure.custom import Metric
 from autoq.measure.goals import Check
 from autoq.measure.metrics import scoring_for
 from autoq.measure.rows import with_rows
+from autoq.measure.scoring import Scoring
 from autoq.measure.workload import Latency
 from autoq.problem import Problem, Terms
 from autoq.quant.batches import rows_of
@@ -30,19 +31,9 @@ from autoq.report.store import uri_for
 from autoq.report.tracking import Tracking
 from autoq.search.settings import SearchSettings
 from autoq.search.strategy import strategy_for
-from autoq.tasks.base import Task
-from autoq.tasks.hub import pretrained
-from autoq.tasks.images import ImageClassification
-from autoq.tasks.language import CausalLanguageModelling
-from autoq.tasks.text import FeatureExtraction, TextClassification
+from autoq.tasks.base import Task, task_class
+from autoq.tasks.hub import Checkpoint
 from autoq.tuner import Job
-
-TASKS: dict[str, type[Task]] = {
-    "text-classification": TextClassification,
-    "image-classification": ImageClassification,
-    "causal-lm": CausalLanguageModelling,
-    "feature-extraction": FeatureExtraction,
-}
 
 
 @dataclass(frozen=True)
@@ -50,8 +41,6 @@ class _Loaded:
     model: nn.Module
     splits: dict[str, Iterable[Any]]
     examples: list[Any] | None
-    terms: Terms
-    source: dict[str, Any] | None = None
 
 
 def _call(key: str, name: str, args: Mapping[str, Any]) -> Any:
@@ -71,17 +60,16 @@ def _limited(batches: Iterable[Any], rows: int) -> Iterator[Any]:
             return
 
 
-def _model_for_factory_data(config: Config) -> nn.Module:
-    if config.model.factory:
-        model = _call("model", config.model.factory, config.model.args)
+def _model_for_factory_data(config: Config, checkpoint: Checkpoint | None) -> nn.Module:
+    if checkpoint is None:
+        model = _call("model", str(config.model.factory), config.model.args)
         if not isinstance(model, nn.Module):
             raise InputError(f"model.factory: expected it to return a torch.nn.Module, found {type(model).__name__}")
         return model
-    settings = pretrained(config.model.huggingface, "AutoConfig")
-    return pretrained(config.model.huggingface, (settings.architectures or ["AutoModel"])[0], dtype="float32")
+    return checkpoint.model(checkpoint.own_class())[0]
 
 
-def _from_factory(config: Config, terms: Terms) -> _Loaded:
+def _from_factory(config: Config, checkpoint: Checkpoint | None) -> _Loaded:
     data, latency = config.data, config.latency
     if latency.sequence_length:
         raise InputError('latency.sequence_length: with data.factory, return the batch to time under the key "example"')
@@ -104,40 +92,29 @@ def _from_factory(config: Config, terms: Terms) -> _Loaded:
         raise InputError("validation: there are no batches")
     if examples and (size := latency.batch_size):
         examples = [with_rows(batch, [row % rows_of(batch) for row in range(size)]) for batch in examples]
-    return _Loaded(_model_for_factory_data(config), splits, examples, terms)
+    return _Loaded(_model_for_factory_data(config, checkpoint), splits, examples)
 
 
-def _from_task(config: Config, terms: Terms) -> _Loaded:
-    task = TASKS[str(config.data.task)](config)
+def _from_task(task: Task) -> _Loaded:
+    for name in task.splits():
+        task.rows(name)
+    task.adapt_to(model := task.model())
+    splits = {name: task.batches(name) for name in task.splits()}
+    return _Loaded(model, splits, task.sample() if task.config.latency.sample else [task.example()])
 
-    def read() -> tuple[dict[str, Iterable[Any]], list[Any]]:
-        splits = {name: task.batches(name) for name in SPLITS if getattr(config.data, name) is not None}
-        return splits, task.sample() if config.latency.sample else [task.example()]
 
-    splits, examples = read()
-    if task.adapt_to(model := task.model()):
-        splits, examples = read()
-    source = source_of(model)
-    if hasattr(model.config, "use_cache"):
-        model.config.use_cache = False  # every pass here is a whole sequence
+def _check_runs(problem: Problem) -> None:
+    latency, caller = problem.terms.latency, problem.caller
     try:
         with torch.no_grad():
-            model(**examples[0])
+            caller(problem.model, caller.prepared(problem.model, next(iter(latency.examples or ()))))
     except Exception as error:
         raise InputError(f"latency: the float model cannot run the batch to be timed ({one_line(error)})") from error
-    scoring = terms.scoring
-    if config.metric is None or isinstance(config.metric, str):
-        scoring = scoring_for(task.metric_named(config.metric) if config.metric else task.metric())
-    checks = [
-        replace(own, metric=task.metric_named(own.metric)) if isinstance(own.metric, str) else own
-        for own in terms.checks
-    ]
-    return _Loaded(model, splits, examples, replace(terms, scoring=scoring, checks=checks), source)
 
 
-def _metric(given: str | keys.Metric) -> str | Metric:
+def _metric(given: str | keys.Metric, task: Task | None) -> str | Metric | Scoring:
     if isinstance(given, str):
-        return given
+        return task.own_metrics().get(given.lower(), given) if task else given
     names = {key: name for key in ("per_example", "evaluate", "compute", "predict") if (name := getattr(given, key))}
     functions: dict[str, Any] = {key: function_named(name) for key, name in names.items()}
     name = next(iter(names.values()), "").rpartition(":")[2]
@@ -151,34 +128,53 @@ def check_output(path: str | Path) -> None:
         raise InputError(f"output: cannot make the folder {path}: {error.strerror}") from None
 
 
-def _terms(config: Config) -> Terms:
-    checks = [Check(_metric(own.metric), Budget(**own.budget.model_dump()), own.by) for own in config.checks]
+def _terms(config: Config, task: Task | None) -> Terms:
+    checks = [Check(_metric(own.metric, task), Budget(**own.budget.model_dump()), own.by) for own in config.checks]
+    metric = config.metric or (task and task.metric())
     return Terms(
-        scoring=None if config.metric is None else scoring_for(_metric(config.metric)),
+        scoring=scoring_for(_metric(metric, task)) if metric else None,
         budget=Budget(**config.budget.model_dump()),
         checks=checks,
         limits=Limits(**config.limits.model_dump()),
         objective=config.objective,
         rules=parse_rules([rule.model_dump(exclude_unset=True) for rule in config.space]),
-        latency=Latency(threads=config.latency.threads, statistic=config.latency.statistic),
+        latency=Latency(**config.latency.model_dump(include={"threads", "statistic", "new_tokens", "prompt_tokens"})),
         runtimes=runtimes.names_for(config.runtime),
         compile=config.compile,
         validation_rows=config.search.validation_rows,
-        group=config.data.group,
+        group=task.group if task else config.data.group,
     )
 
 
+def _serving(task: Task) -> dict[str, Any]:
+    """The settings that decide how an input is read, and nothing of the user's files."""
+    data = task.data.model_dump(include={"task", "text", "image", "audio", "prefix", "max_length", "unanswerable"})
+    files = dict.fromkeys(SPLITS[:2], "none.json")
+    return {"data": data | files | {"batch_size": task.size}, "latency": {"new_tokens": task.config.latency.new_tokens}}
+
+
 def problem_for(config: Config) -> Problem:
-    terms = _terms(config)
+    own = config.model
+    checkpoint = Checkpoint(own.huggingface, own.revision, own.trust_remote_code) if own.huggingface else None
+    task = task_class(config.data.task)(config, checkpoint) if checkpoint and config.data.task else None
+    terms = _terms(config, task)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a factory that draws numbers must repeat itself
-        loaded = (_from_task if config.data.task else _from_factory)(config, terms)
-    source = loaded.source
-    if config.model.factory:
-        source = {key: encoded(config.shareable()["model"][key], key, {}) for key in ("factory", "args")}
-    terms = replace(loaded.terms, latency=replace(terms.latency, examples=loaded.examples))
+        loaded = _from_task(task) if task else _from_factory(config, checkpoint)
+    terms = replace(terms, latency=replace(terms.latency, examples=loaded.examples))
     splits = loaded.splits["calibration"], loaded.splits["validation"], loaded.splits.get("holdout")
-    return Problem(loaded.model, splits, terms, source)
+    if checkpoint is None:
+        source = {key: encoded(config.shareable()["model"][key], key, {}) for key in ("factory", "args")}
+        return Problem(loaded.model, splits, terms, source)
+    problem = Problem(loaded.model, splits, terms, source_of(loaded.model), checkpoint_share=checkpoint.share)
+    if task is None:
+        return problem
+    if problem.source and hasattr(settings := loaded.model.config, "use_cache"):
+        settings.use_cache = False  # only generating needs one, and that asks for it
+    source = (problem.source or {}) | task.source
+    problem = replace(problem, source=source, files=task.files, given_processor=task.processor, serving=_serving(task))
+    _check_runs(problem)
+    return problem
 
 
 def job_for(config: Config, progress: bool = False) -> Job:

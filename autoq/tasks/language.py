@@ -1,5 +1,6 @@
 """Causal language modelling: perplexity over windows of one long text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,16 +8,21 @@ from torch import Tensor
 
 from autoq.config import Config
 from autoq.errors import InputError
+from autoq.quant.decoding import generate
+from autoq.tasks.base import Row, Template
+from autoq.tasks.hub import Checkpoint
 from autoq.tasks.tables import is_table, read_table, read_text
-from autoq.tasks.text import TokenTask
+from autoq.tasks.tokens import TokenTask
 
 
 class CausalLanguageModelling(TokenTask):
     model_class = "AutoModelForCausalLM"
     batch_size = 2  # a window's logits take tens of megabytes
+    endings = ("ForCausalLM", "LMHeadModel")
+    template = Template("", "{relative: 0.03}", "{prompt_tokens: HALF, new_tokens: HALF}", ".txt", "plain text")
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        super().__init__(config, checkpoint)
         self.window = self.data.max_length or min(128, self.longest)
         self._documents: dict[Any, list[tuple[dict[str, str], Tensor]]] = {}
 
@@ -26,7 +32,7 @@ class CausalLanguageModelling(TokenTask):
         if (path, *names) not in self._documents:
             if is_table(path):
                 column = self.data.text if isinstance(self.data.text, str) else self.data.text[0]
-                table = read_table(path, [column, *names], allow_blanks=True)
+                table = read_table(path, [column, *names], [column, *names])
                 parts = table.groupby(names, sort=False) if names else [((), table)]
                 texts = [(dict(zip(names, keys, strict=True)), "\n\n".join(rows[column])) for keys, rows in parts]
             elif names:
@@ -42,7 +48,7 @@ class CausalLanguageModelling(TokenTask):
             ]
         return self._documents[path, *names]
 
-    def _windows(self, split: str) -> list[tuple[dict[str, str], Tensor]]:
+    def rows(self, split: str) -> list[tuple[dict[str, str], Tensor]]:
         long = [(own, tokens) for own, tokens in self._read(split) if len(tokens) >= self.window]
         return self.pick(
             split, [(own, window) for own, tokens in long for window in tokens.unfold(0, self.window, self.window)]
@@ -50,7 +56,7 @@ class CausalLanguageModelling(TokenTask):
 
     def batches(self, split: str) -> list[dict[str, Any]]:
         found = []
-        for chunk in self.chunks(self._windows(split)):
+        for chunk in self.chunks(self.rows(split)):
             tokens = torch.stack([window for _, window in chunk])
             found.append(
                 {"input_ids": tokens, "labels": tokens}
@@ -60,8 +66,7 @@ class CausalLanguageModelling(TokenTask):
 
     def sample(self) -> list[dict[str, Any]]:
         return [
-            {"input_ids": torch.stack([window for _, window in rows])}
-            for rows in self.drawn(self._windows("validation"))
+            {"input_ids": torch.stack([window for _, window in rows])} for rows in self.drawn(self.rows("validation"))
         ]
 
     def metric(self) -> str:
@@ -69,5 +74,17 @@ class CausalLanguageModelling(TokenTask):
 
     def example(self) -> dict[str, Any]:
         tokens, latency = torch.cat([own for _, own in self._read("validation")]), self.config.latency
-        shape = latency.batch_size or 1, latency.sequence_length or self.window
+        shape = latency.batch_size or 1, latency.sequence_length or latency.prompt_tokens or self.window
         return {"input_ids": tokens[torch.arange(shape[0] * shape[1]) % len(tokens)].reshape(shape)}
+
+    def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
+        """What follows each text."""
+        prompts = [self.tokenizer(row.inputs[0], return_tensors="pt", return_token_type_ids=False) for row in rows]
+        room = [min(self.config.latency.new_tokens or 64, self.longest - own["input_ids"].shape[1]) for own in prompts]
+        if min(room) < 1:
+            raise InputError(f"{rows[room.index(min(room))].where}: it fills the model's {self.longest} positions")
+        ids = [generate(model, own, max_new_tokens=most)[0] for own, most in zip(prompts, room, strict=True)]
+        return [
+            self.tokenizer.decode(whole[own["input_ids"].shape[1] :], skip_special_tokens=True)
+            for own, whole in zip(prompts, ids, strict=True)
+        ]

@@ -1,11 +1,15 @@
 """Reads CSV, TSV, JSONL and Parquet into columns of text, with each row's place in its file."""
 
+import ast
 import csv
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from autoq.errors import InputError, nearest, one_line
@@ -125,7 +129,24 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in _READERS.keys() - {".txt"}
 
 
-def read_table(path: Path, wanted: Sequence[str], allow_blanks: bool = False) -> pd.DataFrame:
+def _as_text(cell: object) -> str:
+    if isinstance(cell, list | dict | np.ndarray):
+        return json.dumps(cell, default=lambda own: own.tolist(), ensure_ascii=False)
+    return str(cell)
+
+
+def as_list(cell: str) -> Any:
+    """What a cell holds if it is a list or a mapping, in JSON or as pandas writes one. Else None."""
+    for read in (json.loads, ast.literal_eval) if cell.strip().startswith(("[", "{")) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(found := read(cell.strip()), list | dict):
+                return found
+    return None
+
+
+def read_table(
+    path: Path, wanted: Sequence[str], may_be_blank: Collection[str] = (), optional: Sequence[str] = ()
+) -> pd.DataFrame:
     """The `wanted` columns as text, indexed by row. Only wholly empty rows are passed over."""
     if path.suffix.lower() not in _READERS:
         raise InputError(f"{path}: expected a .csv, .tsv, .jsonl or .parquet file")
@@ -133,7 +154,7 @@ def read_table(path: Path, wanted: Sequence[str], allow_blanks: bool = False) ->
     if table.empty:
         raise InputError(f"{path} has no rows")
     columns = {}
-    for name in wanted:
+    for name in (*wanted, *(own for own in optional if _plain(own) in map(_plain, table.columns))):
         places = [i for i, found in enumerate(table.columns) if found == name]
         places = places or [i for i, found in enumerate(table.columns) if _plain(found) == _plain(name)]
         if len(places) != 1:
@@ -143,8 +164,8 @@ def read_table(path: Path, wanted: Sequence[str], allow_blanks: bool = False) ->
                 else _missing(path, [name], table.columns)
             )
         column = table.iloc[:, places[0]]
-        columns[name] = column.where(column.notna(), "").map(str)
+        columns[name] = column.where(column.notna(), "").map(_as_text)
         empty = columns[name].str.strip() == ""
-        if empty.any() and not allow_blanks:
+        if empty.any() and name not in may_be_blank:
             raise InputError(f'{path}, row {empty.idxmax()}: "{name}" is empty')
     return pd.DataFrame(columns)

@@ -48,9 +48,7 @@ class _Positional(nn.Module):
 class _ByModule(Peer):
     @cached_property
     def _work(self) -> dict[str, float]:
-        return {
-            name: own.work for name, own in shares(self.setup.builder, self.setup.workload.example).items() if own.work
-        }
+        return {name: own.work for name, own in shares(self.setup.builder, self.setup.workload).items() if own.work}
 
     def work(self) -> dict[str, float]:
         return self._work

@@ -11,7 +11,8 @@ from autoq.measure.goals import Goal
 from autoq.measure.metrics import METRICS
 from autoq.measure.reference import Reference
 from autoq.measure.splits import Batches, Splits
-from autoq.quant.batches import Caller, tensors_in
+from autoq.quant.batches import tensors_in
+from autoq.quant.caller import Caller
 
 
 def value(name, output, batch):

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import autoq
-from autoq.quant.batches import Caller, relative_error, tensors_in
+from autoq.quant.batches import relative_error, tensors_in
 from autoq.quant.builder import Builder
+from autoq.quant.caller import Caller
 
 choices = st.builds(
     autoq.Choice,

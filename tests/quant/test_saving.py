@@ -13,6 +13,7 @@ from torch import nn
 import autoq
 from autoq.quant import machine
 from autoq.quant.batches import relative_error
+from autoq.quant.builder import amend
 from autoq.quant.kernels.native.library import engine
 
 X = torch.linspace(-1, 1, 48).reshape(3, 16)
@@ -168,3 +169,18 @@ def test_a_model_saved_before_the_engine_moves_to_it_and_keeps_its_residuals():
         relative_error(loaded(batches[0]), unfused(old, batches[0]))
         < relative_error(old(batches[0]), loaded(batches[0])) / 2
     )
+
+
+def test_files_beside_the_weights_are_replaced_unless_the_user_changed_them():
+    model = autoq.quantize(small.mlp(), autoq.Choice("dynamic"))
+    amend(model, files={"a.txt": b"1", "b.txt": b"1", "inner/c.txt": b"2"})
+    autoq.save(model, "saved")
+    Path("saved/b.txt").write_text("mine")
+    amend(model, files={"a.txt": b"3", "b.txt": b"3"})
+    with pytest.warns(UserWarning, match="its own b.txt"):
+        autoq.save(model, "saved")
+    assert {path.name: path.read_text() for path in Path("saved").rglob("*.txt")} == {"a.txt": "3", "b.txt": "mine"}
+    manifest = Path("saved/manifest.json")
+    manifest.write_text(manifest.read_text().replace('"a.txt"', '"../a.txt"'))
+    with pytest.raises(autoq.InputError, match="not files of the folder"):
+        autoq.load("saved", small.mlp())

@@ -11,8 +11,10 @@ from torch import nn
 
 import autoq
 from autoq import runtimes
-from autoq.quant.batches import Caller, named_tensors, relative_error
+from autoq.measure.workload import Workload
+from autoq.quant.batches import named_tensors, relative_error
 from autoq.quant.builder import Builder
+from autoq.quant.caller import Caller
 from autoq.quant.storage.onnx_model import import_openvino
 from autoq.search.profile.layer_times import time_layers, time_of
 from autoq.search.space import Space
@@ -99,7 +101,7 @@ def test_what_is_offered_runs_on_integer_kernels(runtime, name):
 @pytest.mark.parametrize("runtime", runtimes.RUNTIMES)
 def test_smoothing_is_timed_where_it_takes_a_pass_of_its_own(runtime):
     found, batch = started(runtime, "single_linear")
-    (times,) = time_layers(found, Space.of(found, []), [batch(2)]).values()
+    (times,) = time_layers(found, Space.of(found, []), Workload([batch(2)], "median", Caller())).values()
     assert any("smoothed" in cls for cls in times) == (runtime in ONNX)
     smoothed, plain = autoq.Choice("static", smooth=0.5), {"static": (2.0, runtime)}
     assert [time_of(plain | {"static smoothed": (ms, runtime)}, smoothed)[0] for ms in (1.0, 3.0)] == [2.0, 3.0]

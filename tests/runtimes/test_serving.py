@@ -12,8 +12,9 @@ from torch import nn
 
 import autoq
 from autoq import runtimes
-from autoq.quant.batches import Caller, relative_error
+from autoq.quant.batches import relative_error
 from autoq.quant.builder import Builder
+from autoq.quant.caller import Caller
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -84,9 +85,7 @@ def test_an_onnx_file_refuses_a_length_at_which_the_model_takes_another_branch(r
 
 def test_torchs_formats_refuse_it_too_and_the_report_gives_the_bound():
     factories = {"model": {"factory": f"{__file__}:Branching"}, "data": {"factory": f"{__file__}:sequences"}}
-    config = small.write_config(
-        ".", **factories, runtime="onnxruntime", search={"trials": 2}
-    )
+    config = small.write_config(".", **factories, runtime="onnxruntime", search={"trials": 2})
     assert "length <= 16" in small.cli_json("tune", config)["shape_bounds"]
     for kind, opened in (
         ("torchscript", torch.jit.load),

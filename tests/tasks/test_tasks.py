@@ -1,54 +1,28 @@
-"""Each built-in task, from `autoq init` to a model that loads with no second argument."""
+"""The tasks of classifying and of language modelling, and checkpoints as people have them."""
 
+import base64
+import json
 import random
-import shutil
 from pathlib import Path
 
 import pandas as pd
+import peft
 import pytest
 import small
 import torch
 import transformers as hf
+from checkpoints import SPLITS, bert, overrides, refusal, sentence, served, tuned, with_tokenizer, write_tables
 from PIL import Image
+from sklearn.metrics import f1_score, roc_auc_score
 
 import autoq
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-WORDS = [f"w{number}" for number in range(95)]
-QUICK = [
-    "--set",
-    "objective=size",
-    "--set",
-    "search.trials=3",
-    "--set",
-    "tracking.uri=null",
-    "--set",
-    "budget.absolute=5",
-]
 NAMES = ["input_ids", "attention_mask"]
-SPLITS = "calibration", "validation", "holdout"
-
-
-def sentence(words=6):
-    return " ".join(random.choices(WORDS, k=words))
-
-
-def with_tokenizer(model, **settings):
-    model.save_pretrained("float")
-    vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
-    hf.BertTokenizer(vocabulary, **settings).save_pretrained("float")
-
-
-def tuned(*overrides):
-    assert small.cli("init", "float").exit_code == 0
-    facts = small.cli_json("tune", "config.yaml", *QUICK, *(word for item in overrides for word in ("--set", item)))
-    shutil.rmtree("float")
-    return facts, autoq.load("out/model")
 
 
 @pytest.fixture(autouse=True)
 def _texts():
-    random.seed(0)
     Path("data").mkdir()
     for name in SPLITS:
         rows = [(sentence(3 + row % 5), sentence(), ["bad", "Good"][row % 2]) for row in range(40)]
@@ -57,14 +31,97 @@ def _texts():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "metric"),
+    ("settings", "metric"),
     [([], "accuracy"), (["data.text=[text, other]", "metric=f1"], "f1"), (["data.label=null"], "agreement")],
 )
-def test_text_classification(overrides, metric):
+def test_text_classification(settings, metric):
     with_tokenizer(small.bert(id2label={0: "bad", 1: "good"}))
-    facts, model = tuned("data.limit.holdout=30", *overrides)
+    facts, model = tuned("data.limit.holdout=30", *settings)
     assert (facts["metric_name"], facts["holdout_rows"]) == (metric, 30)
     assert model(**small.tokens(3, 11)).logits.shape == (3, 2)
+    assert served()([["w1", "w2 w3"]] if metric == "f1" else ["w1", "w2 w3"])[0]["label"] in ("bad", "good")
+
+
+def logits_for(model, tokenizer, texts):
+    return torch.cat([model(**tokenizer(text, return_tensors="pt")).logits for text in texts]).detach()
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
+def test_a_folder_stands_alone_and_a_pipeline_takes_its_model(runtime):
+    tokenizer = with_tokenizer(original := bert("ForSequenceClassification", id2label={0: "bad", 1: "good"}))
+    facts, model = tuned("metric=roc_auc", f"runtime={runtime}")
+    table = pd.read_csv("data/holdout.csv")
+    chances = logits_for(original, tokenizer, table["text"]).softmax(1)
+    assert facts["float_metric"] == pytest.approx(roc_auc_score(table["label"] == "Good", chances[:, 1]))
+    found = hf.pipeline("text-classification", model, tokenizer="out/model")(list(table["text"][:4]))
+    assert [own["score"] for own in found] == pytest.approx(chances[:4].amax(1).tolist(), abs=0.05)
+    assert [own["score"] for own in served()({"text": table["text"][:4]})] == pytest.approx(
+        [o["score"] for o in found], abs=1e-3
+    )
+    tensors = {name: own.tolist() for name, own in tokenizer(["w5 w6"], return_tensors="pt").items()}
+    assert served()(tensors)["logits"].shape == (1, 2)
+    card = Path("out/model/README.md").read_text()
+    assert all(words in card for words in (facts["verdict"].capitalize(), "1×128", "autoq.load(", "Linux"))
+    with pytest.raises((OSError, ValueError), match=r"autoq\.load"):
+        hf.AutoModelForSequenceClassification.from_pretrained("out/model")
+
+
+@pytest.mark.parametrize("cell", [lambda own: ";".join("abc"[i] for i in range(3) if own[i]), json.dumps])
+def test_a_multi_label_head(cell):
+    settings = {"id2label": dict(enumerate("abc")), "problem_type": "multi_label_classification"}
+    tokenizer = with_tokenizer(original := bert("ForSequenceClassification", **settings))
+    sets = [[row % 2, row // 2 % 2, int(row % 3 == 1)] for row in range(24)]
+    table = write_tables(lambda row: {"text": sentence(), "label": cell(sets[row])})
+    facts, _ = tuned()
+    expected = f1_score(sets, logits_for(original, tokenizer, table["text"]) > 0, average="macro")
+    assert (facts["metric_name"], facts["float_metric"]) == ("f1", pytest.approx(expected))
+    assert served()(["w1"])[0].keys() == {"labels", "scores"}
+
+
+def test_an_adapter_is_merged_and_sizes_are_the_checkpoints():
+    tokenizer = with_tokenizer(small.bert().bert.bfloat16())
+    Path("float").rename(base := Path("base").absolute())
+    model = hf.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3, dtype="float32")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False, lora_alpha=99))
+    adapted.save_pretrained("float")
+    facts, found = tuned("data.label=null", task="text-classification")
+    assert facts["float_size_mb"] == pytest.approx(sum(p.numel() for p in bert("Model").parameters()) * 2e-6, rel=0.1)
+    assert not any("lora" in name for name, _ in found.named_modules())
+    expected = logits_for(adapted.eval(), tokenizer, ["w1 w7 w9"])
+    assert torch.dist(logits_for(found, tokenizer, ["w1 w7 w9"]), expected) < 0.1 * expected.norm()
+
+
+def test_a_checkpoints_own_code_runs_only_when_trusted(monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+    with_tokenizer(small.bert(id2label={0: "bad", 1: "good"}))
+    Path("float/own.py").write_text(
+        "import transformers as hf\n"
+        "class OwnConfig(hf.BertConfig):\n    model_type = 'own'\n"
+        "class OwnForSequenceClassification(hf.BertForSequenceClassification):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForSequenceClassification": "own.OwnForSequenceClassification"}
+    config = json.loads(Path("float/config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    Path("float/config.json").write_text(json.dumps(config))
+    assert "trust_remote_code" in small.cli("init", "float").stderr
+    small.cli("init", "float", "--trust-remote-code")
+    small.cli_json("tune", "config.yaml", *overrides())
+    Path("float").rename("gone")
+    with pytest.raises(autoq.InputError, match="trust_code=True"):
+        autoq.load("out/model")
+    assert type(autoq.load("out/model", trust_code=True)).__name__ == "OwnForSequenceClassification"
+
+
+def test_a_revision_is_asked_of_the_hub(monkeypatch):
+    with_tokenizer(small.bert())
+    assert "has no revisions" in refusal("model.revision=v2")
+    cache = Path("hub/models--some--model")
+    (cache / "snapshots").mkdir(parents=True), (cache / "refs").mkdir()
+    Path("float").rename(cache / "snapshots" / ("a" * 40))
+    (cache / "refs/v2").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent.absolute()))
+    settings = overrides("model.huggingface=some/model", "data.label=null")
+    assert "cannot load" in small.cli_json("tune", "config.yaml", *settings, status=2)["error"]
+    assert small.cli_json("tune", "config.yaml", *settings, "--set", "model.revision=v2")["verdict"] != "missed"
 
 
 def test_feature_extraction():
@@ -80,10 +137,18 @@ def test_causal_language_modelling():
             hf.GPT2Config(vocab_size=100, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
         )
     )
-    facts, model = tuned()
+    facts, model = tuned("latency.new_tokens=6", task="causal-lm")
+    assert 0 < facts["first_token_ms"] < facts["latency_ms"] and "tokens a second" in facts["summary"][1]
+    assert {"first_token_ms", "tokens_per_second"} < {*pd.read_csv("out/front.csv")}
+    assert pd.read_csv("out/profile.csv")["token_ms"].sum() > 0 and isinstance(served()(["w1 w2"])[0], str)
     assert facts["holdout_rows"] == 5 and facts["float_metric"] == pytest.approx(100, rel=0.1)
     assert model.config.use_cache and model.generation_config.use_cache
     assert model.generate(torch.tensor([[5, 6]]), max_new_tokens=3, min_new_tokens=3).shape == (1, 5)
+
+
+def test_a_runtime_with_no_cache_refuses_to_time_generation():
+    with_tokenizer(hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=100, n_embd=32, n_layer=1, n_head=2)))
+    assert "cannot generate" in refusal("runtime=onnxruntime")
 
 
 @pytest.fixture
@@ -99,10 +164,14 @@ def pictures():
         pd.DataFrame({"image": files, "label": [0, 1] * 3}).to_csv(f"data/{name}.csv", index=False)
 
 
-@pytest.mark.parametrize("overrides", [[], [f"data.{name}={name}" for name in SPLITS]], ids=["table", "folders"])
-def test_image_classification(pictures, overrides):
-    facts, model = tuned(*overrides)
+@pytest.mark.parametrize("settings", [[], [f"data.{name}={name}" for name in SPLITS]], ids=["table", "folders"])
+def test_image_classification(pictures, settings):
+    facts, model = tuned(*settings)
     assert facts["holdout_rows"] == 6 and model(torch.randn(2, 3, 16, 16)).logits.shape == (2, 2)
+    file = Path("data/holdout/cat/0.png")
+    assert served()([base64.b64encode(file.read_bytes()).decode()]) == served()({"image": [file.read_bytes()]})
+    with pytest.raises(autoq.InputError, match="base64"):
+        served()([str(file)])
 
 
 def test_an_unreadable_image_names_its_file_and_row(pictures):

@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from autoq.errors import InputError
-from autoq.quant.batches import Caller, cloned, is_empty, tensors_in
+from autoq.quant.batches import cloned, is_empty, tensors_in
 from autoq.quant.calibration.statistics import Statistics
+from autoq.quant.caller import Caller
 from autoq.quant.layers.base import Layer
 
 

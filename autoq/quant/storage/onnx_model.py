@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from autoq.errors import InputError
+from autoq.errors import InputError, require
 from autoq.quant import machine
 from autoq.quant.builder import Record, Rewrites
 from autoq.quant.choice import INT8_MODES, Plan
+from autoq.quant.storage.library_methods import LibraryMethods
 from autoq.quant.storage.shape_bounds import ShapeBounds
-from autoq.quant.storage.sources import require
 
 Session = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 
@@ -124,7 +124,7 @@ def _rebuild(layout: Any, tensors: list[Tensor]) -> Any:
     return None if layout is None else tensors[layout]
 
 
-class OnnxModel(nn.Module):
+class OnnxModel(LibraryMethods):
     def __init__(self, graph: bytes, runtime: str, signature: Signature, record: Record) -> None:
         super().__init__()
         self.graph, self.runtime, self.signature, self._autoq = graph, runtime, signature, record
@@ -133,7 +133,9 @@ class OnnxModel(nn.Module):
         self.eval()
 
     @classmethod
-    def from_manifest(cls, manifest: Mapping[str, Any], graph: bytes) -> "OnnxModel":
+    def from_manifest(
+        cls, manifest: Mapping[str, Any], graph: bytes, files: Mapping[str, bytes], trust_code: bool
+    ) -> "OnnxModel":
         plan = Plan.from_dict(manifest["plan"])
         full = [name for name, choice in plan.items() if choice.mode in INT8_MODES and not choice.reduce_range]
         if saturates() and (full or plan.options.get("int8_attention")) and manifest["machine"]["cpu"] != machine.cpu():
@@ -141,11 +143,13 @@ class OnnxModel(nn.Module):
                 f"this model uses full-range int8, which {manifest['runtime']} would saturate on a CPU without VNNI; "
                 "tune it on this machine, or with reduce_range: weights"
             )
-        record = Record(plan, Rewrites(), {}, manifest["source"], manifest.get("evidence"))
+        record = Record(plan, Rewrites(), {}, manifest["source"], manifest.get("evidence"), files)
         if plan.options.get("bf16_rest") and not machine.has_bf16():
             warnings.warn("this CPU has no bf16, so the model's float parts run in float32", stacklevel=3)
         signature = manifest["signature"] | {"bounds": ShapeBounds(**manifest["signature"].get("bounds", {}))}
-        return cls(graph, manifest["runtime"], Signature(**signature), record)
+        model = cls(graph, manifest["runtime"], Signature(**signature), record)
+        model.trust_code = trust_code
+        return model
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_session": None, "_inherited": []}
@@ -167,8 +171,8 @@ class OnnxModel(nn.Module):
                 found[name] = np.isnan(array) if "mask" in name or name in self.signature.masks else ~np.isfinite(array)
         return {name: places for name, places in found.items() if places.any()}
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
-        given = dict(zip(self.signature.inputs, args, strict=False)) | kwargs
+    def forward(self, *args: Tensor, **kwargs: Any) -> Any:
+        given = dict(zip(self.signature.inputs, args, strict=False)) | self.fitted(kwargs, self.signature.inputs)
         if given.keys() != set(self.signature.inputs) or len(args) > len(given):
             raise TypeError(f"this model takes exactly {', '.join(self.signature.inputs)}")
         arrays = {name: tensor.detach().contiguous().numpy() for name, tensor in given.items()}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError, one_line
 from autoq.quant import machine
-from autoq.quant.builder import Record, Rewrites, architecture_of, assemble, record_of
+from autoq.quant.builder import Record, Rewrites, amend, architecture_of, assemble, record_of
 from autoq.quant.choice import SKIP, Plan
 from autoq.quant.copies import copy_of
 from autoq.quant.discovery import find_layers, prepare
@@ -23,7 +23,7 @@ from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.layers.base import ANCHOR, QuantLayer
 from autoq.quant.layers.embedding import unsigned
 from autoq.quant.layers.int8 import Int8Linear
-from autoq.quant.storage import folder, state
+from autoq.quant.storage import companions, folder, sentence_sources, state
 from autoq.quant.storage.onnx_model import OnnxModel
 from autoq.quant.storage.sources import adopt, architecture_from, source_of, written_by
 from autoq.quant.ties import borrowed
@@ -49,12 +49,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a folder that `load` reads. A crash on the way leaves the model that was there whole."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     record = record_of(model)
-    source = record.source if "factory" in (record.source or {}) else source_of(model) or record.source
+    source = record.source
+    if "factory" not in (source or {}) and (now := source_of(model)):
+        source = (source or {}) | now
+    files = companions.to_save(source, record.files)
     manifest: dict[str, Any] = {"plan": record.plan.to_dict(), "machine": machine.describe(), "source": source}
     manifest |= {"evidence": record.evidence} if record.evidence else {}
     if isinstance(model, OnnxModel):
         manifest |= {"runtime": model.runtime, "signature": asdict(model.signature)}
-        folder.write(Path(path), manifest, "model.onnx", lambda file: file.write_bytes(model.graph))
+        folder.write(Path(path), manifest, "model.onnx", lambda file: file.write_bytes(model.graph), files)
         return
     stored: dict[str, Tensor] = {}
     first_names: dict[Any, str] = {}
@@ -83,7 +86,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         "state": held | {"tensors": list(others)},
         "architecture": record.architecture,
     }
-    folder.write(Path(path), manifest, "model.safetensors", lambda file: save_file(stored, file))
+    folder.write(Path(path), manifest, "model.safetensors", lambda file: save_file(stored, file), files)
 
 
 def _check_architecture(saved: Mapping[str, Any], found: Mapping[str, Any], grown: set[str]) -> None:
@@ -194,17 +197,23 @@ def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -
 def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust_code: bool = False) -> nn.Module:
     """Reads a folder that `save` wrote. `model` gives the architecture; its weights do not matter.
 
-    A transformers model needs no `model`. Nor does one from a config's factory, which is run only with `trust_code`.
+    A model of transformers or sentence-transformers needs no `model`. Nor does one from a config's factory. That, and
+    any code that came with a checkpoint, is run only with `trust_code`.
     """
     manifest, data = folder.read(Path(path))
+    source, files = manifest["source"], folder.read_companions(Path(path), manifest)
     try:
         if manifest["runtime"] != "torch":
             folder.verify(data, manifest["data"])
-            return OnnxModel.from_manifest(manifest, data.read_bytes())
+            return OnnxModel.from_manifest(manifest, data.read_bytes(), files, trust_code)
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.inference_mode(False):
-            return _load_torch(
-                manifest, data, architecture_from(manifest["source"], trust_code) if model is None else model
+            loaded = _load_torch(
+                manifest, data, architecture_from(source, files, trust_code) if model is None else model
             )
+            if source and source.keys() >= {"transformers", sentence_sources.KEY}:
+                sentence_sources.add_head(loaded, source, files, trust_code)
+        amend(loaded, files=files)
+        return loaded
     except InputError as error:
         if note := written_by(manifest["source"]):
             raise InputError(f"{error}. {note}") from None

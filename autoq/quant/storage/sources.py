@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import json
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -12,15 +13,12 @@ from typing import Any
 
 from torch import nn
 
-from autoq.errors import InputError, nearest, one_line
+from autoq.errors import InputError, nearest, one_line, require
+from autoq.quant import sentence_models
+from autoq.quant.storage import companions, folder, sentence_sources
 from autoq.quant.storage.values import decoded
 
-
-def require(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f'{module} is not installed; install autoq with its "{extra}" extra') from error
+_REMOTE = "transformers_modules."  # where the code that comes with a checkpoint is imported
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -58,17 +56,35 @@ def function_named(name: str) -> Callable[..., Any]:
 
 
 def source_of(model: nn.Module) -> dict[str, Any] | None:
-    """How to make it again, if it is one of transformers' own classes."""
+    """How to make it again, if it is one of transformers' own classes or a checkpoint's."""
     own: Any = model
     name, transformers = type(model).__name__, sys.modules.get("transformers")
-    if not (type(model).__module__.startswith("transformers.") and getattr(transformers, name, None) is type(model)):
+    home = type(model).__module__
+    remote = home.startswith(_REMOTE) and isinstance(model, getattr(transformers, "PreTrainedModel", ()))
+    if not (remote or (home.startswith("transformers.") and getattr(transformers, name, None) is type(model))):
         return None
     found = {"transformers": name, "config": json.loads(own.config.to_json_string(use_diff=False))}
+    found["config"].pop("_name_or_path", None)
+    if remote:
+        found["code"] = home.rpartition(".")[2]
     if own.config._attn_implementation == "eager":
         found["eager_attention"] = True
     if getattr(model, "generation_config", None) is not None:
         found["generation_config"] = json.loads(json.dumps(own.generation_config.to_diff_dict()))
     return found
+
+
+def described(model: nn.Module, processor: Any) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
+    """A float model's source, and the files that go with it."""
+    files = companions.files_of(processor.save_pretrained) if processor is not None else {}
+    for home in {type(part).__module__ for part in model.modules() if type(part).__module__.startswith(_REMOTE)}:
+        file = str(sys.modules[home].__file__)
+        needed = importlib.import_module("transformers.dynamic_module_utils").get_relative_import_files(file)
+        files |= {path.name: path.read_bytes() for path in map(Path, [file, *needed])}
+    if sentence_models.is_one(model):
+        source, own = sentence_sources.described(model)
+        return source or None, files | own
+    return source_of(model), files
 
 
 def adopt(model: Any, source: Mapping[str, Any] | None) -> None:
@@ -95,7 +111,21 @@ def written_by(source: Mapping[str, Any] | None) -> str | None:
     return f"It was saved with transformers {saved}, and this is {here}" if saved and saved != here else None
 
 
-def architecture_from(source: Mapping[str, Any] | None, trust_code: bool) -> nn.Module:
+def _remote_class(source: Mapping[str, Any], files: Mapping[str, bytes], trust_code: bool) -> Any:
+    if not trust_code:
+        raise InputError(f"loading this model runs {source['code']}.py; if you trust that code, pass trust_code=True")
+    with tempfile.TemporaryDirectory() as scratch:
+        # transformers keeps a copy of the code under its folder's name.
+        place = Path(scratch, "autoq_saved")
+        folder.write_files(place, {name: content for name, content in files.items() if name.endswith(".py")})
+        load = importlib.import_module("transformers.dynamic_module_utils").get_class_from_dynamic_module
+        try:
+            return load(f"{source['code']}.{source['transformers']}", str(place), local_files_only=True)
+        except (OSError, ImportError) as error:
+            raise InputError(f"the folder's {source['code']}.py cannot be run ({one_line(error)})") from error
+
+
+def architecture_from(source: Mapping[str, Any] | None, files: Mapping[str, bytes], trust_code: bool) -> nn.Module:
     if source is None:
         raise InputError(
             "this model is not from transformers or a config; pass its float architecture: autoq.load(path, model)"
@@ -107,9 +137,15 @@ def architecture_from(source: Mapping[str, Any] | None, trust_code: bool) -> nn.
                 "or pass the float architecture: autoq.load(path, model)"
             )
         return function_named(source["factory"])(**decoded(source["args"], {}))
-    # Only classes that ship with transformers are built: a config's `auto_map` would name code elsewhere.
+    if "transformers" not in source:
+        return sentence_sources.rebuilt(source, files, trust_code)
+    # A config's `auto_map` is never followed: it could name code anywhere.
     transformers = require("transformers", "transformers")
-    cls = getattr(transformers, source["transformers"], None)
+    cls = (
+        _remote_class(source, files, trust_code)
+        if "code" in source
+        else getattr(transformers, source["transformers"], None)
+    )
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
         raise InputError(f'the installed transformers has no model class "{source["transformers"]}"')
     hidden = ("auto_map", "attn_implementation", "experts_implementation")

@@ -15,7 +15,7 @@ from torch import nn
 
 from autoq.errors import InputError, one_line
 from autoq.quant import machine
-from autoq.quant.batches import named_tensors, relative_error
+from autoq.quant.batches import named_tensors, parts_of, relative_error
 from autoq.quant.builder import Builder, Record, Rewrites
 from autoq.quant.calibration.calibration import first_input
 from autoq.quant.calibration.observers import fit_range
@@ -62,7 +62,8 @@ class OnnxBased(Runtime):
     encodes_convolutions: ClassVar[bool]  # its int8 convolution must write int8, and takes an int32 bias
 
     def start(self, calibration: Iterable[Any], example: Any) -> None:
-        builder, batches = self.builder, list(itertools.islice(calibration, _RANGE_BATCHES))
+        builder, example = self.builder, parts_of(example)[0]
+        batches = [part for batch in itertools.islice(calibration, _RANGE_BATCHES) for part in parts_of(batch)]
         if builder not in _EXPORTS:
             model, signature, traced = export(builder, [example, *batches])
             convolutions = {name for name, layer in builder.layers.items() if layer.is_convolution}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from autoq.measure.latency import interleave
+from autoq.measure.workload import Workload
 from autoq.quant.builder import Builder, plan_of
 from autoq.quant.choice import SKIP, Choice, Plan
 from autoq.quant.fusion.script import TIMES
@@ -31,11 +32,11 @@ def _recording(calls: Sequence[Callable[[], Any]], runs: list[dict[str, float]])
     return run
 
 
-def time_fused(builder: Builder, entrants: Entrants, batches: Sequence[Any]) -> dict[str, dict[tuple[str, str], float]]:
+def time_fused(builder: Builder, entrants: Entrants, workload: Workload) -> dict[str, dict[tuple[str, str], float]]:
     """Milliseconds for the layers that a program runs. Each entrant is timed in a model made of its like."""
     waiting = {name: dict(own) for name, own in entrants.items()}
     models: list[tuple[dict[str, tuple[str, str]], list[dict[str, float]]]] = []
-    calls = []
+    calls, batches = [], workload.typical
     while fullest := max(waiting.values(), key=len, default=None):
         wanted = next(iter(fullest))
         # A layer that lacks this entrant times one that no other layer has, or else only keeps the others company.
@@ -45,7 +46,7 @@ def time_fused(builder: Builder, entrants: Entrants, batches: Sequence[Any]) -> 
         choices = dict.fromkeys(builder.layers, SKIP) | {name: waiting[name].pop(key) for name, key in picked.items()}
         model = builder.build(Plan(choices, kernels={name: key[1] for name, key in picked.items()}), trial=True)
         models.append(({name: key for name, key in picked.items() if plan_of(model)[name] == choices[name]}, []))
-        calls.append(_recording([builder.caller.bind(model, batch) for batch in batches], models[-1][1]))
+        calls.append(_recording([workload.caller.bind(model, batch) for batch in batches], models[-1][1]))
     interleave(calls, _SECONDS, (3, 25))
     found: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
     for picked, (_, *runs) in models:  # the first call makes the program

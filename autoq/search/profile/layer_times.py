@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from autoq.measure.latency import interleave
+from autoq.measure.workload import Workload
 from autoq.quant.batches import cloned, tensors_in
 from autoq.quant.builder import Builder
 from autoq.quant.calibration.calibration import watching
@@ -44,7 +45,7 @@ def time_of(times: Mapping[str, tuple[float, str]], choice: Choice) -> tuple[flo
 
 
 @torch.no_grad()
-def shares(builder: Builder, example: Any) -> dict[str, Share]:
+def shares(builder: Builder, workload: Workload) -> dict[str, Share]:
     """Measured inside the running float model."""
     runs: list[dict[str, float]] = []
     work: dict[str, int] = {}
@@ -62,7 +63,7 @@ def shares(builder: Builder, example: Any) -> dict[str, Share]:
     with watching(modules, enter), ExitStack() as stack:
         for name, module in modules.items():
             stack.enter_context(module.register_forward_hook(partial(leave, name)))
-        call = builder.caller.bind(builder.prepared, example)
+        call = workload.caller.bind(builder.prepared, workload.example)
         for _ in range(3):
             runs.append(dict.fromkeys(modules, 0.0))
             work.update(dict.fromkeys(modules, 0))
@@ -74,11 +75,9 @@ def shares(builder: Builder, example: Any) -> dict[str, Share]:
 
 
 @torch.no_grad()
-def _time_alone(
-    runtime: Runtime, entrants: Entrants, batches: Sequence[Any]
-) -> dict[str, dict[tuple[str, str], float]]:
+def _time_alone(runtime: Runtime, entrants: Entrants, workload: Workload) -> dict[str, dict[tuple[str, str], float]]:
     """Once for all layers of one shape."""
-    builder = runtime.builder
+    builder, batches = runtime.builder, workload.typical
     inputs: dict[Any, tuple[str, tuple, dict]] = {}
     calls: dict[str, list[Any]] = defaultdict(list)
 
@@ -89,8 +88,8 @@ def _time_alone(
             inputs[key] = name, cloned(args), cloned(kwargs)
 
     with watching({name: builder.layers[name].module for name in entrants}, keep):
-        for batch in batches:
-            builder.caller(builder.prepared, batch)
+        for batch in batches if entrants else ():
+            workload.caller(builder.prepared, batch)
     timed = {}
     for key, (name, args, kwargs) in inputs.items():
         own = [runtime.layer_call(name, choice, kernel, args, kwargs) for (_, kernel), choice in entrants[name].items()]
@@ -108,12 +107,12 @@ def _entrants(runtime: Runtime, space: Space, fused: bool) -> Entrants:
     return found
 
 
-def time_layers(runtime: Runtime, space: Space, batches: Sequence[Any]) -> Times:
-    """Times each cost class on each kernel, for the mean of these batches, and keeps the fastest."""
-    fused = time_fused(runtime.builder, _entrants(runtime, space, True), batches) if runtime.fuses else {}
+def time_layers(runtime: Runtime, space: Space, workload: Workload) -> Times:
+    """Times each cost class on each kernel, for the mean of the typical batches, and keeps the fastest."""
+    fused = time_fused(runtime.builder, _entrants(runtime, space, True), workload) if runtime.fuses else {}
     rest = {name: own for name, own in _entrants(runtime, space, False).items() if name not in fused}
     times: Times = {name: {} for name in space.choices}
-    for name, own in (fused | _time_alone(runtime, rest, batches)).items():
+    for name, own in (fused | _time_alone(runtime, rest, workload)).items():
         for (cls, kernel), ms in own.items():
             if cls not in times[name] or ms < _CLEAR_WIN[name in fused] * times[name][cls][0]:
                 times[name][cls] = ms, kernel

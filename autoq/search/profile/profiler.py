@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
@@ -40,7 +40,7 @@ class Profiler:
     def times(self, runtime: str) -> Times:
         def measure() -> Times:
             self.listener.phase(f"Timing each layer on {runtime}")
-            return time_layers(self.runtimes[runtime], self.spaces[runtime], self.workload.typical)
+            return time_layers(self.runtimes[runtime], self.spaces[runtime], self.workload)
 
         if runtime not in self._times:
             self._times[runtime] = self.once(f"times {runtime}", measure)
@@ -48,9 +48,7 @@ class Profiler:
 
     @cached_property
     def shares(self) -> dict[str, Share]:
-        found = self.once(
-            "shares", lambda: {n: asdict(s) for n, s in shares(self._builder, self.workload.example).items()}
-        )
+        found = self.once("shares", lambda: {n: asdict(s) for n, s in shares(self._builder, self.workload).items()})
         return {name: Share(**values) for name, values in found.items()}
 
     @cached_property
@@ -86,8 +84,17 @@ class Profiler:
                     rows.append(
                         what | harm | {"latency_ms": ms, "saved_ms": float_ms - ms, "size_mb": mb, "cost": cost}
                     )
-            self._tables[runtime] = pd.DataFrame(rows)
+            self._tables[runtime] = self._by_token(runtime, pd.DataFrame(rows))
         return self._tables[runtime]
+
+    def _by_token(self, runtime: str, table: pd.DataFrame) -> pd.DataFrame:
+        """Divides each latency between the first token and each later one."""
+        if (later := (self.workload.caller.new_tokens or 1) - 1) < 1:
+            return table
+        measure = partial(time_layers, self.runtimes[runtime], self.spaces[runtime], self.workload.cut_to(1))
+        times = self.once(f"first token {runtime}", measure)
+        first = [(time_of(times[row.layer], row.choice) or (0.0,))[0] for row in table.itertuples()]
+        return table.assign(first_token_ms=first, token_ms=(table["latency_ms"] - first).clip(lower=0) / later)
 
     def complete(self, runtime: str, plan: Plan) -> Plan:
         """Adds the kernel that timed fastest for each layer, and the reason for each layer in float."""

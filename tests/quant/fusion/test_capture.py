@@ -16,8 +16,9 @@ from quant.programs import steps_of, unfused, variants_of
 from torch import nn
 
 import autoq
-from autoq.quant.batches import Caller, relative_error
+from autoq.quant.batches import relative_error
 from autoq.quant.builder import Builder
+from autoq.quant.caller import Caller
 from autoq.quant.fusion import fused
 from autoq.quant.fusion.report import fusion_of
 

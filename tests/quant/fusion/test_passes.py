@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoq
-from autoq.quant.batches import Caller, relative_error
+from autoq.quant.batches import relative_error
+from autoq.quant.caller import Caller
 from autoq.quant.fusion import script
 from autoq.quant.fusion.steps import Linear, Quantized
 from autoq.quant.kernels.native.library import engine

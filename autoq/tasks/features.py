@@ -1,0 +1,81 @@
+"""Label-free tuning of a transformers model's text embeddings."""
+
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from autoq.config import Config
+from autoq.measure.continuous import Cosine
+from autoq.measure.outputs import scored_outputs
+from autoq.measure.scoring import Scoring
+from autoq.quant import sentence_models
+from autoq.quant.storage import sentence_sources
+from autoq.tasks.base import Row, Template
+from autoq.tasks.hub import Checkpoint
+from autoq.tasks.text import TextClassification
+
+
+def _embedding(output: Any, mask: Tensor) -> Tensor:
+    """The model's own, or else the mean over the tokens that are not padding."""
+    if "sentence_embedding" in output:
+        return output["sentence_embedding"]
+    return (scored_outputs(output)[0] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+class _EmbeddingCosine(Cosine):
+    def target(self, batch: Any, float_output: Any) -> Any:
+        return batch["attention_mask"], _embedding(float_output, batch["attention_mask"])
+
+    def rows(self, output: Any, target: Any) -> np.ndarray:
+        return super().rows(_embedding(output, target[0]), [target[1]])
+
+    def judged(self, target: Any) -> int:
+        return len(self.head.outputs)  # a pooler's output is no part of the embedding
+
+
+class FeatureExtraction(TextClassification):
+    model_class = "AutoModel"
+    template = Template("text: text  # the column of texts")
+
+    @classmethod
+    def fits(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.architecture.endswith("Model") and hasattr(checkpoint.config, "vocab_size")
+
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        super().__init__(config, checkpoint)
+        self.labelled = False
+
+    def metric(self) -> str:
+        return "cosine"
+
+    def own_metrics(self) -> dict[str, Scoring]:
+        return {"cosine": _EmbeddingCosine()}
+
+    def model(self) -> nn.Module:
+        """A checkpoint of sentence-transformers brings its own pooling, default prompt and length."""
+        model = super().model()
+        if self.checkpoint.sentence_class != "SentenceTransformer":
+            return model
+        if not find_spec(sentence_sources.KEY):
+            warnings.warn("without sentence-transformers, the embedding is taken to be the tokens' mean", stacklevel=2)
+            return model
+        whole = self.checkpoint.sentence_model("SentenceTransformer")
+        own = {"prefix": whole.prompts.get(whole.default_prompt_name) or ""}
+        self.data = self.data.model_copy(update=own | {"max_length": self.data.max_length or whole.max_seq_length})
+        length = sentence_models.features_of(whole, ["a"]).get("prompt_length")
+        self.source, self.files = sentence_sources.described(whole, with_head=True)
+        self.source["prompt_length"] = length
+        model.register_forward_hook(sentence_sources.EmbeddingHead(whole, length), with_kwargs=True)
+        return model
+
+    def _encode(self, rows: Sequence[Row], **options: Any) -> dict[str, Any]:
+        rows = [row._replace(inputs=(self.data.prefix + row.inputs[0], *row.inputs[1:])) for row in rows]
+        return super()._encode(rows, **options)
+
+    def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
+        batches = map(self._inputs, self.chunks(rows))
+        return [row for own in batches for row in _embedding(model(**own), own["attention_mask"]).tolist()]
