@@ -2,7 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: demo test test-sanitized test-ui test-install lint lint-python lint-c setup
+NATIVE := autoq/quant/kernels/native
+COMMA := ,
+WARNINGS := -Wall -Wextra -Wno-unused-parameter -Werror
+
+.PHONY: demo test test-sanitized test-clang test-oldest test-arm test-ui test-install lint lint-python lint-c setup
 
 demo: setup
 	rm -rf out/demo
@@ -14,6 +18,34 @@ test: setup
 test-sanitized: setup
 	SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest -q -n auto --maxprocesses 4 tests/quant/native
+
+test-clang: setup
+	$(MAKE) lint-c CC=clang
+	CC=clang $(BIN)/pytest -q -n auto --maxprocesses 4 tests/quant/native
+
+# A PYTHON that already has torch 2.9 saves the download.
+test-oldest: setup
+	$(PYTHON) -m venv --system-site-packages build/oldest
+	grep -v '^torch' constraints.txt > build/oldest/constraints.txt
+	build/oldest/bin/pip install -q -c build/oldest/constraints.txt "torch==2.9.*" -e ".[dev]"
+	build/oldest/bin/pytest -q -n auto --maxprocesses 4
+
+# On Debian 12 for x86, with gcc-aarch64-linux-gnu and qemu-user-static. The second CPU has i8mm. `make -j2` runs both.
+test-arm: arm-neoverse-n1 arm-max
+
+arm-%: ARM = PYTHONPATH=build/arm/site:. qemu-aarch64-static -L build/arm/root -cpu $*$(if $(filter max,$*),$(COMMA)sve=off$(COMMA)sme=off$(COMMA)pauth=off) build/arm/root/usr/bin/python3.11
+arm-%: build/arm/saved
+	$(ARM) tests/arm/moved.py check build/arm/saved
+	EXAMPLES=8 $(ARM) -m pytest -q -p no:cacheprovider tests/quant/native/test_kernels.py tests/quant/native/test_jobs.py -k $(if $(filter max,$*),neon_i8mm,neon_dot)
+
+build/arm/saved: .venv/installed build/arm/ready tests/arm/moved.py
+	$(PYTHON) $(NATIVE)/instruction_sets.py aarch64 | while read -r source flags; do \
+		aarch64-linux-gnu-gcc $$flags $(WARNINGS) -shared -fPIC $$source -lm -o $(NATIVE)/_$$(basename $$source .c).abi3.so || exit; done
+	$(BIN)/python tests/arm/moved.py save $@
+	touch $@
+
+build/arm/ready: tests/arm/prepare.sh | .venv/installed
+	bash $< build/arm $(BIN)/python
 
 test-ui: setup
 	$(BIN)/pytest -q -m ui
@@ -29,12 +61,12 @@ lint-python: setup
 	$(BIN)/mypy
 
 lint-c:
-	$(PYTHON) autoq/quant/kernels/native/instruction_sets.py | while read -r source flags; do \
-		$(CC) $$flags -Wall -Wextra -Wno-unused-parameter -Werror -shared -fPIC $$source -o /dev/null || exit; done
+	$(PYTHON) $(NATIVE)/instruction_sets.py | while read -r source flags; do \
+		$(CC) $$flags $(WARNINGS) -shared -fPIC $$source -o /dev/null || exit; done
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard autoq/quant/kernels/native/c/*)
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard $(NATIVE)/c/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	touch $@

@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command needs them, so that help and config errors come at once."""
 
+import io
 import json
 import sys
 import time
@@ -75,6 +76,9 @@ def main(version: Annotated[bool, typer.Option("--version", callback=_version, i
 
     Exit status: 0 on success, 2 for bad input, 3 when no model keeps the budgets and limits and beats float.
     """
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a console that is not UTF-8 lacks some of what is printed
 
 
 @app.command()

@@ -27,6 +27,7 @@ Split = Literal["calibration", "validation", "holdout"]
 Mode = Literal["skip", "static", "dynamic", "weight_only", "bf16"]
 Range = bool | Literal["weights"]
 Smooth = Annotated[float, Field(ge=0, le=1, strict=True)] | Literal["none", "None"] | None
+GroupSize = Annotated[int, Field(gt=0, multiple_of=32)] | Literal["none", "None"] | None
 
 
 class Section(BaseModel):
@@ -176,6 +177,10 @@ class Rule(Section):
     per_channel: bool | list[bool] | None = None
     per_token: bool | list[bool] | None = None
     smooth: Smooth | list[Smooth] = None
+    weight_bits: Literal[4, 8] | list[Literal[4, 8]] | None = None
+    group_size: GroupSize | list[GroupSize] = None
+    """For 4 bits: a multiple of 32, or none for a whole channel."""
+    rounding: Literal["nearest", "gptq"] | list[Literal["nearest", "gptq"]] | None = None
 
 
 class Search(Section):

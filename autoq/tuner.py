@@ -22,7 +22,7 @@ from autoq.measure.timing_lock import TimingLock
 from autoq.measure.workload import Latency
 from autoq.problem import Problem, Terms
 from autoq.quant.caller import Caller, Forward
-from autoq.quant.kernels.native.library import why_slower
+from autoq.quant.kernels.registry import slow_here
 from autoq.quant.rules import parse_rules
 from autoq.report.result import Result
 from autoq.report.store import AUTO
@@ -94,8 +94,8 @@ def _opened(job: Job, storage: Storage | None = None, worker: bool = False) -> I
         setup = Setup(problem)
         for space in setup.spaces.values():
             search.strategy.count_trials(space.choices, {}, search.trials)
-        if "torch" in setup.runtimes and (why := why_slower()):
-            listeners.note(f"autoq's engine for this CPU is not in use, so models will be slower: {why}.")
+        if "torch" in setup.runtimes and (lack := slow_here()):
+            listeners.note(lack + ("" if len(setup.runtimes) > 1 else f" {runtimes.advice()}"))
         listeners.phase("Scoring the float model on the validation rows")
         identity = setup.identity(search.strategy_name)
         with timing_lock.alone():  # workers that start together must not each create the tables

@@ -57,7 +57,8 @@ class Curve:
             used[row, self._rows(trial.plan)] = 1
         # A layer timed alone misses what fusion and the caches do, and that goes by the kind of choice.
         _, kinds = np.unique(
-            [f"{c.mode} {c.per_token} {bool(c.reduce_range)}" for c in self._choices], return_inverse=True
+            [f"{c.mode} {c.per_token} {bool(c.reduce_range)} {c.weight_bits}" for c in self._choices],
+            return_inverse=True,
         )
         for name, own in self._costs.items():
             parts = np.stack([used @ (own * (kinds == kind)) for kind in range(kinds.max() + 1)], 1)

@@ -7,7 +7,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=int(os.environ.get("EXAMPLES", 40)), database=None
+)
 settings.load_profile("seeded")
 
 

@@ -34,6 +34,7 @@ def examine() -> dict[str, Any]:
         "engine": {"instruction_set": engine and engine.name, "slower_because": library.why_slower()},
         "kernels": {n: {"missing": k.why_missing(), "speedup": speedups.get(n)} for n, k in kernels.KERNELS.items()},
         "runtimes": {name: name in runtimes.installed() for name in runtimes.RUNTIMES},
+        "advice": (lack := kernels.slow_here()) and f"{lack} {runtimes.advice()}",
         "expected_speedup": max(speedups.values()),
     }
 
@@ -58,4 +59,6 @@ def show(facts: dict[str, Any]) -> None:
     print("Runtimes:")
     for name, there in facts["runtimes"].items():
         print(f"  {name:<12} {'installed' if there else f'not installed; it is the {name} extra'}")
+    if facts["advice"]:
+        print(facts["advice"])
     print(f"Expect a speed-up of up to {facts['expected_speedup']:.1f}× from a model made mostly of large layers.")

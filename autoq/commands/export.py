@@ -15,7 +15,7 @@ from autoq.commands.runs import reopen, stored
 from autoq.errors import InputError, one_line
 from autoq.quant.batches import named_tensors, parts_of, relative_error
 from autoq.quant.builder import amend, plan_of, record_of
-from autoq.quant.choice import Plan
+from autoq.quant.choice import Plan, to_gather
 from autoq.quant.storage import folder
 from autoq.quant.storage.companions import CARD
 from autoq.quant.storage.saving import load, save
@@ -131,7 +131,7 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
         if setup.checksums != facts["checksums"]:
             raise InputError(f"the model or its calibration data has changed since {run} was tuned; tune it again")
         listeners.phase("Calibrating")
-        setup.builder.calibrate(setup.splits.calibration, {c.observer for c in plan.values() if c.observer})
+        setup.builder.calibrate(setup.splits.calibration, to_gather(plan.values()))
         plan, bounds = setup.builder.expand(plan), ShapeBounds()
         model = _on(setup, runtime, plan)
         evidence = folder.read(run / "model")[0].get("evidence") if (run / "model" / folder.MANIFEST).exists() else None

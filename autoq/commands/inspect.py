@@ -17,7 +17,14 @@ from autoq.tasks.job import problem_for
 
 def _values(choices: Sequence[Choice]) -> dict[str, list[Any]]:
     found = {field: list(dict.fromkeys(getattr(choice, field) for choice in choices)) for field in FIELDS}
-    kept = {field: [v for v in values if v is not None or field == "smooth"] for field, values in found.items()}
+    kept = {
+        field: [
+            8 if (field, v) == ("weight_bits", None) else v
+            for v in values
+            if v is not None or field == "smooth" or (field == "weight_bits" and 4 in values)
+        ]
+        for field, values in found.items()
+    }
     return {field: values for field, values in kept.items() if values not in ([], [None])}
 
 

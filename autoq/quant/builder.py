@@ -15,7 +15,7 @@ from autoq.errors import InputError, nearest
 from autoq.quant.batches import relative_error
 from autoq.quant.calibration.calibration import Calibration
 from autoq.quant.caller import Caller, Forward
-from autoq.quant.choice import SKIP, Choice, Plan, is_float
+from autoq.quant.choice import SKIP, Choice, Plan, is_float, to_gather
 from autoq.quant.copies import copy_of, loose_tensors, own_buffers, state_of
 from autoq.quant.discovery import find_layers, outside_layers, prepare
 from autoq.quant.fusion.fused import Captures, Settings, fuse
@@ -127,7 +127,10 @@ class Builder:
 
     def __init__(self, model: nn.Module, caller: Caller) -> None:
         self.caller = caller
-        self.float_model = copy_of(model)
+        # A library's model never writes into its parameters, so theirs need no copy until a model is handed over.
+        shares = is_of_a_library(model) and all(t.is_cpu and not t.is_inference() for t in state_of(model))
+        self._borrowed = {parameter.untyped_storage().data_ptr() for parameter in model.parameters() if shares}
+        self.float_model = copy_of(model, shares, own_buffers(model) if shares else None)
         # No call is ever made to these two, so they keep no state from one.
         self.untouched = copy_of(self.float_model, True, own_buffers(self.float_model))
         self._template = prepare(self.untouched)
@@ -220,11 +223,29 @@ class Builder:
         record = Record(plan, Rewrites(channels_last=self.calibration.channels_last), self.architecture)
         if trial:
             return assemble(self.prepared, self.layers, built, record, self._captures)
-        return assemble(self._template, self.layers, built, record, tensors=own_buffers(self._template))
+        model, copies = (
+            assemble(self._template, self.layers, built, record, tensors=own_buffers(self._template)),
+            dict[Any, Any](),
+        )
+        for tensor in state_of(model):
+            if tensor.numel() and tensor.untyped_storage().data_ptr() in self._borrowed:
+                key = tensor.data_ptr(), tensor.shape, tensor.stride()
+                tensor.data = copies[key] = copies[key] if key in copies else tensor.detach().clone()
+        return model
+
+
+def is_of_a_library(model: nn.Module) -> bool:
+    homes = ("torch.nn.", "transformers.", "sentence_transformers.")
+    parts = list(model.modules())
+    hooked = any(
+        part._forward_pre_hooks or "forward" in vars(part) or getattr(part, "max_norm", None) for part in parts
+    )
+    known = all(type(part).__module__.startswith(homes) for part in parts)
+    return known and not hooked and not type(model).__module__.startswith("torch.")
 
 
 def needs_calibration(choice: Choice) -> bool:
-    return choice.mode == "static" or choice.smooth is not None
+    return choice.mode == "static" or choice.smooth is not None or choice.rounding == "gptq"
 
 
 def quantize(
@@ -236,14 +257,14 @@ def quantize(
 ) -> nn.Module:
     """A quantized copy of `model`, by a Plan or by one Choice for every layer.
 
-    Static ranges and smoothing need `calibration`; with it, any mode also gets bias correction and fusion.
+    Static ranges, smoothing and GPTQ need `calibration`; with it, any mode also gets bias correction and fusion.
     """
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         builder = Builder(model, caller := Caller(forward).for_model(model))
         expanded = builder.expand(plan)
         if calibration is not None:
             batches = (caller.prepared(model, batch) for batch in calibration)
-            builder.calibrate(batches, {choice.observer for choice in expanded.values() if choice.observer})
+            builder.calibrate(batches, to_gather(expanded.values()))
         elif needing := [name for name, choice in expanded.items() if needs_calibration(choice)]:
             raise InputError(f'layer "{needing[0]}" is to be {expanded[needing[0]]}, which needs calibration batches')
         quantized = builder.build(expanded)
@@ -259,6 +280,6 @@ def quantize(
 
 def size_of(model: nn.Module) -> int:
     """The bytes of a model's tensors as they are saved, with shared ones counted once."""
-    packed = sum(math.prod(part.geometry.weight_shape) for part in model.modules() if isinstance(part, Int8Linear))
+    packed = sum(math.prod(part.geometry.stored_shape) for part in model.modules() if isinstance(part, Int8Linear))
     sizes = {tensor.data_ptr(): tensor.nbytes for tensor in (*state_of(model), *loose_tensors(model).values())}
     return packed + sum((sizes | {table.qweight.data_ptr(): 0 for table in borrowed(model)}).values())

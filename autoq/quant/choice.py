@@ -2,15 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from autoq.errors import InputError
 from autoq.quant.calibration.observers import OBSERVERS
+from autoq.quant.nibbles import BLOCK
 
 MODES = ("skip", "static", "dynamic", "weight_only", "bf16")
 INT8_MODES = ("static", "dynamic")
+PRODUCTS = "products"  # what calibration gathers for GPTQ, beside its observers
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Choice:
     per_channel: bool | None = None
     per_token: bool | None = None
     smooth: float | None = None
+    weight_bits: int | None = None  # 8, or 4
+    group_size: int | None = None  # the inputs that share a step, for 4 bits. By default a whole channel does.
+    rounding: str | None = None  # nearest, or gptq
 
     def __post_init__(self) -> None:
         flag = (False, True)
@@ -34,11 +39,19 @@ class Choice:
             "symmetric": flag,
             "per_channel": flag,
             "per_token": flag,
+            "rounding": ("nearest", "gptq"),
         }
         for name, values in allowed.items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, str | bool) or value not in values):
                 raise InputError(f"{name}: {value!r} is not one of {', '.join(map(str, values))}")
+        if self.weight_bits is not None and (type(self.weight_bits) is not int or self.weight_bits not in (4, 8)):
+            raise InputError(f"weight_bits: {self.weight_bits!r} is not one of 4, 8")
+        if (size := self.group_size) is not None:
+            if type(size) is not int or size < 1 or size % BLOCK:
+                raise InputError(f"group_size: {size!r} is not a multiple of {BLOCK}")
+            if self.weight_bits != 4:
+                raise InputError("group_size: it goes with weight_bits: 4; 8-bit weights have a scale for each channel")
         if self.smooth is not None:
             if isinstance(self.smooth, bool) or not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
                 raise InputError(f"smooth: {self.smooth!r} is neither none nor a strength from 0 to 1")
@@ -56,6 +69,9 @@ class Choice:
             self.per_channel is False and "per-tensor-weights",
             {True: "7-bit-inputs", "weights": "7-bit-weights"}.get(self.reduce_range or ""),
             self.smooth is not None and f"smooth-{self.smooth:g}",
+            self.weight_bits == 4 and "4-bit",
+            self.group_size and f"groups-of-{self.group_size}",
+            self.rounding == "gptq" and "gptq",
         ]
         return " ".join(word for word in words if word)
 
@@ -119,6 +135,16 @@ def digest(plan: Plan) -> str:
 
 def is_float(plan: Plan) -> bool:
     return all(choice.mode == "skip" for choice in plan.values())
+
+
+def eight_bit(choice: Choice) -> Choice:
+    """For a layer that has nothing else."""
+    return replace(choice, weight_bits=None, group_size=None, rounding=None)
+
+
+def to_gather(choices: Iterable[Choice]) -> set[str]:
+    """What calibration must keep for these choices."""
+    return {own for choice in choices for own in (choice.observer, choice.rounding == "gptq" and PRODUCTS) if own}
 
 
 def input_qmax(choice: Choice) -> int:

@@ -3,11 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from autoq.quant import nibbles
+from autoq.quant.choice import Choice
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Geometry:
     after: tuple[int, ...] = ()
     padding_mode: str = "zeros"
     groups: int = 1
+    weight_group: int = 0  # for a linear layer with 4-bit weights, the inputs that share a multiplier
 
     @classmethod
     def of(cls, layer: nn.Module) -> "Geometry":
@@ -43,6 +48,23 @@ class Geometry:
     @property
     def weight_shape(self) -> tuple[int, ...]:
         return (self.outputs, self.inputs // self.groups, *self.size)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Of its integer weights' bytes."""
+        group = self.weight_group
+        return nibbles.stored_shape(self.outputs, self.inputs, group) if group else self.weight_shape
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.weight_group else torch.int8
+
+    def integers(self, stored: Tensor) -> Tensor:
+        """The weight that those bytes stand for, before its scale."""
+        return nibbles.integers(stored, self.inputs, self.weight_group) if self.weight_group else stored
+
+    def for_choice(self, choice: Choice) -> "Geometry":
+        return replace(self, weight_group=nibbles.group_for(self.inputs, choice.group_size) * (choice.weight_bits == 4))
 
     @property
     def depth(self) -> int:

@@ -9,6 +9,8 @@ from autoq.errors import InputError, nearest
 from autoq.quant.builder import Builder
 from autoq.quant.choice import FIELDS, Choice
 
+MAY_BE_NONE = ("smooth", "group_size")
+
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -33,13 +35,13 @@ class Rule:
             if not _listed(value):
                 raise InputError(f"{place}.{key}: the list is empty")
             if key in FIELDS:
-                values[key] = [None if key == "smooth" and str(v).lower() == "none" else v for v in _listed(value)]
+                values[key] = [None if key in MAY_BE_NONE and str(v).lower() == "none" else v for v in _listed(value)]
                 try:
                     for item in values[key]:
-                        Choice(**{key: item})
+                        Choice(**{"weight_bits": 4, key: item})  # type: ignore[arg-type]
                 except InputError as error:
                     raise InputError(f"{place}.{error}") from None
-                if key != "smooth" and None in values[key]:
+                if key not in MAY_BE_NONE and None in values[key]:
                     raise InputError(f"{place}.{key}: give a value, or leave the key out")
         types = [getattr(item, "__name__", str(item)) for item in _listed(given.get("type", []))]
         return cls(place, [str(glob) for glob in _listed(given.get("layers", "*"))], types, values)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoq.quant.choice import INT8_MODES, Choice
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.embedding import QuantEmbedding, unsigned
 from autoq.quant.layers.linear import IntWeightLinear
@@ -23,11 +24,16 @@ def tied(layers: Mapping[str, Layer]) -> list[list[str]]:
     return [names for names in shared if not all(isinstance(layers[name].source, nn.Linear) for name in names)]
 
 
+def lends_codes(choice: Choice) -> bool:
+    """Whether a table can use such a linear layer's. A smoothed layer's are of another matrix."""
+    return choice.mode in (*INT8_MODES, "weight_only") and choice.smooth is None
+
+
 def share_codes(built: list[nn.Module], cache: dict[Any, Any]) -> None:
-    """Among the layers on one weight. A smoothed layer's codes are of another matrix."""
-    heads = [layer for layer in built if isinstance(layer, IntWeightLinear) and layer.choice.smooth is None]
+    """Among the layers on one weight."""
+    heads = [layer for layer in built if isinstance(layer, IntWeightLinear) and lends_codes(layer.choice)]
     for table in built if heads else ():
-        if isinstance(table, QuantEmbedding):
+        if isinstance(table, QuantEmbedding) and table.geometry == heads[0].geometry:
             if cache.get("head's scale") is not heads[0].scale:
                 cache["head's scale"], cache["head's codes"] = heads[0].scale, unsigned(heads[0].qweight)
             table.take_codes(cache["head's codes"], heads[0].scale)
@@ -41,5 +47,5 @@ def borrowed(model: nn.Module) -> dict[QuantEmbedding, IntWeightLinear]:
         table: head
         for table in tables
         for head in heads
-        if table.qweight.shape == head.geometry.weight_shape and torch.equal(table.scale[:, 0], head.scale)
+        if table.geometry == head.geometry and torch.equal(table.scale[:, 0], head.scale)
     }

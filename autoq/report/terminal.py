@@ -35,7 +35,7 @@ class Terminal(Listener):
     def __init__(self, budget: Budget) -> None:
         self.budget, self.console, self.start = budget, console(stderr=True), time.monotonic()
         columns = (
-            SpinnerColumn(),
+            SpinnerColumn("dots" if self.console.encoding.startswith("utf") else "line"),
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             TextColumn("{task.fields[left]}"),

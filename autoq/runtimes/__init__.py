@@ -18,6 +18,12 @@ def installed() -> list[str]:
     return [name for name, (_, _, packages) in RUNTIMES.items() if all(map(find_spec, packages))]
 
 
+def advice() -> str:
+    """For a machine on which the torch runtime is slow."""
+    how = "" if "onnxruntime" in installed() else ', with autoq\'s "onnxruntime" extra'
+    return f"runtime: onnxruntime has its own int8 kernels for x86 and Arm{how}."
+
+
 def names_for(setting: str) -> list[str]:
     if setting == "auto":
         return installed()

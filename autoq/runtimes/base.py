@@ -32,6 +32,10 @@ class Runtime(ABC):
     def ranges(self) -> list[bool | str]:
         """The values of `reduce_range` to search by default."""
 
+    def followers(self) -> dict[str, str]:
+        """The tables that can be stored as a tied linear layer's weights, each with that layer."""
+        return {}
+
     def kernels(self, layer: Layer, choice: Choice, fused: bool) -> list[str]:
         """Those worth timing, the preferred first: within a program, or for a layer that runs by itself."""
         return [self.name]

@@ -24,8 +24,15 @@ class Torch(Runtime):
             self.options["int8_residuals"] = True
         if self.builder.calibration.attends and engine():
             self.options["int8_attention"] = False
-        if any(isinstance(self.builder.layers[name].source, nn.Linear) for own in self.builder.ties for name in own):
+        if self.followers():
             self.options["shared_tables"] = True
+
+    def followers(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for names in self.builder.ties:
+            heads = [name for name in names if isinstance(self.builder.layers[name].source, nn.Linear)]
+            found |= {name: heads[0] for name in names if heads and name not in heads}
+        return found
 
     def offers(self, layer: Layer, choice: Choice) -> bool:
         return True

@@ -1,6 +1,6 @@
 """Reads from an exported program the shapes that it was traced for: a Python branch on a size is frozen into it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -78,8 +78,10 @@ def bounds_of(program: Any, inputs: Mapping[str, Tensor]) -> ShapeBounds:
     return ShapeBounds(axes, list({repr(own): own for own in found}.values()))
 
 
-def with_size(inputs: Mapping[str, Tensor], axes: Mapping[str, Sequence[Any]], axis: str, size: int) -> list[Tensor]:
+def with_size(
+    inputs: Mapping[str, Tensor], axes: Mapping[str, Sequence[Any]], which: Collection[str], size: int
+) -> list[Tensor]:
     return [
-        tensor[tuple(slice(size if own == axis else None) for own in axes[name])].contiguous()
+        tensor[tuple(slice(size if own in which else None) for own in axes[name])].contiguous()
         for name, tensor in inputs.items()
     ]

@@ -1,7 +1,7 @@
 """Presents a model to torch's exporters: tensors in, tensors out, and axes that stay free."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -83,18 +83,29 @@ class Flat(nn.Module):
     def checked(self, bounds: ShapeBounds, inputs: Mapping[str, Tensor], run: Callable[..., Any]) -> ShapeBounds:
         """Adds what export does not record: a branch on a size of 1, and axes that it froze. `run` runs the file."""
         conditions, frozen = list(bounds.conditions), []
-        for axis in bounds.sizes({name: tensor.shape for name, tensor in inputs.items()}):
-            short = with_size(inputs, bounds.axes, axis, 1)
+        sizes = bounds.sizes({name: tensor.shape for name, tensor in inputs.items()})
+        places = {axis: place for own in bounds.axes.values() for place, axis in enumerate(own)}
+
+        def is_wrong(axes: Collection[str], may_fail: bool) -> bool:
+            short = with_size(inputs, bounds.axes, axes, 1)
             if bounds.objection({n: t.shape for n, t in zip(inputs, short, strict=True)}):
-                continue
-            if (expected := _attempt(self, short)) and not relative_error(_attempt(run, short), expected) < 1e-3:
+                return False
+            expected, found = _attempt(self, short), _attempt(run, short)
+            return bool(expected and (found or not may_fail) and not relative_error(found, expected) < 1e-3)
+
+        for axis in sizes:
+            # Export may not notice that two inputs share an axis.
+            alike = [other for other in sizes if (places[other], sizes[other]) == (places[axis], sizes[axis])]
+            if is_wrong(alike, False):
                 conditions.append([">=", axis, 2])
+            elif len(alike) > 1 and is_wrong([axis], True):
+                conditions.append(["or", [">=", axis, 2], ["==", next(o for o in alike if o != axis), 1]])
         for name, tensor in inputs.items():
             for place, size in enumerate(bounds.axes[name]):
                 if isinstance(size, int) and size > 2:
-                    alike = [t.shape[place : place + 1] == (size,) for t in inputs.values()]
+                    along = [t.shape[place : place + 1] == (size,) for t in inputs.values()]
                     cut = [
-                        t.narrow(place, 0, size - 1) if a else t for t, a in zip(inputs.values(), alike, strict=True)
+                        t.narrow(place, 0, size - 1) if a else t for t, a in zip(inputs.values(), along, strict=True)
                     ]
                     frozen += [f"{tensor.shape[place]} as axis {place} of {name}"] * bool(_attempt(self, cut))
         return replace(bounds, conditions=conditions, frozen=frozen)

@@ -45,7 +45,7 @@ def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
         if not runtime.generates and can_generate(setup.problem.model):
             listener.note(f"{'On ' + name if name in runtimes else name + ' is left out'}: {CANNOT_GENERATE}.")
     listener.phase("Calibrating")
-    setup.builder.calibrate(setup.splits.calibration, set().union(*(s.observers() for s in setup.spaces.values())))
+    setup.builder.calibrate(setup.splits.calibration, set().union(*(s.to_gather() for s in setup.spaces.values())))
     for name, runtime in list(runtimes.items()):
         listener.phase(f"Preparing the {name} runtime")
         try:

@@ -17,6 +17,7 @@ RECIPES = {
     "uniform dynamic": Choice("dynamic", per_token=True),
     "uniform static minmax": Choice("static", "minmax"),
     "uniform static histogram": Choice("static", "histogram"),
+    "uniform 4-bit": Choice("dynamic", per_token=True, weight_bits=4, group_size=32, rounding="gptq"),
 }
 _MOST_REPEATS = 200  # a strategy that proposes only measured plans for this long has run out
 
@@ -26,10 +27,8 @@ def _recipes(search: Search) -> list[tuple[str, Plan]]:
     found = []
     for origin, recipe in RECIPES.items():
         plan = search.plan(recipe)
-        kinds: list[tuple[str | None, str | None]] = [
-            (c.mode, c.observer) for c in plan.values() if c.mode in INT8_MODES
-        ]
-        if 2 * kinds.count((recipe.mode, recipe.observer)) > len(kinds):
+        kinds: list[tuple] = [(c.mode, c.observer, c.weight_bits) for c in plan.values() if c.mode in INT8_MODES]
+        if 2 * kinds.count((recipe.mode, recipe.observer, recipe.weight_bits)) > len(kinds):
             found.append((origin, plan))
     return found or [("uniform", search.plan(Choice("static")))]
 
@@ -58,7 +57,16 @@ class Loop:
     def _search(self, runtime: str) -> Search:
         space, options = self.bench.spaces[runtime].choices, self.bench.runtimes[runtime].options
         profile = partial(self.bench.profile, runtime)
-        return Search(runtime, space, options, profile, self.ranking, self.settings.seed, self.most)
+        return Search(
+            runtime,
+            space,
+            options,
+            profile,
+            self.ranking,
+            self.settings.seed,
+            self.most,
+            self.bench.runtimes[runtime].followers(),
+        )
 
     def run(self) -> None:
         """The float model and the uniform recipes, then the strategy on each runtime that might still win."""

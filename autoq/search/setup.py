@@ -63,7 +63,10 @@ class Setup:
         """They narrow once the builder is calibrated."""
         limited = self.terms.limits.size_mb is not None
         sized = limited or self.terms.objective == "size"
-        return {name: Space.of(runtime, self.terms.rules, sized, limited) for name, runtime in runtimes.items()}
+        generates = bool(self.terms.latency.new_tokens)
+        return {
+            name: Space.of(runtime, self.terms.rules, sized, limited, generates) for name, runtime in runtimes.items()
+        }
 
     @cached_property
     def goals(self) -> list[Goal]:

@@ -9,20 +9,28 @@ from torch import nn
 
 from autoq.quant import machine
 from autoq.quant.builder import UNREACHED
-from autoq.quant.choice import FIELDS, INT8_MODES, SKIP, Choice
+from autoq.quant.choice import FIELDS, INT8_MODES, SKIP, Choice, to_gather
 from autoq.quant.kernels.registry import safe_range
 from autoq.quant.layers.base import Layer
 from autoq.quant.rules import Rule
 from autoq.runtimes.base import Runtime
 
+_WEIGHTS = ("weight_bits", "group_size", "rounding")
+# Where no rule says otherwise. GPTQ takes a while for each form of a weight, so there are few.
+_FOUR_BITS: dict[str, list[Any]] = {
+    "per_token": [True],
+    "smooth": [None, 0.5],
+    "group_size": [32],
+    "rounding": ["gptq"],
+}
 _APPLY = {
-    "static": ("observer", "reduce_range", "symmetric", "per_channel", "smooth"),
-    "dynamic": ("reduce_range", "symmetric", "per_channel", "per_token", "smooth"),
-    "weight_only": ("per_channel",),
+    "static": ("observer", "reduce_range", "symmetric", "per_channel", "smooth", *_WEIGHTS),
+    "dynamic": ("reduce_range", "symmetric", "per_channel", "per_token", "smooth", *_WEIGHTS),
+    "weight_only": ("per_channel", *_WEIGHTS),
 }
 
 
-def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool) -> dict[str, list[Any]]:
+def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, generates: bool) -> dict[str, list[Any]]:
     linear = isinstance(layer.source, nn.Linear)
     # Weight-only saves memory and costs time. So does bf16, without hardware for it; it is never the smallest.
     extra = ["weight_only"] * sized + ["bf16"] * (machine.has_bf16() or limited)
@@ -34,7 +42,19 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool) -> dic
         "per_channel": [True],
         "per_token": [False] if layer.is_convolution else [True, False],
         "smooth": [None, 0.5, 0.75] if linear else [None],
+        "weight_bits": [8, 4] if sized or generates else [8],
+        "rounding": ["nearest"],
     }
+
+
+def _choices(defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]]) -> Iterator[Choice]:
+    """Those in 8 bits first, so that they keep their places in a stored study."""
+    values = {**defaults, **ruled}
+    modes = [mode for mode in values["mode"] if 8 in values["weight_bits"] or mode not in _APPLY]
+    yield from _product(values | {"mode": modes, "weight_bits": [8], "group_size": [None]})
+    if 4 in values["weight_bits"]:
+        modes = ruled.get("mode", ["dynamic"])
+        yield from _product({**defaults, **_FOUR_BITS, **ruled, "mode": modes, "weight_bits": [4]})
 
 
 def _product(values: Mapping[str, list[Any]]) -> Iterator[Choice]:
@@ -50,40 +70,54 @@ class Space:
     reasons: dict[str, str]  # for the layers that can only stay in float
 
     @classmethod
-    def of(cls, runtime: Runtime, rules: Sequence[Rule], sized: bool = False, limited: bool = False) -> "Space":
+    def of(
+        cls,
+        runtime: Runtime,
+        rules: Sequence[Rule],
+        sized: bool = False,
+        limited: bool = False,
+        generates: bool = False,
+    ) -> "Space":
         """`sized` if size is the objective or has a limit, and `limited` for the latter."""
         builder = runtime.builder
         selections = [(rule, rule.select(builder)) for rule in rules]
         choices, reasons = {}, {}
         for name, layer in builder.layers.items():
-            values, reason = _defaults(layer, runtime, sized, limited), None
+            values, reason = dict[str, list[Any]](), None
             for rule, selected in selections:
                 if name in selected:
                     values |= rule.values
-                    reason = (
-                        f"{rule.place} skips it" if values["mode"] == ["skip"] and "mode" in rule.values else reason
-                    )
+                    reason = f"{rule.place} skips it" if rule.values.get("mode") == ["skip"] else reason
             offered: list[Choice] = []
             if layer.handler is None or not builder.is_reached(name):
                 reason = layer.reason or UNREACHED
             else:
-                resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in _product(values))
+                wanted = _choices(_defaults(layer, runtime, sized, limited, generates), values)
+                resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in wanted)
                 offered = [choice for choice in resolved if choice == SKIP or runtime.offers(layer, choice)]
             choices[name] = tuple(offered) or (SKIP,)
             if choices[name] == (SKIP,):
                 reasons[name] = reason or f"{runtime.name} has no integer kernel for its choices"
         return cls(choices, reasons)
 
-    def observers(self) -> set[str]:
-        return {choice.observer for choices in self.choices.values() for choice in choices if choice.observer}
+    def to_gather(self) -> set[str]:
+        return to_gather(choice for choices in self.choices.values() for choice in choices)
 
 
 def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
     """The choice most like `wanted`, whose unset fields count as the safe defaults. Earlier fields count for more."""
     aims = {"reduce_range": safe_range(), "symmetric": False, "per_channel": True, "smooth": None} | wanted.to_dict()
+    aims |= {
+        "weight_bits": 4 if wanted.weight_bits == 4 else None,
+        "rounding": "gptq" if wanted.rounding == "gptq" else None,
+    }
 
     def distance(choice: Choice) -> tuple[bool, ...]:
-        kind = (choice == SKIP) != (wanted == SKIP), (choice.mode in INT8_MODES) != (wanted.mode in INT8_MODES)
+        kind = (
+            (choice == SKIP) != (wanted == SKIP),
+            choice.weight_bits != aims["weight_bits"],
+            (choice.mode in INT8_MODES) != (wanted.mode in INT8_MODES),
+        )
         return *kind, *(getattr(choice, field) != aims[field] for field in FIELDS if field in aims)
 
     return min(choices, key=distance)
@@ -91,6 +125,5 @@ def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
 
 def cost_class(choice: Choice) -> str:
     """Choices of one class multiply in the same time: they differ only in the numbers."""
-    if choice.mode not in INT8_MODES:
-        return str(choice.mode)
-    return f"{choice.mode}{' per-token' if choice.per_token else ''}{' 7-bit' if choice.reduce_range else ''}"
+    words = " per-token" * bool(choice.per_token) + " 7-bit" * bool(choice.reduce_range)
+    return f"{choice.mode}{words}{f' 4-bit by {choice.group_size}' * (choice.weight_bits == 4)}"

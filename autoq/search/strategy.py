@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import entry_points
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from autoq.errors import InputError, nearest
 from autoq.measure.budget import Limits
 from autoq.quant.choice import SKIP, Choice, Plan
+from autoq.quant.ties import lends_codes
 from autoq.search.ranking import Ranking
 from autoq.search.space import closest
 from autoq.search.trial import Trial
@@ -28,7 +30,9 @@ class Search:
         ranking: Callable[[], Ranking],
         seed: int,
         max_trials: int,
+        followers: Mapping[str, str] | None = None,
     ) -> None:
+        self._followers = followers or {}
         self._runtime, self._profile, self._ranking = runtime, profile, ranking
         self.space = space
         self.options = options
@@ -57,7 +61,13 @@ class Search:
             choice = wanted.get(name, SKIP)
             picked[name] = choice if choice in offered else closest(offered, choice)
         given = options or (choices.options if isinstance(choices, Plan) else {})
-        return Plan(picked, {name: given.get(name, default) for name, default in self.options.items()})
+        switches = {name: given.get(name, default) for name, default in self.options.items()}
+        for table, head in self._followers.items() if switches.get("shared_tables") else ():
+            if picked[table] != SKIP and lends_codes(own := picked[head]):
+                picked[table] = closest(
+                    self.space[table], replace(picked[table], weight_bits=own.weight_bits, group_size=own.group_size)
+                )
+        return Plan(picked, switches)
 
     def trial_of(self, plan: Plan) -> Trial | None:
         """None if it is not measured yet, which after yielding it means that another worker has it."""

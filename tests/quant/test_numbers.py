@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import autoq
+from autoq.quant import machine
 from autoq.quant.batches import relative_error, tensors_in
 from autoq.quant.builder import Builder
 from autoq.quant.caller import Caller
@@ -180,4 +181,4 @@ torch.testing.assert_close(expected, exact, rtol=0.01, atol=0)
 print(autoq.plan_of(autoq.quantize(torch.nn.Linear(4, 4), autoq.Choice("dynamic")))[""].reduce_range)
 """
     printed = small.python(code, ONEDNN_MAX_CPU_ISA="AVX2")
-    assert printed.strip() == ("weights" if torch.cpu.get_capabilities().get("avx2") else "False")
+    assert printed.strip() == ("weights" if machine.has("avx2") else "False")

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from autoq.errors import InputError
 from autoq.quant.calibration.observers import OBSERVERS, HistogramObserver, MinMaxObserver
+from autoq.quant.calibration.rounding import InputProducts
+from autoq.quant.choice import PRODUCTS
 from autoq.quant.geometry import Geometry
 
 _SAMPLE_ROWS = 384
 _SAMPLE_VALUES = 2**20
+_CENTRING = 0.9  # not all of it, since other text has another mean
 
 
 class Statistics:
@@ -19,7 +22,8 @@ class Statistics:
 
     def __init__(self, geometry: Geometry, observers: Collection[str]) -> None:
         self.geometry = geometry
-        self.observers = {name: OBSERVERS[name]() for name in observers}
+        self.observers = {name: OBSERVERS[name]() for name in observers if name != PRODUCTS}
+        self._products = InputProducts(geometry.inputs) if PRODUCTS in observers and not geometry.dims else None
         window = geometry.inputs, math.prod(geometry.size)
         self.low = torch.zeros(geometry.inputs, dtype=torch.float32)
         self.high = self.low.clone()
@@ -35,6 +39,11 @@ class Statistics:
     def mean(self) -> Tensor:
         return (self._total / self.count).float()
 
+    def covariance(self) -> Tensor:
+        """Of the inputs. What their mean does, the bias takes care of."""
+        assert self._products
+        return torch.addr(self._products.total() / self.count, self.mean[:, 0], self.mean[:, 0], alpha=-_CENTRING)
+
     def update(self, x: Tensor) -> None:
         if not x.numel():
             return
@@ -47,6 +56,8 @@ class Statistics:
         self.low, self.high = torch.minimum(self.low, low), torch.maximum(self.high, high)
         self._observe(x, low.min(), high.max())
         taps = list(self.geometry.taps(x))
+        if self._products:
+            self._products.update(taps[0])
         positions = taps[0].shape[:-1]
         self._total += torch.stack([tap.sum(tuple(range(len(positions)))) for tap in taps], 1)
         self.count += positions.numel()

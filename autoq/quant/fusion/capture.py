@@ -8,7 +8,7 @@ import gc
 import operator
 import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from autoq.quant.fusion.assumptions import PLAIN, Assumptions, unnoticed
 from autoq.quant.fusion.calls import Arguments
 from autoq.quant.fusion.graph import Call, Graph, NotCaptured, Step, leaves_in, mapped, pruned, views_in
 from autoq.quant.fusion.layers import form_of
-from autoq.quant.fusion.operations import Operation, Operations
+from autoq.quant.fusion.operations import TOKENS_FIRST, Operation, Operations
 from autoq.quant.fusion.reshaping import Reshaping
 from autoq.quant.fusion.sizes import Guards, Int, Size, hint, product, symbol
 from autoq.quant.fusion.symbolic import concrete, settled, size_of, wrapped
@@ -103,6 +103,8 @@ class _Tracer(TorchFunctionMode):
                     key = axis == 0, size
                     shape[axis] = symbols[key] = symbols.get(key) or self._symbol(size)
             order = None if tensor.is_contiguous() or 0 in tensor.stride() else order_of(tensor.stride())
+            if order and tensor.dim() == 4 and tensor.permute(TOKENS_FIRST).is_contiguous():
+                order = TOKENS_FIRST  # with a batch of one, the strides leave that open
             views.append(self._bind(tensor, View.new(tensor.dtype, shape, order)))
             self._protected.add(_storage(tensor))
         return views
@@ -290,9 +292,20 @@ class _Tracer(TorchFunctionMode):
             gc.collect()
         return any(tensor() is not None for tensor in self._made)
 
-    def add_output(self, tensor: Tensor, others: dict[Buffer, int]) -> View:
+    def growing(self, tensors: Sequence[Tensor], inputs: Sequence[View]) -> dict[Buffer, tuple[View, Buffer]]:
+        """Those of these tensors that are an input with more tokens appended, each with its view and that input."""
+        views, found = set(map(self.view_of, tensors)), {}
+        for step in self.steps:
+            if isinstance(step, Call) and step.operation == "cat" and step.out in views:
+                (old, *new), axis = step.given.values()
+                if (len(new), step.out.rank, axis) == (1, 4, 2) and old in inputs and old not in views:
+                    found[step.out.buffer] = step.out, old.buffer
+        return found
+
+    def add_output(self, tensor: Tensor, others: dict[Buffer, int], growing: Collection[Buffer]) -> View:
         """The caller gets a tensor of its own wherever the module gave one, and a contiguous one likewise."""
-        view = self.view_of(tensor)
+        if (view := self.view_of(tensor)).buffer in growing:
+            return view
         shared = view.buffer not in self._operation or others.setdefault(view.buffer, _storage(tensor)) != _storage(
             tensor
         )
@@ -308,14 +321,17 @@ def _stand_in(tracer: _Tracer, name: str, layer: nn.Module) -> nn.Module:
     return twin
 
 
-def _traced(tracer: _Tracer, twin: nn.Module, assumptions: Assumptions, spec: Spec, inputs: list[Tensor]) -> Tree:
+def _traced(
+    tracer: _Tracer, twin: nn.Module, assumptions: Assumptions, spec: Spec, inputs: list[Tensor]
+) -> tuple[Tree, list[Tensor]]:
+    """Also returns the tensors that the arguments then hold."""
     args, kwargs = passed = built(spec, inputs, {})
     before = Tree(passed)
     with tracer, assumptions.noticing():
         output = type(twin).forward(twin, *args, **kwargs)
     after = Tree(passed, settle=settled)
     changed = after.spec != spec or not all(map(operator.is_, after.tensors, inputs))
-    return Tree((output, passed) if changed else (output,), before.containers, settled)
+    return Tree((output, passed) if changed else (output,), before.containers, settled), after.tensors
 
 
 def capture(
@@ -338,15 +354,18 @@ def capture(
             untouched = Assumptions(twin)
             given = [x.detach().clone().requires_grad_(gradients and x.requires_grad) for x in arguments.tensors]
             views = tracer.add_inputs(given, widths)
-            result = _traced(tracer, twin, assumptions, arguments.spec, given)
+            result, held = _traced(tracer, twin, assumptions, arguments.spec, given)
+            growing = tracer.growing(held, views)
             storages: dict[Buffer, int] = {}
-            outputs = [tracer.add_output(tensor, storages) for tensor in result.tensors]
+            outputs = [tracer.add_output(tensor, storages, growing) for tensor in result.tensors]
     except Exception as error:
         raise NotCaptured(f"it cannot be traced ({one_line(error)})") from error
     spec, expected = result.spec, [tensor.detach() for tensor in result.tensors]
     differentiable = [gradients and tensor.requires_grad for tensor in result.tensors]
-    del result, given
+    del result, given, held
     if not (untouched.hold() and assumptions.hold()) or tracer.has_leaked():
         raise NotCaptured("it keeps state between calls")
-    graph = Graph(views, pruned(tracer.steps, outputs), outputs, tracer.constants, tracer.guards, tracer.symbols)
+    graph = Graph(
+        views, pruned(tracer.steps, outputs), outputs, tracer.constants, tracer.guards, tracer.symbols, growing
+    )
     return Capture(graph, spec, differentiable), expected

@@ -78,6 +78,7 @@ class Graph:
     constants: Mapping[Buffer, Tensor]
     guards: Guards
     symbols: int
+    growing: Mapping[Buffer, tuple[View, Buffer]] = field(default_factory=dict)  # a cache's, and the input it extends
 
     @cached_property
     def producer(self) -> dict[Buffer, Step]:

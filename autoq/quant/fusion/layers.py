@@ -17,6 +17,7 @@ class LayerForm(NamedTuple):
     weight: Tensor | None  # None if it is packed, or cannot be read where it lies
     scale: Tensor | None = None
     bias: Tensor | None = None
+    table: Geometry | None = None  # with an output for each entry
 
 
 def form_of(layer: nn.Module) -> LayerForm | None:
@@ -28,12 +29,13 @@ def form_of(layer: nn.Module) -> LayerForm | None:
         weight = layer.hweight if isinstance(layer, Bf16Linear) else layer.float_weight()
         return LayerForm(layer.geometry, weight, None, layer.offset)
     if type(layer) is QuantEmbedding:
-        return LayerForm(None, layer.qweight, layer.scale, layer.offset)
+        return LayerForm(None, layer.qweight, layer.scale, layer.offset, layer.geometry)
     source = source_of(layer)
     if not isinstance(source, nn.Embedding | nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return None
     # A registered conversion may have copied the tensors, and the copies would not follow the layer's own.
     own = {tensor.data_ptr() for tensor in layer.parameters()}
     readable = all(tensor.data_ptr() in own and tensor.dtype is torch.float32 for tensor in source.parameters())
-    geometry = None if isinstance(source, nn.Embedding) else Geometry.of(source)
-    return LayerForm(geometry, source.weight if readable else None, None, getattr(source, "bias", None))
+    if isinstance(source, nn.Embedding):
+        return LayerForm(None, source.weight if readable else None, table=Geometry(*source.weight.shape[::-1]))
+    return LayerForm(Geometry.of(source), source.weight if readable else None, None, source.bias)

@@ -10,6 +10,7 @@ from autoq.quant.fusion.sizes import Guards, Int, Size, hint
 from autoq.quant.fusion.views import Shape, View, broadcast_shape, channels_last
 from autoq.quant.geometry import Geometry
 
+TOKENS_FIRST = [2, 0, 1, 3]  # a key-value cache that lies so can grow where it is
 ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "times", "div": "divide", "true_divide": "divide"}
 _POINTWISE = {
     *ARITHMETIC,
@@ -117,6 +118,8 @@ class Operations:
                 if axis != dim:
                     self._guards.equal(size, shape[axis])
         order = parts[-1].order if 0 not in parts[-1].strides else None
+        if len(parts) == 2 and (len(shape), dim) == (4, 2):
+            order = TOKENS_FIRST
         return Operation("cat", tuple(shape), order, {"parts": parts, "axis": dim})
 
     concat = concatenate = cat

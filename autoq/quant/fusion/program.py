@@ -61,7 +61,7 @@ class Program:
                 waiting = {condition: needs for condition, needs in waiting.items() if not needs <= bound}
             if isinstance(stage, list) and target.library:
                 wanted = {buffer for step in stage for buffer in step.writes if last.get(buffer, 0) > place}
-                script = Script(stage, target.library, constants, wanted)
+                script = Script(stage, target.library, constants, wanted, graph.growing)
                 self._actions.append((script, [buffer for buffer in script.inputs if last[buffer] == place]))
             elif isinstance(stage, Step):
                 done = {view.buffer for view in stage.reads if last[view.buffer] == place} - constants.keys()

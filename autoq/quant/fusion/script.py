@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autoq.quant.fusion.caches import grown
 from autoq.quant.fusion.sizes import Int, Size, evaluator, hint
 from autoq.quant.fusion.steps import Native, Select
 from autoq.quant.fusion.views import Buffer, View
@@ -68,14 +69,19 @@ class _Bound(NamedTuple):
     words: np.ndarray
     scratch: int
     work: int
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[Any, ...]
 
 
 class Script:
     """`wanted` are the buffers that something reads after it."""
 
     def __init__(
-        self, steps: Sequence[Native], library: Library, constants: Mapping[Buffer, Tensor], wanted: Collection[Buffer]
+        self,
+        steps: Sequence[Native],
+        library: Library,
+        constants: Mapping[Buffer, Tensor],
+        wanted: Collection[Buffer],
+        growing: Mapping[Buffer, tuple[View, Buffer]],
     ) -> None:
         self.steps, self.constants, self._library = steps, constants, library
         phases, written = _phases(steps), {buffer for step in steps for buffer in step.writes}
@@ -116,16 +122,26 @@ class Script:
                     columns += [(word, 0, 0, 0) if type(word) is int else column(word) for word in words]
                     self._owners.append(step)
                     work += job.work
-        self._numbers, self._sizes, self._slots, self._bases = np.array(columns, np.int64).T.copy()
+        table = np.array(columns, np.int64)
+        self._numbers, self._varying = table[:, 0].copy(), np.flatnonzero(table[:, 1:].any(1))
+        self._starts, self._sizes, self._slots, self._bases = table[self._varying].T.copy()
+        views = [growing[buffer][0] if buffer in growing else None for buffer in self.outputs]
+        self._extended = [
+            growing[buffer][1] if buffer in growing and growing[buffer][1] in read else None for buffer in self.outputs
+        ]
+        shapes = tuple(
+            (view.shape, view.strides) if view and old else buffer.shape
+            for buffer, view, old in zip(self.outputs, views, self._extended, strict=True)
+        )
         needs = tuple(tuple(dict.fromkeys(map(_bytes, slot))) for slot in slots)
-        self._evaluate = evaluator((tuple(sizes), needs, work, tuple(buffer.shape for buffer in self.outputs)))
+        self._evaluate = evaluator((tuple(sizes), needs, work, shapes))
         self._bound: dict[tuple[int, ...], _Bound] = {}
 
     def _bind(self, symbols: list[int]) -> _Bound:
         sizes, needs, work, shapes = self._evaluate(symbols)
         # The odd extra lines keep slots from starting at the same place in a page, where they would share cache sets.
         starts = np.cumsum([0, 0, *(-(-max(need) // 64) * 64 + 320 for need in needs)])
-        return _Bound(self._numbers + np.array(sizes)[self._sizes] + starts[self._slots], int(starts[-1]), work, shapes)
+        return _Bound(self._starts + np.array(sizes)[self._sizes] + starts[self._slots], int(starts[-1]), work, shapes)
 
     def _scratch(self, size: int) -> Tensor:
         scratch = getattr(_SCRATCH, "memory", None)
@@ -139,9 +155,13 @@ class Script:
             if len(self._bound) >= _MOST_SHAPES:
                 self._bound = {}
             bound = self._bound[key] = self._bind(symbols)
-        outputs = [self._library.empty(shape, b.dtype) for shape, b in zip(bound.shapes, self.outputs, strict=True)]
+        outputs = [
+            grown(values[old], *shape) if old else self._library.empty(shape, buffer.dtype)
+            for shape, buffer, old in zip(bound.shapes, self.outputs, self._extended, strict=True)
+        ]
         tensors = self._scratch(bound.scratch), *[values[buffer] for buffer in self.inputs], *outputs
-        words = bound.words + np.array([0, *map(address, tensors)])[self._bases]
+        words = self._numbers.copy()
+        words[self._varying] = bound.words + np.array([0, *map(address, tensors)])[self._bases]
         seconds = None if (times := TIMES.get()) is None else np.zeros(len(self._owners))
         self._library.run(words.ctypes.data, len(words), bound.work, None if seconds is None else seconds.ctypes.data)
         values.update(zip(self.outputs, outputs, strict=True))

@@ -96,13 +96,12 @@ class Linear(Native):
         return self.form.geometry
 
     def jobs(self) -> list[Job]:
-        g, (_, weight, scale, bias) = self.geometry, self.form
+        g, (_, weight, scale, bias, _) = self.geometry, self.form
         if isinstance(self.layer, Int8Linear):
             weights = self.layer.packed.fields
         else:
             assert weight is not None
-            strides = {"output_stride": weight.stride(0), "input_stride": 1 if g.dims else weight.stride(1)}
-            weights = {"data": weight, "type": _type(weight), "outputs": g.outputs} | strides
+            weights = jobs.weights(weight, g)
         then = {"scale": jobs.vector(scale, g.outputs), "bias": jobs.vector(bias, g.outputs), "norm": self.norm}
         after = {"other": _matrix(self.other), "gates": self.gates, "activation": self.activation}
         rows = self._rows(self.out.shape[0])
@@ -231,13 +230,13 @@ class Lookup(Native):
     form: LayerForm
 
     def jobs(self) -> list[Job]:
-        (_, table, scale, offset), indices = self.form, self.indices
-        assert table is not None and table.dtype is (torch.float32 if scale is None else torch.uint8)
-        (entries, width), rows = table.shape, product(indices.shape)
+        (_, table, scale, offset, g), indices = self.form, self.indices
+        assert g and table is not None and table.dtype is (torch.float32 if scale is None else torch.uint8)
+        entries, width, rows = g.outputs, g.inputs, product(indices.shape)
         fields = {"rows": self._rows(rows), "indices": indices, "type": _type(indices), "inner": indices.shape[1]}
         fields |= {"outer_stride": indices.strides[0], "inner_stride": indices.strides[1], "out": self.out}
         fields |= {"scale": jobs.vector(scale, entries), "offset": jobs.vector(offset, entries)}
-        fields |= {"table": jobs.vector(table, entries * width), "entries": entries, "width": width}
+        fields |= {"table": jobs.weights(table, g), "width": width}
         return [Job("Lookup", fields, 8 * rows * width)]
 
 

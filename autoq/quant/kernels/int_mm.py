@@ -26,10 +26,10 @@ class IntMm(Kernel):
 
     def supports(self, geometry: Geometry) -> bool:
         # With a dimension of 1 the strides are ambiguous, and torch's oneDNN path misreads them.
-        return not geometry.dims and min(geometry.inputs, geometry.outputs) > 1
+        return not (geometry.dims or geometry.weight_group) and min(geometry.inputs, geometry.outputs) > 1
 
     def is_fast(self) -> bool:
-        return has("avx512_vnni") and not onednn.saturates()
+        return has("avx512_vnni") and bool(torch.backends.mkldnn.enabled) and not onednn.saturates()
 
     def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> tuple[Tensor, Tensor]:
         return weight.t(), weight.sum(1, dtype=torch.int32)

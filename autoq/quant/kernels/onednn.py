@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autoq.errors import one_line
+from autoq.quant import machine
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
 from autoq.quant.quantizer import QuantizedTensor
@@ -106,11 +107,15 @@ class OneDnn(Kernel):
     name = "onednn"
 
     def why_missing(self) -> str | None:
-        return _probe()[1]
+        return _probe()[1] if torch.backends.mkldnn.enabled else "torch.backends.mkldnn is switched off"
+
+    def is_fast(self) -> bool:
+        """On Arm it runs these operators on its reference code."""
+        return machine.has("sse2")
 
     def supports(self, geometry: Geometry) -> bool:
         # With AVX-512, its convolutions in three dimensions give wrong sums or crash, by the input's size.
-        return geometry.dims < 3
+        return geometry.dims < 3 and not geometry.weight_group
 
     def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> _Packed:
         if saturates() and 2 * qmax * int(weight.abs().max()) > 32767:

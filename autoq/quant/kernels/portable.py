@@ -29,7 +29,7 @@ class Portable(Kernel):
         bias: Tensor,
         epilogue: Epilogue = NO_EPILOGUE,
     ) -> Tensor | QuantizedTensor:
-        weight, geometry = packed
+        weight, geometry = packed[1].integers(packed[0]), packed[1]
         centred = (x.values.reshape(-1, geometry.inputs).double() - x.zero[:, None]).reshape(x.values.shape)
         if geometry.dims:
             sums = geometry.apply(centred.movedim(-1, 1), weight.double()).movedim(1, -1)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import Kernel
 from autoq.quant.kernels.int_mm import IntMm
 from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
 from autoq.quant.kernels.native.kernel import Native
+from autoq.quant.kernels.native.library import engine, shares_threads, why_slower
 from autoq.quant.kernels.portable import Portable
 
 # In order of preference, for when nothing was timed.
@@ -32,4 +35,18 @@ def pick(geometry: Geometry, wanted: str | None) -> str:
 
 def safe_range() -> bool | str:
     """The default `reduce_range`. Where a bit must go, taking it from the weights changes fewer predictions."""
-    return "weights" if onednn.saturates() else False
+    narrow = library.name in ("avx2", "avx512") if (library := engine()) else onednn.saturates()
+    return "weights" if narrow else False
+
+
+def slow_here() -> str | None:
+    """What the torch runtime lacks on this machine."""
+    if candidates(Geometry(768, 768)) == [Portable.name]:
+        return (
+            f"This machine has no fast int8 kernel for the torch runtime ({why_slower()}), so no plan will beat float."
+        )
+    if why := why_slower():
+        return f"autoq's engine for this CPU is not in use, so models will be slower: {why}."
+    if torch.get_num_threads() > 1 and not shares_threads():
+        return "This build of torch has no OpenMP threads to share, so autoq's engine runs on one."
+    return None

@@ -1,4 +1,4 @@
-"""Embedding tables in 8 bits, with a float scale and offset for each row."""
+"""Embedding tables: in 8 bits with a float scale and offset for each row, or in 4 bits as a linear layer's are."""
 
 from typing import Any
 
@@ -6,40 +6,45 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from autoq.quant import nibbles
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import SKIP, Choice
+from autoq.quant.geometry import Geometry
 from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit, read_only
 
 
 def unsigned(codes: Tensor) -> Tensor:
-    return codes.view(torch.uint8) ^ 128
+    """A linear layer's weights, as a table holds them."""
+    return codes if codes.dtype is torch.uint8 else codes.view(torch.uint8) ^ 128
 
 
 class QuantEmbedding(QuantLayer):
     qweight: Tensor
     scale: Tensor
-    offset: Tensor
+    offset: Tensor | None
 
     def __init__(self, weight: Tensor, choice: Choice) -> None:
         super().__init__(choice, "torch", weight.dtype)
-        self.register_buffer("qweight", torch.empty(weight.shape, dtype=torch.uint8))
+        self.geometry = Geometry(*weight.shape[::-1]).for_choice(choice)
+        self.register_buffer("qweight", torch.empty(self.geometry.stored_shape, dtype=torch.uint8))
         self.register_buffer("scale", torch.empty(len(weight), 1, dtype=torch.float32))
-        self.register_buffer("offset", torch.empty(len(weight), 1, dtype=torch.float32))
+        self.register_buffer("offset", None if self.geometry.weight_group else torch.empty_like(self.scale))
 
     def take_codes(self, codes: Tensor, scale: Tensor) -> None:
         """A tied linear layer's, as `unsigned` gives them, so that the table is stored once."""
-        self.qweight, self.scale, self.offset = codes, scale[:, None].clone(), -128 * scale[:, None]
+        self.qweight, self.scale = codes, scale[:, None].clone()
+        self.offset = None if self.geometry.weight_group else -128 * self.scale
 
     def _table(self) -> Tensor:
-        return (self.qweight * self.scale + self.offset).to(self.float_dtype)
+        return self._rows(torch.arange(len(self.qweight)))
 
     @property
     def weight(self) -> Tensor:
-        return read_only(self.qweight.shape, self.float_dtype, self._table)
+        return read_only(self.geometry.weight_shape, self.float_dtype, self._table)
 
     def _rows(self, index: Tensor) -> Tensor:
-        rows = F.embedding(index, self.qweight).float()
-        return rows.mul_(F.embedding(index, self.scale)).add_(F.embedding(index, self.offset)).to(self.float_dtype)
+        rows = self.geometry.integers(F.embedding(index, self.qweight)).float().mul_(F.embedding(index, self.scale))
+        return (rows if self.offset is None else rows.add_(F.embedding(index, self.offset))).to(self.float_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._rows(input)
@@ -75,7 +80,8 @@ class EmbeddingHandler(LayerHandler):
         return "max_norm rewrites its table as it runs" if source.max_norm is not None else None
 
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
-        return SKIP if choice.mode == "skip" else Choice("weight_only", per_channel=True)
+        four = {"weight_bits": 4, "group_size": choice.group_size} if choice.weight_bits == 4 else {}
+        return SKIP if choice.mode == "skip" else Choice("weight_only", per_channel=True, **four)  # type: ignore[arg-type]
 
     def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantEmbedding:
         bag = isinstance(layer.source, nn.EmbeddingBag)
@@ -85,6 +91,14 @@ class EmbeddingHandler(LayerHandler):
         return built
 
     def fill(self, built: QuantEmbedding, layer: Layer, statistics: Statistics | None, cache: dict[Any, Any]) -> None:
+        if group := built.geometry.weight_group:
+            if group not in cache:
+                weight = layer.source.weight.detach().float()
+                multipliers, scale = nibbles.fit(weight, group)
+                codes = nibbles.nearest(weight, multipliers, scale, group)
+                cache[group] = nibbles.stored(codes, multipliers), scale[:, None]
+            built.qweight, built.scale = cache[group]
+            return
         if "table" not in cache:
             weight = layer.source.weight.detach().float()
             low, high = weight.amin(1, keepdim=True), weight.amax(1, keepdim=True)

@@ -44,7 +44,7 @@ class Int8Linear(IntWeightLinear):
 
     def _unpacked(self) -> Tensor:
         if self.packed is None:
-            return torch.empty(self.geometry.weight_shape, dtype=torch.int8)
+            return torch.empty(self.geometry.stored_shape, dtype=self.geometry.stored_dtype)
         return KERNELS[self.kernel].unpack(self.packed)
 
     _unpacked._dynamo_marked_constant = True  # type: ignore[attr-defined]  # torch's decorator imports its compiler

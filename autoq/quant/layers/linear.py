@@ -64,13 +64,13 @@ class IntWeightLinear(QuantLinear):
         self.register_buffer("scale", torch.empty(geometry.outputs, dtype=torch.float32))
 
     def float_weight(self) -> Tensor:
-        return dequantize_weight(self.qweight, self.scale)
+        return dequantize_weight(self.geometry.integers(self.qweight), self.scale)
 
 
 class WeightOnlyLinear(IntWeightLinear):
     def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
         super().__init__(geometry, choice, kernel, dtype)
-        self.register_buffer("qweight", torch.empty(geometry.weight_shape, dtype=torch.int8))
+        self.register_buffer("qweight", torch.empty(geometry.stored_shape, dtype=geometry.stored_dtype))
 
 
 class Bf16Linear(QuantLinear):

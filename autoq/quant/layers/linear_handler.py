@@ -1,58 +1,20 @@
 """Quantizes linear layers and convolutions: smoothing, ranges and bias correction."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoq.quant.calibration.statistics import Statistics
-from autoq.quant.choice import INT8_MODES, SKIP, Choice, input_qmax, weight_qmax
+from autoq.quant.choice import INT8_MODES, SKIP, Choice, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import registry as kernels
 from autoq.quant.layers.base import Layer, LayerHandler, inherit
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear, PackedFloatLinear, QuantLinear, WeightOnlyLinear
-from autoq.quant.quantizer import Quantizer, quantize_weight
-
-_KEPT_WEIGHTS = 3  # variants of one layer's weight that stay packed between builds
-
-
-@dataclass
-class _Weight:
-    """One quantized form of a layer's weight, shared by every model built with it."""
-
-    codes: Tensor
-    scale: Tensor
-    factor: Tensor | None
-    packs: dict[Any, Any] = field(default_factory=dict)
-
-
-def _float_weight(layer: Layer) -> Tensor:
-    return Geometry.of(layer.source).by_group(layer.source.weight.detach().float())
-
-
-def _weight(layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> _Weight:
-    kept, key = cache.setdefault("weights", {}), (weight_qmax(choice), choice.per_channel, choice.smooth)
-    found = kept.pop(key, None)
-    if found is None:
-        weight, factor = _float_weight(layer), None
-        if choice.smooth is not None:
-            assert statistics
-            # SmoothQuant: shrink the input channels that hold outliers, and grow their weights to match.
-            inputs = torch.maximum(-statistics.low, statistics.high)
-            inputs = inputs.clamp(min=max(float(inputs.median()) * 0.05, float(inputs.max()) * 1e-5, 1e-12))
-            weights = torch.maximum(weight.amax((1, 3)), -weight.amin((1, 3))).flatten()
-            weights = weights.clamp(min=max(float(weights.max()) * 1e-4, 1e-12))
-            factor = weights ** (1 - choice.smooth) / inputs**choice.smooth
-            weight = weight / factor.reshape(len(weight), 1, -1, 1)
-        codes, scale = quantize_weight(weight.reshape(layer.source.weight.shape), key[0], bool(choice.per_channel))
-        found = _Weight(codes, scale, factor)
-    kept[key] = found
-    if len(kept) > _KEPT_WEIGHTS:
-        del kept[next(iter(kept))]
-    return found
+from autoq.quant.layers.weights import Weight, float_weight, key_of, weight_for
+from autoq.quant.quantizer import Quantizer
 
 
 def _quantizer(choice: Choice, statistics: Statistics, factor: Tensor | None, per_token: bool) -> Quantizer:
@@ -72,12 +34,6 @@ def _rounding(choice: Choice, statistics: Statistics, factor: Tensor | None) -> 
     return ((decoded if factor is None else decoded / factor) - sample).transpose(1, 2)
 
 
-def _effective(weight: _Weight, geometry: Geometry) -> Tensor:
-    """The float weight that the codes amount to, by group."""
-    values = geometry.by_group(weight.codes).float().mul_(weight.scale.reshape(geometry.groups, -1, 1, 1))
-    return values if weight.factor is None else values.mul_(weight.factor.reshape(geometry.groups, 1, -1, 1))
-
-
 def _times(weight: Tensor, window: Tensor) -> Tensor:
     return torch.bmm(weight.flatten(2), window.reshape(len(weight), -1, 1)).flatten()
 
@@ -90,13 +46,14 @@ class LinearHandler(LayerHandler):
         return Statistics(Geometry.of(layer.source), observers)
 
     def kernels(self, layer: Layer, choice: Choice) -> list[str]:
-        geometry = Geometry.of(layer.source)
+        geometry = Geometry.of(layer.source).for_choice(choice)
         if choice.mode in INT8_MODES:
             return kernels.candidates(geometry)
         packs = (
             geometry.dims in (0, 2)
             and layer.source.weight.dtype == torch.float32
             and torch.backends.mkldnn.is_available()
+            and torch.backends.mkldnn.enabled
         )
         return ["torch", "onednn_float"] if choice == SKIP and packs else ["torch"]
 
@@ -104,20 +61,26 @@ class LinearHandler(LayerHandler):
         linear = isinstance(layer.source, nn.Linear)
         unset = "dynamic" if choice.per_token is not None or (linear and not choice.observer) else "static"
         mode, per_channel = choice.mode or unset, choice.per_channel is not False
-        if mode not in INT8_MODES:
-            return Choice(mode, per_channel=per_channel if mode == "weight_only" else None)
+        if mode not in (*INT8_MODES, "weight_only"):
+            return Choice(mode)
+        weights: dict[str, Any] = {"rounding": "gptq"} if linear and choice.rounding == "gptq" else {}
+        if four := linear and choice.weight_bits == 4:
+            weights, per_channel = weights | {"weight_bits": 4, "group_size": choice.group_size}, True
+        if mode == "weight_only":
+            return Choice(mode, per_channel=per_channel, **weights)
         return Choice(
             mode,
             (choice.observer or "histogram") if mode == "static" else None,
-            kernels.safe_range() if choice.reduce_range is None else choice.reduce_range,
+            not four and (kernels.safe_range() if choice.reduce_range is None else choice.reduce_range),
             bool(choice.symmetric),
             per_channel,
             None if mode == "static" else linear if choice.per_token is None else choice.per_token,
             choice.smooth,
+            **weights,
         )
 
     def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantLinear:
-        geometry, weight = Geometry.of(layer.source), layer.source.weight
+        geometry, weight = Geometry.of(layer.source).for_choice(choice), layer.source.weight
         built: QuantLinear
         if choice == SKIP:
             built = PackedFloatLinear(geometry, weight.dtype)
@@ -147,7 +110,7 @@ class LinearHandler(LayerHandler):
             built.hweight = source.weight.detach().bfloat16().contiguous()
             return
         assert isinstance(built, IntWeightLinear)
-        weight = _weight(layer, choice, statistics, cache)
+        weight = weight_for(layer, choice, statistics, cache)
         built.scale = weight.scale
         if statistics and statistics.count:
             if choice not in cache:
@@ -157,16 +120,14 @@ class LinearHandler(LayerHandler):
             if quantizer:
                 built.factor, built.input_scale, built.input_zero = quantizer.factor, quantizer.scale, quantizer.zero
         if not isinstance(built, Int8Linear):
-            built.qweight = weight.codes
+            built.qweight = weight.unpacked = weight.codes
             return
-        if geometry.depth * 127 * 255 >= 2**31 and int(weight.codes.flatten(1).abs().sum(1).max()) * 255 >= 2**31:
-            built.kernel = "portable"  # the others add in 32 bits
-        if (key := (built.kernel, input_qmax(choice))) not in weight.packs:
-            built.qweight = weight.codes
-        built.packed = weight.packs.setdefault(key, built.packed)
+        if weight.overflows:
+            built.kernel = "portable"
+        built.packed = weight.packed(built.kernel, input_qmax(choice))
 
     def _calibrated(
-        self, layer: Layer, choice: Choice, statistics: Statistics, weight: _Weight
+        self, layer: Layer, choice: Choice, statistics: Statistics, weight: Weight
     ) -> tuple[Tensor, Quantizer | None]:
         """The mean output error on the calibration data, which the bias can cancel for free, and the encoder."""
         mean, quantizer = statistics.mean, None
@@ -174,20 +135,20 @@ class LinearHandler(LayerHandler):
         if choice.mode in INT8_MODES:
             quantizer = _quantizer(choice, statistics, weight.factor, False)
             seen = mean + _rounding(choice, statistics, weight.factor).mean(0)
-        return _times(_float_weight(layer), mean) - _times(_effective(weight, statistics.geometry), seen), quantizer
+        return _times(float_weight(layer), mean) - _times(weight.effective(), seen), quantizer
 
     def estimate(self, layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> float:
         """The output's squared error if the errors of different inputs are independent."""
         assert statistics
         if choice.mode == "bf16":
             return 0.0
-        known, key = cache.setdefault("errors", {}), (weight_qmax(choice), choice.per_channel, choice.smooth)
+        known, key = cache.setdefault("errors", {}), key_of(choice)
         if "power" not in known:
-            known["power"] = _float_weight(layer).square().sum(1).flatten()
+            known["power"] = float_weight(layer).square().sum(1).flatten()
             known["variance"] = (statistics.sample - statistics.mean).square().mean(0).flatten()
         if key not in known:
-            weight = _weight(layer, choice, statistics, cache)
-            errors = _effective(weight, statistics.geometry).sub_(_float_weight(layer)).square_().sum(1).flatten()
+            weight = weight_for(layer, choice, statistics, cache)
+            errors = weight.effective().sub_(float_weight(layer)).square_().sum(1).flatten()
             known[key] = float(errors @ known["variance"]), weight.factor
         error, factor = known[key]
         if choice.mode in INT8_MODES:

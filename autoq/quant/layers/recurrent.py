@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from autoq.quant.calibration.statistics import Statistics
-from autoq.quant.choice import SKIP, Choice
+from autoq.quant.choice import SKIP, Choice, eight_bit
 from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit
 from autoq.quant.layers.linear_handler import LinearHandler
 from autoq.quant.layers.registry import linear_of
@@ -115,7 +115,7 @@ class RecurrentHandler(LayerHandler):
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
         if choice.mode == "skip":
             return SKIP
-        return _LINEAR.resolve(_parts(layer)["hh_l0"], replace(choice, mode="dynamic", smooth=None))
+        return _LINEAR.resolve(_parts(layer)["hh_l0"], replace(eight_bit(choice), mode="dynamic", smooth=None))
 
     def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantRecurrent:
         parts = {key: _LINEAR.blank(part, choice, kernel) for key, part in _parts(layer).items()}

@@ -28,7 +28,7 @@ from autoq.runtimes.base import Runtime
 from autoq.runtimes.onnx import guards
 from autoq.runtimes.onnx.export import DOMAIN, OPSET, export, has_onnx_form
 from autoq.runtimes.onnx.graph import Graph, Site
-from autoq.runtimes.onnx.writer import Grid, Writer, grid_of
+from autoq.runtimes.onnx.writer import MICROSOFT, Grid, Writer, grid_of
 from autoq.runtimes.tracing import Flat
 
 _RANGE_BATCHES = 8  # for the tensors that are no layer's input
@@ -46,6 +46,7 @@ def _serialized(
         guards.guard(writer, bounds)
     graph = helper.make_graph(writer.nodes, "autoq", list(inputs), list(outputs), writer.constants)
     opsets = [o for o in more.opset_import if o.domain != DOMAIN] if more else [helper.make_opsetid("", OPSET)]
+    opsets += [helper.make_opsetid(MICROSOFT, 1)] * any(node.domain == MICROSOFT for node in writer.nodes)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10, producer_name="autoq")
     if more:
         used = {name for node in writer.nodes for name in node.input} | {output.name for output in graph.output}
@@ -60,6 +61,7 @@ def _serialized(
 class OnnxBased(Runtime):
     smoothing_costs = True
     encodes_convolutions: ClassVar[bool]  # its int8 convolution must write int8, and takes an int32 bias
+    has_four_bits: ClassVar[bool] = False
 
     def start(self, calibration: Iterable[Any], example: Any) -> None:
         builder, example = self.builder, parts_of(example)[0]
@@ -121,6 +123,8 @@ class OnnxBased(Runtime):
     def offers(self, layer: Layer, choice: Choice) -> bool:
         if not has_onnx_form(layer) or choice.reduce_range is True:  # ONNX has no 7-bit type
             return False
+        if choice.weight_bits == 4:
+            return self.has_four_bits and isinstance(layer.source, nn.Linear) and choice.mode != "static"
         if isinstance(layer.source, nn.Embedding):
             return True
         return choice.mode == "static" or (choice.mode == "dynamic" and not layer.is_convolution)
@@ -186,6 +190,8 @@ class OnnxBased(Runtime):
         layers, model = self.builder.layers, self.graph.model
         placed = {site.layer for site in self.graph.sites}
         lost = {name: "it has no int8 form in ONNX" for name in layers if plan[name] != SKIP and name not in placed}
+        unfit = [name for name, own in plan.items() if own.weight_bits == 4 and not self.offers(layers[name], own)]
+        lost |= dict.fromkeys(unfit, f"{self.name} has no kernel for it in 4 bits")
         choices = {name: SKIP if name in lost else choice for name, choice in plan.items()}
         kernels = {name: self.name for name, choice in choices.items() if choice != SKIP}
         plan = Plan(choices, plan.options, {**plan.reasons, **lost, **self.builder.outside_layers}, kernels)
@@ -218,7 +224,7 @@ class OnnxBased(Runtime):
 
 class OnnxRuntime(OnnxBased):
     name = "onnxruntime"
-    encodes_convolutions = True
+    encodes_convolutions = has_four_bits = True
 
 
 class OpenVino(OnnxBased):

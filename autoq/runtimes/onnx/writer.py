@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
+from autoq.quant import nibbles
 from autoq.quant.choice import input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.embedding import QuantEmbedding
@@ -15,6 +17,7 @@ from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear
 from autoq.runtimes.onnx.graph import Site
 
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -80,7 +83,7 @@ class Writer:
         if isinstance(built, QuantEmbedding):
             codes, scale, offset = (
                 self.op("Gather", self.constant(_array(t), None, (t.data_ptr(), place)), site.input)
-                for place, t in enumerate((built.qweight, built.scale, built.offset))
+                for place, t in enumerate(filter(torch.is_tensor, (built.qweight, built.scale, built.offset)))
             )
             scaled = self.op("Mul", self.op("Cast", codes, to=onnx.TensorProto.FLOAT), scale)
             self.op("Add", scaled, offset, output=site.output)
@@ -133,7 +136,7 @@ class Writer:
 
     def _linear(self, site: Site, source: nn.Linear, built: nn.Module) -> None:
         if isinstance(built, IntWeightLinear):
-            y, bias = self._int8_linear(site, built), built.offset
+            y, bias = (self._four_bit if built.geometry.weight_group else self._int8_linear)(site, built), built.offset
         else:
             weight, bias = built.float_weight() if isinstance(built, Bf16Linear) else source.weight, source.bias
             self._known[id(weight)] = weight  # its address is a key, so it must stay alive
@@ -151,6 +154,20 @@ class Writer:
             self.op("Sub", y, self.constant(-_array(bias)), output=site.output)
         else:
             self.op("Add", y, self.constant(_array(bias), key=(site.layer, "bias")), output=site.output)
+
+    def _four_bit(self, site: Site, built: IntWeightLinear) -> str:
+        """The same weights. For a dynamic layer, ONNX Runtime quantizes the input itself, a block at a time."""
+        g, block = built.geometry, nibbles.BLOCK
+        codes, multipliers = map(_array, nibbles.parts(built.qweight, g.inputs))
+        steps = (
+            multipliers.repeat(g.weight_group // block, 1)[:, : codes.shape[1] // block] * _array(built.scale)[:, None]
+        )
+        pairs = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(g.outputs, -1, block // 2)
+        x = self._smoothed(site.input, built, site.rank) if isinstance(built, Int8Linear) else site.input
+        stored = self.constant(pairs, np.uint8, (site.layer, "codes")), self.constant(steps, key=(site.layer, "steps"))
+        sizes: dict[str, Any] = {"K": g.inputs, "N": g.outputs, "bits": 4, "block_size": block}
+        level = 4 if isinstance(built, Int8Linear) else 1
+        return self.op("MatMulNBits", x, *stored, domain=MICROSOFT, accuracy_level=level, **sizes)
 
     def _int8_linear(self, site: Site, built: IntWeightLinear) -> str:
         codes, scale, choice, key = _array(built.qweight).T, _array(built.scale), built.choice, (site.layer, "codes")

@@ -11,6 +11,7 @@ from autoq.measure.distortion import Distortion
 from autoq.measure.workload import Workload
 from autoq.quant.builder import Builder
 from autoq.quant.choice import SKIP, Plan
+from autoq.quant.ties import lends_codes
 from autoq.runtimes.base import Runtime
 from autoq.search.listener import Listener
 from autoq.search.profile.layer_times import Share, Times, shares, time_layers, time_of
@@ -67,11 +68,11 @@ class Profiler:
     def table(self, runtime: str, ms_per_mb: float) -> pd.DataFrame:
         """`ms_per_mb` is the float model's time over its size."""
         if runtime not in self._tables:
-            rows, times = [], self.times(runtime)
+            rows, times, harms = [], self.times(runtime), self._shared(runtime)
             for name, choices in self.spaces[runtime].choices.items():
                 float_ms, _ = times[name].get("skip", (0.0, ""))
                 for choice in choices:
-                    distortion, measured, size = self._harm[name][str(choice)]
+                    distortion, measured, size = harms[name][str(choice)]
                     (ms, kernel), mb = time_of(times[name], choice) or (0.0, ""), size / 1e6
                     what = {
                         "runtime": runtime,
@@ -86,6 +87,23 @@ class Profiler:
                     )
             self._tables[runtime] = self._by_token(runtime, pd.DataFrame(rows))
         return self._tables[runtime]
+
+    def _shared(self, runtime: str) -> Harm:
+        """A table that takes a linear layer's codes has no size of its own. Its distortion is then the layer's too."""
+        harms, space = {name: dict(own) for name, own in self._harm.items()}, self.spaces[runtime].choices
+        for table, head in self.runtimes[runtime].followers().items():
+            own = {c.weight_bits: self._harm[table][str(c)] for c in space[table] if c != SKIP}
+            if not (own and any(map(lends_codes, space[head]))):
+                continue
+            least, largest = min(figures[0] for figures in own.values()), max(figures[2] for figures in own.values())
+            harms[table] |= {str(c): (*self._harm[table][str(c)][:2], 0) for c in space[table] if c != SKIP}
+            for choice in space[head]:
+                distortion, measured, size = harms[head][str(choice)]
+                if lends_codes(choice) and choice.weight_bits in own:
+                    harms[head][str(choice)] = distortion + own[choice.weight_bits][0] - least, measured, size
+                else:
+                    harms[head][str(choice)] = distortion, measured, size + largest
+        return harms
 
     def _by_token(self, runtime: str, table: pd.DataFrame) -> pd.DataFrame:
         """Divides each latency between the first token and each later one."""

@@ -4,7 +4,7 @@ One backward pass of a random projection of the output gives each layer a gradie
 that gradient, is its first-order effect on the output, so no choice needs a run of the whole model.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -140,7 +140,7 @@ def _residual_effects(statistics: Statistics, choices: Sequence[Choice], calls: 
 
 def _kind(choice: Choice) -> tuple[Any, ...]:
     """A layer's own error ranks choices well within these groups. It misjudges clipping, and smoothing."""
-    return cost_class(choice), choice.observer == "minmax", choice.smooth is None
+    return cost_class(choice), choice.observer == "minmax", choice.smooth is None, choice.rounding
 
 
 @torch.no_grad()
@@ -153,12 +153,14 @@ def measure_harm(
     for name, layer in builder.layers.items():
         harm[name] = {str(SKIP): (0.0, True, size_of(layer.module))}
         choices = sorted(
-            (c for c in space[name] if c != SKIP), key=lambda c: (c.smooth or -1, c.reduce_range == "weights")
+            (c for c in space[name] if c != SKIP),
+            key=lambda c: (c.weight_bits or 8, c.smooth or -1, c.reduce_range == "weights"),
         )
         if not choices or layer.handler is None:
             continue
         statistics, kept = builder.calibration.statistics.get(name), builder.caches[name]
-        own = {choice: layer.handler.estimate(layer, choice, statistics, kept) for choice in choices}
+        alike = Counter(map(_kind, choices))
+        own = {c: layer.handler.estimate(layer, c, statistics, kept) if alike[_kind(c)] > 1 else 0.0 for c in choices}
         best = {_kind(choice): choice for choice in sorted(choices, key=own.__getitem__, reverse=True)}
         traced = calls.pop(name, [])
         expected = [_floats(layer.module.forward(*call.args, **call.kwargs)) for call in traced]

@@ -1,7 +1,7 @@
 """The engine for each instruction set, whatever this CPU has.
 
 Where the CPU lacks one, its source is compiled for AVX2: the same vectors and tiles, with plain C for what is missing.
-With SANITIZE set, every one is compiled afresh under AddressSanitizer.
+With CC set, every one is compiled afresh by that compiler, and with SANITIZE, under AddressSanitizer.
 """
 
 import hashlib
@@ -12,19 +12,22 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from small import ROOT
 
 from autoq.quant.kernels.native import library
 from autoq.quant.kernels.native.instruction_sets import FLAGS, INSTRUCTION_SETS
 
+ROOT = Path(__file__).parents[3]
 SOURCES = Path(library.__file__).with_name("c")
 _SANITIZING = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 def _compiled(name):
-    flags = [*FLAGS, *INSTRUCTION_SETS[name if library.suits(name) else "avx2"].flags, "-O1", "-Wno-psabi"]
+    flags = [*FLAGS, *INSTRUCTION_SETS[name if library.suits(name) else "avx2"].flags, "-Wno-psabi"]
+    flags += [] if "CC" in os.environ and library.suits(name) else ["-O1"]
     flags += _SANITIZING * ("SANITIZE" in os.environ)
-    key = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(SOURCES.iterdir()))) + repr(flags).encode())
+    key = hashlib.sha256(
+        b"".join(map(Path.read_bytes, sorted(SOURCES.iterdir()))) + repr([flags, os.environ.get("CC")]).encode()
+    )
     built = ROOT / "build/engines" / f"{name}-{key.hexdigest()[:12]}.so"
     built.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(built.with_suffix(".lock")):
@@ -37,9 +40,9 @@ def _compiled(name):
 @contextmanager
 def using(name):
     """Makes it the only one. None stands for an install without any."""
-    if name and not library.suits("avx2"):
-        pytest.skip("this CPU has no AVX2")
-    installed = name is None or (library.suits(name) and "SANITIZE" not in os.environ)
+    if name and not (library.suits(name) or library.suits("avx2")):
+        pytest.skip("this CPU has neither it nor AVX2")
+    installed = name is None or (library.suits(name) and not {"SANITIZE", "CC"} & os.environ.keys())
     own = name and (library.load(name) if installed else _compiled(name))
     assert not isinstance(own, str), own
     with pytest.MonkeyPatch.context() as patch:

@@ -16,7 +16,7 @@ from autoq.quant.fusion.fused import Settings, fuse
 from autoq.quant.kernels.base import ACTIVATIONS
 from autoq.quant.kernels.native import library
 
-few = settings(max_examples=25)
+few = settings(max_examples=settings().max_examples * 5 // 8)
 THREADS = st.sampled_from([1, 1, 2, 3, 64])
 
 
@@ -62,6 +62,7 @@ def attention_inputs(data):
     batch, own_heads, group, queries, keys, width, values = sizes(
         data, (1, 3), (1, 2), (1, 3), (1, 30), (2, 150), (1, 70), (1, 70)
     )
+    queries = data.draw(st.sampled_from([1, queries, queries]))
     shapes = (queries, own_heads * group, width), (keys, own_heads, width), (keys, own_heads, values)
     q, k, v = (torch.randn(batch, *shape).transpose(1, 2) for shape in shapes)
     keep = (
@@ -164,6 +165,8 @@ CHOICES = [
     autoq.Choice("dynamic", per_token=True, reduce_range=False),
     autoq.Choice("dynamic", per_token=False, symmetric=True, smooth=0.5),
     autoq.Choice("weight_only"),
+    autoq.Choice("dynamic", per_token=True, weight_bits=4, group_size=32, smooth=0.5),
+    autoq.Choice("weight_only", weight_bits=4, group_size=64),
 ]
 
 
@@ -229,11 +232,11 @@ def test_elementwise_steps(engine, data):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("mode", ["skip", "weight_only"])
+@pytest.mark.parametrize("mode", [{"mode": "skip"}, {"mode": "weight_only"}, {"weight_bits": 4, "group_size": 32}])
 def test_lookups_check_their_indices(engine, dtype, mode):
     model = nn.Sequential(nn.Embedding(50, 37), nn.Linear(37, 5))
     model, ids = (
-        autoq.quantize(model, {"0": autoq.Choice(mode), "1": autoq.Choice("dynamic")}),
+        autoq.quantize(model, {"0": autoq.Choice(**mode), "1": autoq.Choice("dynamic")}),
         torch.randint(50, (4, 9)),
     )
     assert check(model, [ids.to(dtype)], "Lookup", 3).equal(unfused(model, ids))

@@ -9,6 +9,7 @@ from quant.native.engines import using
 from torch import nn
 
 from autoq.measure.latency import threads
+from autoq.quant import nibbles
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import Epilogue
 from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
@@ -71,6 +72,25 @@ def test_sums_are_exact(kernel, data):
     packed = kernel.pack(weight, geometry, qmax)
     assert torch.equal(kernel.run(packed, codes, ones, 0 * ones), exact(values, zero, weight, geometry).float())
     assert torch.equal(kernel.unpack(packed), weight)
+
+
+@given(st.data())
+def test_sums_of_four_bit_weights_are_exact(kernel, data):
+    torch.manual_seed(data.draw(st.integers(0, 999)))
+    rows, inputs, outputs = (data.draw(st.integers(1, most)) for most in (14, 300, 140))
+    group = nibbles.group_for(inputs, data.draw(st.sampled_from([32, 64, 96, None])))
+    geometry, extremes = Geometry(inputs, outputs, weight_group=group), st.sampled_from([None, 0.0, 0.5, 1.0])
+    if not kernel.supports(geometry):
+        kernel = KERNELS[pick(geometry, kernel.name)]
+    codes = draw_codes((outputs, inputs), -8, 7, data.draw(extremes), torch.int8)
+    multipliers = draw_codes((outputs, -(-inputs // group)), -127, 127, data.draw(extremes), torch.int8)
+    values, zero = draw_codes((rows, inputs), 0, 255, data.draw(extremes), torch.uint8), torch.randint(256, (rows,))
+    stored, ones = nibbles.stored(codes, multipliers), torch.ones(outputs)
+    packed = kernel.pack(stored, geometry, 255)
+    found = kernel.run(packed, QuantizedTensor(values, torch.ones(rows), zero.int()), ones, 0 * ones)
+    weight = codes.long() * multipliers.long().repeat_interleave(group, 1)[:, :inputs]
+    assert torch.equal(found, ((values.long() - zero[:, None]) @ weight.T).float())
+    assert torch.equal(kernel.unpack(packed), stored)
 
 
 @settings(max_examples=150)

@@ -53,7 +53,11 @@ def _linear(target: Target, emit: Emitter, call: Call) -> Step | None:
             return None
     else:
         weight, in_torch = form.weight, False
-        readable = weight is not None and weight.shape == g.weight_shape and (not g.dims or weight.is_contiguous())
+        readable = (
+            weight is not None
+            and weight.shape == g.stored_shape
+            and (not (g.dims or g.weight_group) or weight.is_contiguous())
+        )
         # oneDNN has the bf16 instructions, which the engine lacks.
         if not (target.library and readable and jobs.is_supported(g)) or (
             type(layer) is Bf16Linear and machine.has_bf16()
@@ -81,9 +85,14 @@ def _lookup(target: Target, emit: Emitter, call: Call) -> Step | None:
     indices = x.reshaped((product(x.shape[:-1]), product(x.shape[-1:])))
     if not (form and indices and call.out.dtype is torch.float32 and x.dtype in (torch.int32, torch.int64)):
         return None
-    if form.weight is None or not form.weight.is_contiguous() or form.weight.shape[1:] != call.out.shape[-1:]:
+    if (
+        form.weight is None
+        or not form.weight.is_contiguous()
+        or not form.table
+        or form.table.inputs != call.out.shape[-1]
+    ):
         return None
-    return Lookup(indices=indices, form=form, layers=call.layers, out=rows_of(call.out, form.weight.shape[1]))
+    return Lookup(indices=indices, form=form, layers=call.layers, out=rows_of(call.out, form.table.inputs))
 
 
 def _norm(emit: Emitter, call: Call) -> Step | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from autoq.quant import nibbles
 from autoq.quant.geometry import Geometry
 
 _DTYPES = {"float": torch.float32, "int8_t": torch.int8, "int32_t": torch.int32, "int64_t": torch.int64, "void": None}
@@ -153,6 +154,17 @@ def product(g: Geometry, rows: Mapping[str, Any], x: Any, spatial: Any, weights:
         )
     floats = "type" in weights
     return Job("FloatMultiply" if floats else "Multiply", fields | {"rows": rows}, work * (4 if floats else 1))
+
+
+def weights(weight: Tensor, g: Geometry) -> dict[str, Any]:
+    """The Weights struct of a layer's or a table's, where they lie."""
+    if weight.shape != g.stored_shape or (g.weight_group and weight.dtype is not torch.uint8):
+        raise ValueError(f"expected weights {list(g.stored_shape)}, found {weight.dtype} {list(weight.shape)}")
+    strides = {"output_stride": weight.stride(0), "input_stride": 1 if g.dims else weight.stride(1)}
+    four_bits = {"group": g.weight_group, "multipliers": nibbles.padded(g.inputs) // 2}
+    return (
+        {"data": weight, "type": str(weight.dtype).removeprefix("torch."), "outputs": g.outputs} | strides | four_bits
+    )
 
 
 def is_supported(g: Geometry) -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -47,6 +48,10 @@ def _openmp() -> tuple[int | None, int | None]:
     return (parallel, number) if parallel and number else (None, None)
 
 
+def shares_threads() -> bool:
+    return all(_openmp())
+
+
 class Library:
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.c = name, ctypes.CDLL(str(path))
@@ -86,6 +91,8 @@ def load(name: str) -> Library | str:
     """Or why there is none."""
     if not suits(name):
         return "this CPU lacks its instructions"
+    if platform.system() == "Windows":
+        return "it is not built for Windows"
     path = Path(__file__).with_name(f"_{name}.abi3.so")
     if not path.exists():
         return "it was not built when autoq was installed; install again with GCC or Clang at hand"

@@ -44,7 +44,8 @@ INLINE void transpose(const Map *j, const float *from, float *to) {
 }
 
 static void map(const Map *j, Worker *w) {
-    const int64_t rows = count_of(&j->rows), width = j->size[4], height = rows_in_a_task(w, rows, j->size[3] * width);
+    const int in_place = j->operation == COPY && j->a.data == j->out.data; /* as a key-value cache that grows is */
+    const int64_t rows = in_place ? 0 : count_of(&j->rows), width = j->size[4], height = rows_in_a_task(w, rows, j->size[3] * width);
     const int64_t end = j->operation == ROTATE ? width / 2 : width;
     const Strided *operands[] = {&j->a, &j->b, &j->c, &j->out};
     _Alignas(64) float y[STRETCH] = {0};
@@ -100,13 +101,15 @@ static void lookup(const Lookup *j, Worker *w) {
             const int64_t row = row_at(&j->rows, place), at = row / j->inner * j->outer_stride + row % j->inner * j->inner_stride;
             const int64_t index = j->type == INT32 ? ((const int32_t *)j->indices)[at] : ((const int64_t *)j->indices)[at];
             float *out = j->out + row * width;
-            if (index < 0 || index >= j->entries) {
+            if (index < 0 || index >= j->table.outputs) {
                 fail(w, BAD_INDEX);
             } else if (!j->scale) {
-                memcpy(out, (const float *)j->table + index * width, 4 * width);
+                memcpy(out, (const float *)j->table.data + index * width, 4 * width);
+            } else if (j->table.group) {
+                for (int64_t i = 0; i < width; i++) out[i] = four_bit_weight(&j->table, index, i) * j->scale[index];
             } else {
                 for (int64_t i = 0; i < width; i += LANES) {
-                    const Floats codes = to_floats(load_some_codes((const uint8_t *)j->table + index * width + i, width - i));
+                    const Floats codes = to_floats(load_some_codes((const uint8_t *)j->table.data + index * width + i, width - i));
                     store_some(out + i, codes * j->scale[index] + j->offset[index], width - i);
                 }
             }

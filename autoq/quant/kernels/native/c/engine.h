@@ -16,6 +16,7 @@
 #include "epilogue.h"
 #include "windows.h"
 #include TILE
+#include "nibbles.h"
 #include "pack.h"
 #include "multiply.h"
 #include "float_multiply.h"

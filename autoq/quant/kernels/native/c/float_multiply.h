@@ -12,6 +12,11 @@ INLINE float weight_at(const Weights *m, int64_t at) {
     return value;
 }
 
+INLINE float four_bit_weight(const Weights *m, int64_t output, uint32_t input) {
+    const uint8_t *row = (const uint8_t *)m->data + output * m->output_stride;
+    return ((row[input / 8 * 4 + input % 4] >> (input & 4) & 15) - 8) * (int8_t)row[m->multipliers + input / (uint32_t)m->group];
+}
+
 /* Fills [depth][WIDE] with the weights of the outputs from `first`, for the inputs from `start`. */
 APART void lay_out_weights(const Weights *weights, int64_t first, int64_t start, int64_t depth, float *panel) {
     const Weights m = *weights;
@@ -29,7 +34,8 @@ APART void lay_out_weights(const Weights *weights, int64_t first, int64_t start,
         } else {
             for (int64_t i = 0; i < 8; i++) {
                 const int64_t own = corner + (n + i) * m.output_stride, known = n + i < outputs ? depth : 0;
-                for (int64_t k = 0; k < known; k++) staged[i][k] = weight_at(&m, own + k * m.input_stride);
+                for (int64_t k = 0; k < known && !m.group; k++) staged[i][k] = weight_at(&m, own + k * m.input_stride);
+                for (int64_t k = 0; k < known && m.group; k++) staged[i][k] = four_bit_weight(&m, first + n + i, start + k);
                 memset(staged[i] + known, 0, 4 * (round_up(depth, 8) - known));
             }
         }
@@ -61,7 +67,7 @@ ADD_PRODUCTS(2) ADD_PRODUCTS(6)
 /* Fetches one of `parts` shares of the weights that the next piece will lay out. */
 INLINE void expect_weights(const Weights *m, int64_t first, int64_t start, int64_t part, int64_t parts) {
     const int by_output = m->input_stride == 1;
-    const int64_t size = m->type == FLOAT32 ? 4 : m->type == INT8 ? 1 : 2, lines = by_output ? WIDE : PIECE;
+    const int64_t size = m->type == FLOAT32 ? 4 : m->type == BFLOAT16 ? 2 : 1, lines = by_output ? WIDE : PIECE;
     const uintptr_t corner = (uintptr_t)m->data + (first * m->output_stride + start * m->input_stride) * size;
     for (int64_t line = part * lines / parts; line < (part + 1) * lines / parts; line++)
         for (int64_t i = 0; i < (by_output ? PIECE : WIDE) * size; i += 64)

@@ -28,11 +28,12 @@ STRUCT(BatchNorm, const float *mean, *variance, *weight, *bias; double eps;)
 /* out = activation(norm(sums * scale + bias) + other), or with `gates`, times `other`. */
 STRUCT(Epilogue, const float *scale, *bias; BatchNorm norm; Matrix other; int64_t gates, activation; Matrix out;)
 
-/* int8 weights, in the panels that the integer tile describes. */
-STRUCT(Packed, int64_t outputs, depth; int8_t *data; int64_t *first_excess; int8_t *excess; int32_t *excess_input;)
+/* Weights in panels of `bytes` each: of 8 bits or, with a `group` of inputs for each multiplier, of 4. */
+STRUCT(Packed, int64_t outputs, depth, bytes, group; int8_t *data; int64_t *first_excess; int8_t *excess; int32_t *excess_input;)
 
-/* Weights as they lie in the model: [outputs][channels * taps], at any strides. */
-STRUCT(Weights, const void *data; int64_t type, outputs, output_stride, input_stride;)
+/* Weights as they lie in the model: [outputs][channels * taps], at any strides. With a `group`, a row has 4-bit
+ * weights, and from the byte `multipliers` each group's multiplier. */
+STRUCT(Weights, const void *data; int64_t type, outputs, output_stride, input_stride, group, multipliers;)
 
 STRUCT(Multiply, Rows rows; Matrix x; int64_t channels; Windows windows; Packed weights; Epilogue then;)
 STRUCT(FloatMultiply, Rows rows; Matrix x; int64_t channels; Windows windows; Weights weights; Epilogue then;)
@@ -69,9 +70,10 @@ STRUCT(Map, Rows rows; int64_t size[5], operation, activation; Strided a, b, c, 
 /* Over the middle axis of [outer][count][width]. */
 STRUCT(Sum, const float *x; int64_t outer, outer_stride, count, stride, width, averages; float *out;)
 
-/* Rows of a table of floats, or of codes with a scale and offset for each row. The indices are [outer][inner]. */
-STRUCT(Lookup, Rows rows; const void *indices; int64_t type, inner, outer_stride, inner_stride; const void *table;
-       const float *scale, *offset; int64_t entries, width; float *out;)
+/* Rows of a table of floats; of codes with a scale and offset for each row; or of 4-bit weights with a scale.
+ * The indices are [outer][inner]. */
+STRUCT(Lookup, Rows rows; const void *indices; int64_t type, inner, outer_stride, inner_stride; Weights table;
+       const float *scale, *offset; int64_t width; float *out;)
 
 /* For each sequence, the span of tokens that covers every demand: `start` to `stop`, or what a mask lets through.
  * It also lists those tokens for Rows. */

@@ -17,6 +17,8 @@ static Split split(int64_t rows, int64_t panels, int64_t width, int64_t tallest,
     return (Split){width, strips, height, rows ? divide_up(rows, height) : 0};
 }
 
+INLINE int64_t studied_bytes(const Packed *p) { return round_up(p->group ? nibble_study_bytes(p->depth) : study_bytes(p->depth), 64); }
+
 /* The tiles of the rows from `top` to `bottom`. `memory` has room for what they study, and for a copy of them. */
 APART void prepare(const Multiply *j, int64_t top, int64_t bottom, Tile *t, uint8_t *memory) {
     const Matrix *x = &j->x;
@@ -24,7 +26,7 @@ APART void prepare(const Multiply *j, int64_t top, int64_t bottom, Tile *t, uint
     const int64_t depth = j->weights.depth, inputs = j->channels * taps_of(&g);
     Position at = g.kernel[0] ? position_of(&g, top) : (Position){0};
     for (; top < bottom; top += ROWS, t++) {
-        t->studied = memory, t->uniform = !x->group, memory += round_up(study_bytes(depth), 64);
+        t->studied = memory, t->uniform = !x->group, memory += studied_bytes(&j->weights);
         for (int r = 0; r < ROWS; r++) {
             if (top + r >= bottom) {
                 t->x[r] = t->x[r - 1], t->zero[r] = t->zero[r - 1];
@@ -32,30 +34,33 @@ APART void prepare(const Multiply *j, int64_t top, int64_t bottom, Tile *t, uint
             }
             const int64_t row = t->row[r] = row_at(&j->rows, top + r), group = g.kernel[0] && x->group ? at.image : group_of(x, row);
             t->scale[r] = x->scale[group], t->zero[r] = x->zero[group];
-            if (inputs < depth) memset(memory + depth - DEPTH_STEP, t->zero[r], DEPTH_STEP);
+            if (inputs < depth && j->weights.group) memset(memory + inputs, 0, depth - inputs);
+            else if (inputs < depth) memset(memory + depth - DEPTH_STEP, t->zero[r], DEPTH_STEP);
             if (g.kernel[0]) t->x[r] = gather(&g, x->data, j->channels, &at, t->zero[r], memory), advance(&g, &at);
             else t->x[r] = (const uint8_t *)x->data + row * x->stride;
             if (inputs < depth && t->x[r] != memory) copy_bytes(memory, t->x[r], inputs), t->x[r] = memory;
             if (t->x[r] == memory) memory += round_up(depth, 64);
         }
-        study(t, depth);
+        j->weights.group ? study_for_nibbles(t, depth) : study(t, depth);
     }
 }
 
 /* One tile by a strip of panels. Not inlined, so that the loops have the general registers to themselves. */
-#define SWEEP(rows) \
-    APART void sweep_##rows(const Packed *p, int64_t first, int64_t last, const Tile *t, int32_t *sums, Ahead *ahead) { \
-        const int64_t bytes = panel_bytes(p->depth); \
-        for (; first < last; first++, sums += COLS) accumulate(rows, p, first, p->data + first * bytes, t, sums, ahead); \
+#define SWEEP(name, add, rows) \
+    APART void name(const Packed *p, int64_t first, int64_t last, const Tile *t, int32_t *sums, Ahead *ahead) { \
+        for (; first < last; first++, sums += COLS) add(rows, p, first, p->data + first * p->bytes, t, sums, ahead); \
     }
-SWEEP(1) SWEEP(2) SWEEP(4) SWEEP(6)
+#define SWEEPS(name, add) \
+    SWEEP(name##_1, add, 1) SWEEP(name##_2, add, 2) SWEEP(name##_4, add, 4) SWEEP(name##_6, add, 6) \
+    static __typeof__(name##_1) *const name[ROWS] = {name##_1, name##_2, name##_4, name##_4, name##_6, name##_6};
+SWEEPS(sweep, accumulate) SWEEPS(nibble_sweep, accumulate_nibbles)
 
 static void multiply(const Multiply *j, Worker *w) {
     const Packed *p = &j->weights;
-    const int64_t rows = count_of(&j->rows), panels = divide_up(p->outputs, COLS), bytes = panel_bytes(p->depth);
+    const int64_t rows = count_of(&j->rows), panels = divide_up(p->outputs, COLS), bytes = p->bytes;
     const int64_t width = MAX(1, MIN(STRIP_BYTES / bytes, STRIP / COLS)), tallest = MAX(8 * ROWS, BAND_BYTES / (p->depth + 512));
     const Split s = split(rows, panels, width, tallest, w->team->threads, rows * (j->windows.kernel[0] ? 4 : 2) >= p->outputs);
-    const int64_t most = s.height / ROWS, tile_bytes = round_up(study_bytes(p->depth), 64) + ROWS * round_up(p->depth, 64);
+    const int64_t most = s.height / ROWS, tile_bytes = studied_bytes(p) + ROWS * round_up(p->depth, 64);
     Tile *tiles = begin(w, s.bands * s.strips, round_up(most * sizeof *tiles, 64) + most * tile_bytes);
     _Alignas(64) int32_t sums[ROWS * SUMS];
     Columns columns;
@@ -73,7 +78,7 @@ static void multiply(const Multiply *j, Worker *w) {
             const int count = MIN(ROWS, bottom - m);
             expect(&j->then.out, t->row, count, columns.first, columns.count);
             expect(&j->then.other, t->row, count, columns.first, columns.count);
-            (count > 4 ? sweep_6 : count > 2 ? sweep_4 : count > 1 ? sweep_2 : sweep_1)(p, first, last, t, sums, &ahead);
+            (p->group ? nibble_sweep : sweep)[count - 1](p, first, last, t, sums, &ahead);
             finish(w, &j->then, &columns, &(Sums){(float *)sums, SUMS, count, 1, t->row, t->uniform ? NULL : t->scale});
         }
     }

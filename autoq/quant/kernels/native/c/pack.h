@@ -7,7 +7,7 @@ EXPORT int64_t pack(const Packed *p, const int8_t *weights, int64_t inputs, int6
     p->first_excess[0] = 0;
     int64_t number = 0;
     for (; number * COLS < p->outputs; number++) {
-        int8_t *panel = memset(p->data + number * panel_bytes(p->depth), 0, panel_bytes(p->depth));
+        int8_t *panel = memset(p->data + number * p->bytes, 0, p->bytes);
         for (int64_t n = 0; n < MIN(COLS, p->outputs - number * COLS); n++) {
             const int8_t *own = weights + (number * COLS + n) * inputs;
             int32_t total = 0;
@@ -25,7 +25,7 @@ EXPORT int64_t pack(const Packed *p, const int8_t *weights, int64_t inputs, int6
 EXPORT void unpack(const Packed *p, int8_t *weights, int64_t inputs) {
     for (int64_t output = 0; output < p->outputs; output++) {
         const int64_t number = output / COLS, lane = RUN * (output % COLS);
-        const int8_t *from = p->data + number * panel_bytes(p->depth) + lane;
+        const int8_t *from = p->data + number * p->bytes + lane;
         int8_t *own = weights + output * inputs;
         int64_t k = 0;
         for (; k + RUN <= inputs; k += RUN) memcpy(own + k, from + k * COLS, RUN);

@@ -1,0 +1,102 @@
+"""4-bit weights, and GPTQ."""
+
+from pathlib import Path
+
+import pytest
+import small
+import torch
+import transformers as hf
+from torch import nn
+
+import autoq
+from autoq.quant.batches import relative_error
+from autoq.quant.builder import Builder, size_of
+from autoq.quant.calibration import rounding
+from autoq.quant.caller import Caller
+from autoq.quant.choice import to_gather
+
+FOUR = {"weight_bits": 4, "group_size": 32}
+
+
+def correlated(rows, width=96):
+    mixing = torch.randn(12, width, generator=torch.Generator().manual_seed(1))
+    return torch.randn(rows, 12) @ mixing + 0.3 * torch.randn(rows, width)
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "static", "weight_only"])
+@pytest.mark.parametrize("group", [32, 64, None])
+@torch.no_grad()
+def test_a_layer_takes_just_over_half_a_byte_a_weight_and_reloads(mode, group):
+    layer, x = nn.Linear(250, 200), torch.randn(9, 250)
+    model = autoq.quantize(layer, autoq.Choice(mode, weight_bits=4, group_size=group), [x])
+    assert 0.02 < relative_error(model(x), layer(x)) < 0.1 and relative_error(model.weight.clone(), layer.weight) < 0.1
+    autoq.save(model, "saved")
+    assert size_of(model) < Path("saved/model.safetensors").stat().st_size < 0.6 * 250 * 200
+    assert autoq.load("saved", nn.Linear(250, 200))(x).equal(model(x))
+
+
+@pytest.mark.parametrize("bits", [FOUR, {"reduce_range": "weights"}])
+@pytest.mark.parametrize("rows", [100, 900])
+@torch.no_grad()
+def test_gptq_makes_up_for_rounding_errors(bits, rows):
+    layer, x, batches = nn.Linear(96, 80), correlated(300), correlated(rows).split(50)
+    errors = [
+        relative_error(
+            autoq.quantize(layer, autoq.Choice("dynamic", rounding=own, **bits), batches).weight @ x.T,
+            layer.weight @ x.T,
+        )
+        for own in ("nearest", "gptq")
+    ]
+    assert errors[1] < 0.6 * errors[0]
+
+
+def test_gptq_runs_once_for_a_layer_and_needs_calibration(monkeypatch):
+    calls, gptq = [], rounding.gptq
+    monkeypatch.setattr("autoq.quant.layers.weights.gptq", lambda *given: calls.append(1) or gptq(*given))
+    choices = [autoq.Choice(mode, rounding="gptq", **FOUR) for mode in ("dynamic", "static", "weight_only")]
+    choices[1:1] = [autoq.Choice("dynamic", smooth=own) for own in (0.2, 0.4, 0.6)]
+    builder = Builder(nn.Sequential(nn.Linear(96, 8)), Caller())
+    builder.calibrate([correlated(64)], to_gather(choices) | {"histogram"})
+    for choice in choices:
+        builder.build(builder.expand(choice))
+    assert len(calls) == 1
+    with pytest.raises(autoq.InputError, match="needs calibration"):
+        autoq.quantize(nn.Linear(96, 8), choices[0])
+
+
+@pytest.mark.parametrize("settings", [{"weight_bits": 3}, {"group_size": 32}, {"weight_bits": 4, "group_size": 48}])
+def test_a_format_that_does_not_exist_is_refused(settings):
+    with pytest.raises(autoq.InputError, match=list(settings)[-1]):
+        autoq.Choice("dynamic", **settings)
+
+
+@torch.no_grad()
+def test_a_tied_table_is_stored_once():
+    sizes = {"vocab_size": 2000, "n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 16}
+    model, ids = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes)).eval(), torch.randint(2000, (4, 9))
+    quantized = autoq.quantize(model, autoq.Choice("dynamic", rounding="gptq", **FOUR), [{"input_ids": ids}])
+    autoq.save(quantized, "saved")
+    assert Path("saved/model.safetensors").stat().st_size < 0.19 * size_of(model)
+    assert autoq.load("saved")(ids).logits.equal(quantized(ids).logits)
+    assert relative_error(quantized(ids).logits, model(ids).logits) < 0.3
+
+
+@torch.no_grad()
+def test_a_handed_over_model_shares_no_memory_with_the_users():
+    model, batch = small.bert(), small.tokens(2, 5)
+    quantized = autoq.quantize(model, {"classifier": autoq.Choice("dynamic")})
+    before = quantized(**batch).logits
+    for parameter in model.parameters():
+        parameter.add_(1)
+    assert quantized(**batch).logits.equal(before)
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
+@pytest.mark.filterwarnings("ignore")
+def test_the_search_meets_a_size_that_int8_cannot(runtime):
+    model = small.mlp(width=384)
+    limit = 0.2 * size_of(model) / 1e6
+    goal = {"objective": "accuracy", "limits": autoq.Limits(size_mb=limit), "budget": autoq.Budget(absolute=0.1)}
+    result = small.tuner(model, metric="cosine", runtime=runtime, **goal).tune()
+    assert result.verdict == "certified" and result.to_dict()["size_mb"] <= limit
+    assert result.plan["2"].weight_bits == 4 and result.drop < 0.01
