@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY ?= true
+unexport PYTHONDONTWRITEBYTECODE  # packages are compiled as they are first imported, and that must last
 
 NATIVE := autoq/quant/kernels/native
 COMMA := ,

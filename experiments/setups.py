@@ -12,6 +12,7 @@ from autoq.tasks.job import problem_for
 
 HERE = Path(__file__).parent
 DATA = {"sst2": "sst2", "minilm": "sst2", "distilgpt2": "wikitext2", "resnet50": "photos", "vit": "photos"}
+DATA |= {"smollm2": "wikitext2"}
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:

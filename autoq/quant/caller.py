@@ -12,7 +12,7 @@ from torch import nn
 from autoq.errors import InputError
 from autoq.quant import sentence_models
 from autoq.quant.batches import PARTS, cloned, inputs_of, parts_of
-from autoq.quant.decoding import Decoder, generate
+from autoq.quant.decoding import Decoder, generate_exactly
 
 Forward = Callable[[nn.Module, Any], Any]
 
@@ -60,7 +60,7 @@ class Caller:
         if (forward := self.forward) is not None:
             return lambda: forward(model, batch)
         if self.new_tokens:
-            return partial(generate, model, batch, min_new_tokens=self.new_tokens, max_new_tokens=self.new_tokens)
+            return partial(generate_exactly, model, batch, self.new_tokens)
         args, kwargs = self.inputs(batch)
         return partial(call, model, *args, **kwargs)
 

@@ -29,6 +29,12 @@ def generate(model: Any, batch: Any, **settings: Any) -> Tensor:
     return getattr(output, "sequences", output)
 
 
+def generate_exactly(model: Any, batch: Any, count: int) -> Tensor:
+    """For timing. A least length costs time for each token, so where it can be, the end of the text is ignored."""
+    going_on = {"min_new_tokens": count} if model.config.is_encoder_decoder else {"eos_token_id": None}
+    return generate(model, batch, max_new_tokens=count, **going_on)
+
+
 class Decoder:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self.tokenizer = model, tokenizer

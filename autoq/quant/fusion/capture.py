@@ -26,7 +26,7 @@ from autoq.quant.fusion.operations import TOKENS_FIRST, Operation, Operations
 from autoq.quant.fusion.reshaping import Reshaping
 from autoq.quant.fusion.sizes import Guards, Int, Size, hint, product, symbol
 from autoq.quant.fusion.symbolic import concrete, settled, size_of, wrapped
-from autoq.quant.fusion.trees import Spec, Tree, built
+from autoq.quant.fusion.trees import Rebuilder, Spec, Tree, built
 from autoq.quant.fusion.views import Buffer, View, channels_last, order_of
 from autoq.quant.kernels.native.jobs import has_memory
 from autoq.quant.layers.base import LazyWeight
@@ -43,7 +43,7 @@ _UNFIT = (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) 
 @dataclass(frozen=True)
 class Capture:
     graph: Graph
-    spec: Spec  # of the module's output and, if it changes them, of its arguments after the call
+    rebuild: Rebuilder  # the module's output and, if it changes them, its arguments after the call
     differentiable: list[bool]
 
 
@@ -368,4 +368,4 @@ def capture(
     graph = Graph(
         views, pruned(tracer.steps, outputs), outputs, tracer.constants, tracer.guards, tracer.symbols, growing
     )
-    return Capture(graph, spec, differentiable), expected
+    return Capture(graph, Rebuilder(spec, arguments.spec), differentiable), expected

@@ -24,7 +24,6 @@ from autoq.quant.fusion.passes import optimized
 from autoq.quant.fusion.passes.target import Target
 from autoq.quant.fusion.program import Program
 from autoq.quant.fusion.torch_steps import Miss
-from autoq.quant.fusion.trees import built
 from autoq.quant.kernels.native.library import NotFinite, engine
 from autoq.quant.layers.base import QuantLayer
 
@@ -123,7 +122,7 @@ class Fused:
         if any(own.differentiable):
             constants = list(state.assumptions.tensors.values())
             outputs = with_gradients(self.module, arguments, constants, outputs, own.differentiable)
-        return built(own.spec, outputs, dict(enumerate(arguments.containers)))[0]
+        return own.rebuild(outputs, arguments.containers)[0]
 
     def _first_fit(self, state: _State, variants: Any, arguments: Arguments) -> tuple[_Variant, list[Tensor]] | None:
         for variant in variants:

@@ -48,8 +48,7 @@ class Program:
     def __init__(self, graph: Graph, target: Target) -> None:
         stages, constants = _stages(graph, target), graph.constants
         given = places_of({size for view in graph.inputs for size in view.shape if type(size) is Size}, graph.inputs)
-        self._symbols, self._enter = graph.symbols, writer(graph.inputs, given)
-        self._leave = reader(graph.outputs, constants)
+        self._symbols, self._enter = graph.symbols, writer(graph.inputs, given, True)
         self._actions: list[tuple[Action, list[Buffer]]] = []  # each with the buffers that are done with after it
         steps = [stage if isinstance(stage, list) else [stage] for stage in stages]
         last = {view.buffer: place for place, own in enumerate(steps) for step in own for view in step.reads}
@@ -68,6 +67,8 @@ class Program:
                 self._actions.append((action_for(stage, target.layers, constants), list(done)))
                 bound |= symbols_in(getattr(stage, "binds", ()))
         self.scripts = [action for action, _ in self._actions if isinstance(action, Script)]
+        ready = {view for script in self.scripts for view in script.whole_views}
+        self._outputs = [view.buffer if view in ready else reader(view, constants) for view in graph.outputs]
         native = [place for place, stage in enumerate(stages) if isinstance(stage, list)] or [0]
         self.interruptions = [  # what comes between the native calls
             stage.name if isinstance(stage, Call) else f"{stage.layer.kernel} kernel"
@@ -84,4 +85,4 @@ class Program:
             action(values, symbols)
             for buffer in done:
                 del values[buffer]
-        return self._leave(values, symbols)
+        return [values[own] if isinstance(own, Buffer) else own(values, symbols) for own in self._outputs]

@@ -87,7 +87,7 @@ class Script:
         phases, written = _phases(steps), {buffer for step in steps for buffer in step.writes}
         read = dict.fromkeys(view.buffer for step in steps for view in step.reads)
         self.inputs = [buffer for buffer in read if buffer not in written and buffer not in constants]
-        self.outputs = [buffer for step in steps for buffer in step.writes if buffer in wanted]
+        self.outputs = list(dict.fromkeys(buffer for step in steps for buffer in step.writes if buffer in wanted))
         slots = _slots(phases, set(self.outputs))
         # A word is a number, plus a size, plus the start of a slot, plus an address that each call has its own of.
         base = {buffer: place for place, buffer in enumerate(self.inputs + self.outputs, 2)}
@@ -129,6 +129,9 @@ class Script:
         self._extended = [
             growing[buffer][1] if buffer in growing and growing[buffer][1] in read else None for buffer in self.outputs
         ]
+        self.whole_views = [
+            view for view, old in zip(views, self._extended, strict=True) if view and old
+        ]  # as it makes them
         shapes = tuple(
             (view.shape, view.strides) if view and old else buffer.shape
             for buffer, view, old in zip(self.outputs, views, self._extended, strict=True)
@@ -161,7 +164,9 @@ class Script:
         ]
         tensors = self._scratch(bound.scratch), *[values[buffer] for buffer in self.inputs], *outputs
         words = self._numbers.copy()
-        words[self._varying] = bound.words + np.array([0, *map(address, tensors)])[self._bases]
+        if not all(addresses := [*map(Tensor.data_ptr, tensors)]):  # each was checked as it entered the program
+            raise TypeError("autoq's native code cannot read a tensor with no values")
+        words[self._varying] = bound.words + np.array([0, *addresses])[self._bases]
         seconds = None if (times := TIMES.get()) is None else np.zeros(len(self._owners))
         self._library.run(words.ctypes.data, len(words), bound.work, None if seconds is None else seconds.ctypes.data)
         values.update(zip(self.outputs, outputs, strict=True))

@@ -56,10 +56,12 @@ def reader(value: Any, constants: Mapping[Buffer, Tensor]) -> Action:
     return lambda *_: value
 
 
-def writer(views: list[View], binds: Mapping[int, tuple[int, int]]) -> Callable[[Values, list[int], list[Any]], None]:
+def writer(
+    views: list[View], binds: Mapping[int, tuple[int, int]], checked: bool = False
+) -> Callable[[Values, list[int], list[Any]], None]:
     """A function that checks tensors against what the graph expects, and keeps them in the layout that it expects.
 
-    `binds` says which tensor's which axis gives a symbol its value.
+    `binds` says which tensor's which axis gives a symbol its value. `checked` tensors are known to have memory.
     """
     layouts, orders = evaluator(tuple((view.shape, view.strides) for view in views)), [view.order for view in views]
 
@@ -69,7 +71,7 @@ def writer(views: list[View], binds: Mapping[int, tuple[int, int]]) -> Callable[
         for number, (place, axis) in binds.items():
             symbols[number] = tensors[place].shape[axis]
         for view, tensor, (shape, strides), order in zip(views, tensors, layouts(symbols), orders, strict=True):
-            if tensor.shape != shape or tensor.dtype is not view.dtype or not has_memory(tensor):
+            if tensor.shape != shape or tensor.dtype is not view.buffer.dtype or not (checked or has_memory(tensor)):
                 raise Miss
             if tensor.stride() != strides and not tensor.permute(order).is_contiguous():
                 tensor = tensor.new_empty_strided(shape, strides).copy_(tensor)
