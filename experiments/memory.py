@@ -32,7 +32,5 @@ if __name__ == "__main__":
     else:
         commands = [[sys.executable, __file__, "--alone", f"--blocks={blocks}"] for blocks in (1, args.blocks)]
         (small, least), (size, peak) = (map(int, subprocess.check_output(own).split()) for own in commands)
-        print(
-            f"The model takes {size / 1e9:.2f} GB in float, and tuning peaks at {peak / 1e9:.2f} GB: {peak / size:.2f}×."
-        )
+        print(f"The model takes {size / 1e9:.2f} GB, and tuning peaks at {peak / 1e9:.2f} GB: {peak / size:.2f}×.")
         print(f"Each further byte of the model takes {(peak - least) / (size - small):.2f}.")

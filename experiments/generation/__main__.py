@@ -65,9 +65,8 @@ def main() -> None:
             scores[f"autoq, {path}"] = perplexity(own, windows, None)
         calls = [partial(own.generate, windows[0, :PROMPT], count) for own in entrants.values() for count in (1, NEW)]
         first, whole = interleave(calls, 40, (7, 31), settle=True).reshape(len(entrants), 2, -1).swapaxes(0, 1)
-    print(
-        f"Float perplexity {exact:.2f}, on {machine.cpu()}\n\n| | MB | Perplexity | Prefill, tokens/s | Decoding, tokens/s |"
-    )
+    print(f"Float perplexity {exact:.2f}, on {machine.cpu()}\n")
+    print("| | MB | Perplexity | Prefill, tokens/s | Decoding, tokens/s |")
     print("|---" * 5 + "|")
     # Each is the median ratio to the first entrant in the same round, times that one's median.
     rates = [np.median(own / own[0], 1) * np.median(own[0]) for own in (PROMPT / first, (NEW - 1) / (whole - first))]

@@ -62,7 +62,8 @@ if __name__ == "__main__":
     print("| Task | Rows | Metric | Float | Its evaluator | Drop | Verdict | Speed-up | MB |\n" + "|---" * 9 + "|")
     for name in args.tasks:
         own = facts_of(config := config_for(name, args.data, args.cache))
-        figures = f"{own['float_metric']:.4f} | {own['evaluator']:.4f} | {(own['float_metric'] - own['metric']) * (1 if own['higher_is_better'] else -1):+.4f}"
+        drop = (own["float_metric"] - own["metric"]) * (1 if own["higher_is_better"] else -1)
+        figures = f"{own['float_metric']:.4f} | {own['evaluator']:.4f} | {drop:+.4f}"
         gains = f"{own['speedup']:.1f}× | {own['size_mb']:.0f}, from {own['float_size_mb']:.0f}"
         print(
             f"| `{name}` | {own['holdout_rows']} | `{own['metric_name']}` | {figures} | {own['verdict']} | {gains} |",
