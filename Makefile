@@ -52,7 +52,7 @@ test-ui: setup
 	$(BIN)/pytest -q -m ui
 
 test-install: setup
-	$(BIN)/pytest -q -m install
+	$(BIN)/pytest -q -n 2 -m install
 
 lint: lint-python lint-c
 
