@@ -25,7 +25,7 @@ test-clang: setup
 	CC=clang $(BIN)/pytest -q -n auto --maxprocesses 4 tests/quant/native
 
 # A PYTHON that already has torch 2.9 saves the download.
-test-oldest: setup
+test-oldest:
 	$(PYTHON) -m venv --system-site-packages build/oldest
 	grep -v '^torch' constraints.txt > build/oldest/constraints.txt
 	build/oldest/bin/pip install -q -c build/oldest/constraints.txt "torch==2.9.*" -e ".[dev]"
