@@ -13,6 +13,7 @@ from torch import nn
 
 from autoq.errors import InputError, nearest
 from autoq.quant.batches import relative_error
+from autoq.quant.borrowing import may_share, memory_of, return_memory
 from autoq.quant.calibration.calibration import Calibration
 from autoq.quant.caller import Caller, Forward
 from autoq.quant.choice import SKIP, Choice, Plan, is_float, to_gather
@@ -125,11 +126,11 @@ def assemble(
 class Builder:
     """Calibrates once, then builds any number of models, which share their float tensors and packed weights."""
 
-    def __init__(self, model: nn.Module, caller: Caller) -> None:
+    def __init__(self, model: nn.Module, caller: Caller, example: Any = None) -> None:
+        """With an `example` to try, the model's parameters may need no copy until a model is handed over."""
         self.caller = caller
-        # A library's model never writes into its parameters, so theirs need no copy until a model is handed over.
-        shares = is_of_a_library(model) and all(t.is_cpu and not t.is_inference() for t in state_of(model))
-        self._borrowed = {parameter.untyped_storage().data_ptr() for parameter in model.parameters() if shares}
+        shares = example is not None and may_share(model, lambda twin: caller(twin, example))
+        self._borrowed = memory_of(model) if shares else set()
         self.float_model = copy_of(model, shares, own_buffers(model) if shares else None)
         # No call is ever made to these two, so they keep no state from one.
         self.untouched = copy_of(self.float_model, True, own_buffers(self.float_model))
@@ -223,25 +224,9 @@ class Builder:
         record = Record(plan, Rewrites(channels_last=self.calibration.channels_last), self.architecture)
         if trial:
             return assemble(self.prepared, self.layers, built, record, self._captures)
-        model, copies = (
-            assemble(self._template, self.layers, built, record, tensors=own_buffers(self._template)),
-            dict[Any, Any](),
-        )
-        for tensor in state_of(model):
-            if tensor.numel() and tensor.untyped_storage().data_ptr() in self._borrowed:
-                key = tensor.data_ptr(), tensor.shape, tensor.stride()
-                tensor.data = copies[key] = copies[key] if key in copies else tensor.detach().clone()
+        model = assemble(self._template, self.layers, built, record, tensors=own_buffers(self._template))
+        return_memory(model, self._borrowed)
         return model
-
-
-def is_of_a_library(model: nn.Module) -> bool:
-    homes = ("torch.nn.", "transformers.", "sentence_transformers.")
-    parts = list(model.modules())
-    hooked = any(
-        part._forward_pre_hooks or "forward" in vars(part) or getattr(part, "max_norm", None) for part in parts
-    )
-    known = all(type(part).__module__.startswith(homes) for part in parts)
-    return known and not hooked and not type(model).__module__.startswith("torch.")
 
 
 def needs_calibration(choice: Choice) -> bool:

@@ -50,7 +50,7 @@ def measuring(problem: Problem) -> Iterator[None]:
 class Setup:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.terms, self.splits, self.workload = problem, problem.terms, problem.splits, problem.workload
-        self.caller, self.builder = problem.caller, Builder(problem.model, problem.caller)
+        self.caller, self.builder = problem.caller, Builder(problem.model, problem.caller, self.workload.example)
         state.describe(self.builder.untouched, {})  # refuses what could not be saved
         for batch in self.workload.batches:
             self.caller.check(self.builder.float_model, batch)

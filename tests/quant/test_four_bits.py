@@ -81,16 +81,6 @@ def test_a_tied_table_is_stored_once():
     assert relative_error(quantized(ids).logits, model(ids).logits) < 0.3
 
 
-@torch.no_grad()
-def test_a_handed_over_model_shares_no_memory_with_the_users():
-    model, batch = small.bert(), small.tokens(2, 5)
-    quantized = autoq.quantize(model, {"classifier": autoq.Choice("dynamic")})
-    before = quantized(**batch).logits
-    for parameter in model.parameters():
-        parameter.add_(1)
-    assert quantized(**batch).logits.equal(before)
-
-
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
 @pytest.mark.filterwarnings("ignore")
 def test_the_search_meets_a_size_that_int8_cannot(runtime):

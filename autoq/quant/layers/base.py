@@ -62,6 +62,13 @@ def inherit(new: nn.Module, old: nn.Module, replaced: Collection[str]) -> None:
     new.training = old.training
 
 
+def written_in(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that a call of one of torch's operators writes into."""
+    declared = operator._schema.arguments
+    given = dict(zip((own.name for own in declared), args, strict=False)) | (kwargs or {})
+    return tree_leaves([given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write])
+
+
 class LazyWeight(Tensor):
     """Has a float weight's shape and dtype, decodes the values only if they are used, and refuses writes.
 
@@ -79,10 +86,7 @@ class LazyWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        declared = func._schema.arguments
-        given = dict(zip((own.name for own in declared), args, strict=False)) | (kwargs or {})
-        written = [given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write]
-        if any(isinstance(leaf, LazyWeight) for leaf in tree_leaves(written)):
+        if any(isinstance(leaf, LazyWeight) for leaf in written_in(func, args, kwargs)):
             raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(LazyWeight, lambda weight: weight.decode(), (args, kwargs or {}))
         found = func(*args, **kwargs)
