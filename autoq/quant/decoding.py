@@ -25,6 +25,8 @@ def generate(model: Any, batch: Any, **settings: Any) -> Tensor:
     own = model.generation_config
     if own.max_new_tokens is None and own.max_length is None:
         settings = {"max_new_tokens": _MOST_TOKENS} | settings
+    # transformers warns on every call that has both kinds of limit.
+    settings |= {f"{end}_length": None for end in ("min", "max") if f"{end}_new_tokens" in settings}
     output = model.generate(*args, **kwargs | settings | {"do_sample": False, "use_cache": True})
     return getattr(output, "sequences", output)
 
