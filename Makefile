@@ -29,7 +29,7 @@ test-oldest:
 	$(PYTHON) -m venv --system-site-packages build/oldest
 	grep -v '^torch' constraints.txt > build/oldest/constraints.txt
 	build/oldest/bin/pip install -q -c build/oldest/constraints.txt "torch==2.9.*" -e ".[dev]"
-	build/oldest/bin/pytest -q -n auto --maxprocesses 4
+	build/oldest/bin/python -m pytest -q -n auto --maxprocesses 4
 
 # On Debian 12 for x86, with gcc-aarch64-linux-gnu and qemu-user-static. The second CPU has i8mm. `make -j2` runs both.
 test-arm: arm-neoverse-n1 arm-max
