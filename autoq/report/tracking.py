@@ -28,8 +28,7 @@ from autoq.search.trial import Trial
 
 _PARENT, _TRIAL, _NAME = "mlflow.parentRunId", "autoq.trial", "autoq.name"
 _TRIAL_METRICS = ["latency_ms", "latency_p90_ms", "latency_spread", "rows_per_second", "speedup", "size_mb"]
-_TRIAL_METRICS += ["first_token_ms", "tokens_per_second"]
-_TRIAL_METRICS += ["metric", "drop", "distortion"]
+_TRIAL_METRICS += ["metric", "drop", "distortion", "first_token_ms", "tokens_per_second"]
 _RESULT_METRICS = "speedup", "speedup_over_best_float", "latency_ms", "size_mb", "drop", "drop_bound"
 _ENDINGS = {"complete": ("FINISHED", ""), "stopped": ("KILLED", "stopped over budget"), "failed": ("FAILED", "failed")}
 
@@ -166,7 +165,7 @@ class Tracker(Listener):
         client, children, facts = self.store.client, self._all_children(), result.to_dict()
         for row in result.trials.to_dict("records"):
             child = children[row["trial"]]
-            changed = {key: row[key] for key in _TRIAL_METRICS if row[key] != child.data.metrics.get(key)}
+            changed = {key: row.get(key) for key in _TRIAL_METRICS if row.get(key) != child.data.metrics.get(key)}
             marks = {key: bool(row[key]) for key in ("on_front", "delivered", "within_budget", "within_limits")}
             client.log_batch(child.info.run_id, entities.metrics(changed), tags=entities.tags(marks))
         uri = self._log_model(result, children, picked=False)

@@ -64,12 +64,19 @@ class Flat(nn.Module):
         shapes = tuple(dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO) for tensor in inputs)
         return tuple(tensor.clone() for tensor in inputs), (shapes,)
 
+    def _export(self, inputs: tuple[Tensor, ...], shapes: Any) -> Any:
+        program = torch.export.export(self, inputs, dynamic_shapes=(shapes,))
+        if torch.__version__ < "2.10":
+            # torch 2.9 cannot find `*inputs` under the name that its guards give them.
+            program._guards_code = [code.replace("L['inputs']", "args") for code in program._guards_code]
+        return program
+
     def exported(self, batches: Sequence[Any]) -> tuple[Any, dict[str, Tensor]]:
         """A program, and its inputs by name. If every axis cannot be free, those that no batch varies are fixed."""
         inputs, (shapes,) = self.example(batches)
         named, seen = dict(zip(self.names, inputs, strict=True)), list(map(self.tensors, batches))
         try:
-            return torch.export.export(self, inputs, dynamic_shapes=(shapes,)), named
+            return self._export(inputs, shapes), named
         except Exception:
             varied = [{0, *(a for a in own if len({b[i].shape[a] for b in seen}) > 1)} for i, own in enumerate(shapes)]
             fewer = tuple(
@@ -77,7 +84,7 @@ class Flat(nn.Module):
             )
             if fewer == shapes:
                 raise
-            return torch.export.export(self, inputs, dynamic_shapes=(fewer,)), named
+            return self._export(inputs, fewer), named
 
     @torch.no_grad()
     def checked(self, bounds: ShapeBounds, inputs: Mapping[str, Tensor], run: Callable[..., Any]) -> ShapeBounds:

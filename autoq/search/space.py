@@ -49,7 +49,11 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
 
 def _choices(defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]]) -> Iterator[Choice]:
     """Those in 8 bits first, so that they keep their places in a stored study."""
-    values = {**defaults, **ruled}
+    # Rules that list the modes or the 8-bit formats get no others, unless they ask for them.
+    listed: dict[str, list[Any]] = (
+        {"weight_bits": [8]} if ruled.keys() & {"mode", "reduce_range", "per_channel"} else {}
+    )
+    values = {**defaults, **listed, **ruled}
     modes = [mode for mode in values["mode"] if 8 in values["weight_bits"] or mode not in _APPLY]
     yield from _product(values | {"mode": modes, "weight_bits": [8], "group_size": [None]})
     if 4 in values["weight_bits"]:

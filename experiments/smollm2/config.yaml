@@ -9,7 +9,7 @@ data:
   holdout: {file: valid.txt, rows: [32, 96]}  # enough to observe a drop; certifying one takes 500 windows
 budget: {relative: 0.03}
 latency: {prompt_tokens: 64, new_tokens: 16, threads: 2}
-space: [{mode: [skip, dynamic], per_token: true, reduce_range: [weights, false], smooth: [none, 0.5]}]
+space: [{mode: [skip, dynamic], per_token: true, reduce_range: [weights, false], smooth: [none, 0.5], weight_bits: [8, 4]}]
 search: {trials: 10, timeout: null}
 tracking: {uri: "sqlite:///../../mlflow.db", experiment: smollm2}
 output: ../../out/smollm2

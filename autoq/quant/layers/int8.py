@@ -100,7 +100,9 @@ class Int8Linear(IntWeightLinear):
             return y if input.dtype is torch.float32 else y.to(input.dtype)
 
     def multiply(self, x: Tensor) -> Tensor:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if (
+            torch.jit.is_tracing() or torch.compiler._is_exporting_flag
+        ):  # torch 2.9's is_exporting() is true in any compile
             return self._traceable(x)
         if torch.compiler.is_compiling():
             return _compiled(x.detach(), self.handle)

@@ -141,7 +141,7 @@ def rows_run():
         old, steps = program.scripts[0], steps_of(model)
         lists = {step.chosen.buffer for step in steps if step.chosen}
 
-        new = script.Script(steps, engine(), old.constants, {*old.outputs, *lists})
+        new = script.Script(steps, engine(), old.constants, {*old.outputs, *lists}, {})
         program._actions[[action for action, _ in program._actions].index(old)] = (
             lambda values, symbols: new(values, symbols) or found.update({b: int(values[b][0]) for b in lists}),
             [],
