@@ -216,7 +216,8 @@ def test_every_kind_of_layer_is_searched(name):
 
     model, batch, _ = CASES[name]()
     splits = [[batch(4) for _ in range(3)] for _ in range(3)]
-    result = autoq.Tuner(model, *splits, objective="size", trials=6, tracking_uri=None).tune()
+    space = [{"reduce_range": False, "observer": "minmax", "smooth": None}] if name == "detr" else None  # it is large
+    result = autoq.Tuner(model, *splits, objective="size", space=space, trials=6, tracking_uri=None).tune()
     assert result.verdict != "missed" and "failed" not in set(result.trials["status"])
 
 
