@@ -24,7 +24,7 @@ def test_a_run_can_be_reviewed_with_no_internet(unchecked, tmp_path):
     uri, shots = f"sqlite:///{tmp_path}/mlflow.db", Path(os.environ.get("SCREENSHOTS", tmp_path))
     result = small.tuner(metric="cosine", tracking_uri=uri, trials=8).tune()
     picked = result.deliver(1 + (result.trial == 1))
-    second = small.tuner(small.bert(), **SPLITS, tracking_uri=uri, trials=2).tune()
+    second = small.tuner(small.bert(), **SPLITS, metric="cosine", tracking_uri=uri, trials=2).tune()
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "install Chromium to run this test"
     expect.set_options(timeout=60_000)
