@@ -54,10 +54,10 @@ def engine_in(programs, **settings):
     return name
 
 
-def test_a_git_url_installs_with_its_engine():
+def test_a_git_url_installs_even_with_no_compiler():
     programs = environment()
-    run(programs / "pip", "install", "-c", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}")
-    assert engine_in(programs) == engine().name
+    run(programs / "pip", "install", "-c", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}", CC="false")
+    assert "it was not built" in run(programs / "autoq", "doctor")
 
 
 def test_a_wheel_needs_no_compiler_and_its_logged_model_no_autoq(tmp_path):

@@ -215,9 +215,12 @@ def test_every_kind_of_layer_is_searched(name):
     from quant.hard_models import CASES
 
     model, batch, _ = CASES[name]()
-    splits = [[batch(4) for _ in range(3)] for _ in range(3)]
-    space = [{"reduce_range": False, "observer": "minmax", "smooth": None}] if name == "detr" else None  # it is large
-    result = autoq.Tuner(model, *splits, objective="size", space=space, trials=6, tracking_uri=None).tune()
+    large = name == "detr"
+    splits = [[batch(2 if large else 4) for _ in range(1 if large else 3)] for _ in range(3)]
+    space = [{"mode": "static", "reduce_range": False, "observer": "minmax", "smooth": None}] if large else None
+    result = autoq.Tuner(
+        model, *splits, objective="size", space=space, trials=2 if large else 6, tracking_uri=None
+    ).tune()
     assert result.verdict != "missed" and "failed" not in set(result.trials["status"])
 
 

@@ -2,6 +2,7 @@
 
 Where the CPU lacks one, its source is compiled for AVX2: the same vectors and tiles, with plain C for what is missing.
 With CC set, every one is compiled afresh by that compiler, and with SANITIZE, under AddressSanitizer.
+NO_STAND_INS leaves out those that the CPU lacks.
 """
 
 import hashlib
@@ -42,6 +43,8 @@ def using(name):
     """Makes it the only one. None stands for an install without any."""
     if name and not (library.suits(name) or library.suits("avx2")):
         pytest.skip("this CPU has neither it nor AVX2")
+    if name and "NO_STAND_INS" in os.environ and not library.suits(name):
+        pytest.skip("this CPU lacks it")
     installed = name is None or (library.suits(name) and not {"SANITIZE", "CC"} & os.environ.keys())
     own = name and (library.load(name) if installed else _compiled(name))
     assert not isinstance(own, str), own

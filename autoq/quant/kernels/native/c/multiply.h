@@ -52,7 +52,7 @@ APART void prepare(const Multiply *j, int64_t top, int64_t bottom, Tile *t, uint
     }
 #define SWEEPS(name, add) \
     SWEEP(name##_1, add, 1) SWEEP(name##_2, add, 2) SWEEP(name##_4, add, 4) SWEEP(name##_6, add, 6) \
-    static __typeof__(name##_1) *const name[ROWS] = {name##_1, name##_2, name##_4, name##_4, name##_6, name##_6};
+    INLINE __typeof__(name##_1) *name##_for(int rows) { return rows > 4 ? name##_6 : rows > 2 ? name##_4 : rows > 1 ? name##_2 : name##_1; }
 SWEEPS(sweep, accumulate) SWEEPS(nibble_sweep, accumulate_nibbles)
 
 static void multiply(const Multiply *j, Worker *w) {
@@ -78,7 +78,7 @@ static void multiply(const Multiply *j, Worker *w) {
             const int count = MIN(ROWS, bottom - m);
             expect(&j->then.out, t->row, count, columns.first, columns.count);
             expect(&j->then.other, t->row, count, columns.first, columns.count);
-            (p->group ? nibble_sweep : sweep)[count - 1](p, first, last, t, sums, &ahead);
+            (p->group ? nibble_sweep_for(count) : sweep_for(count))(p, first, last, t, sums, &ahead);
             finish(w, &j->then, &columns, &(Sums){(float *)sums, SUMS, count, 1, t->row, t->uniform ? NULL : t->scale});
         }
     }
