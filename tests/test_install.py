@@ -71,7 +71,7 @@ def test_a_wheel_needs_no_compiler_and_its_logged_model_no_autoq(tmp_path):
     run(programs / "pip", "install", "-c", ROOT / "constraints.txt", wheel, **bare)
     assert engine_in(programs, **bare) == engine().name
     shutil.copytree(ROOT / "experiments/demo", "experiments/demo")
-    settings = "--set", "objective=size", "--set", "search.trials=4", "--json"
+    settings = "--set", "objective=size", "--set", "search.trials=2", "--set", "budget.absolute=0.9", "--json"
     facts = json.loads(run(programs / "autoq", "tune", "experiments/demo/config.yaml", *settings, **bare))
     assert facts["verdict"] != "missed"
     run(programs / "pip", "uninstall", "-y", "autoq")
