@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import small
 import torch
 import transformers as hf
+from quant.programs import Around
 from torch import nn
 from torch.ao.quantization import DeQuantStub, QuantStub
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -18,17 +19,6 @@ CASES = {}
 def case(function):
     CASES[function.__name__] = function
     return function
-
-
-class Around(nn.Module):
-    def __init__(self, run, **parts):
-        super().__init__()
-        self.run = run
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *inputs):
-        return self.run(self, *inputs)
 
 
 def rows(*shape):

@@ -3,9 +3,21 @@
 from collections import Counter
 
 import torch
+from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
 from autoq.quant.fusion.program import Program
+
+
+class Around(nn.Module):
+    def __init__(self, run, **parts):
+        super().__init__()
+        self.run = run
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
 
 
 def unfused(model, *args, **kwargs):

@@ -4,8 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from quant.hard_models import Around
-from quant.programs import kinds_in, steps_of, unfused
+from quant.programs import Around, kinds_in, steps_of, unfused
 from torch import nn
 from torch.nn import functional as F
 
