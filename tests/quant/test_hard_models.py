@@ -5,7 +5,8 @@ import shutil
 import pytest
 import small
 import torch
-from quant.hard_models import CASES, Around
+from quant.hard_models import CASES
+from quant.programs import Around
 from torch import nn
 from torch._dynamo.utils import counters
 

@@ -11,8 +11,7 @@ import pytest
 import small
 import torch
 from quant.architectures import architecture
-from quant.hard_models import Around
-from quant.programs import steps_of, unfused, variants_of
+from quant.programs import Around, steps_of, unfused, variants_of
 from torch import nn
 
 import autoq

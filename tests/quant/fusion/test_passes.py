@@ -7,9 +7,9 @@ import pytest
 import small
 import torch
 from quant.architectures import NAMES, architecture
-from quant.hard_models import CASES, Around
+from quant.hard_models import CASES
 from quant.native.engines import using
-from quant.programs import kinds_in, steps_of, unfused
+from quant.programs import Around, kinds_in, steps_of, unfused
 from torch import nn
 from torch.nn import functional as F
 
