@@ -141,6 +141,8 @@ class Assumptions:
     def noticing(self) -> Iterator[None]:
         """Meanwhile, what the user's code reads outside its module is added, and what it does there is refused."""
         free, drawn = sys.getprofile() is None, np.random.get_state()  # a profiler that is running keeps its place
+        collects = gc.isenabled()
+        gc.disable()  # a collection runs other code's finalizers and callbacks, which would pass for the module's
         if free:
             sys.setprofile(self._notice)
         try:
@@ -148,6 +150,8 @@ class Assumptions:
         finally:
             if free:
                 sys.setprofile(None)
+            if collects:
+                gc.enable()
         if not all(map(np.array_equal, drawn, np.random.get_state())):
             np.random.set_state(drawn)  # its own code is about to draw them again
             raise NotCaptured("it draws random numbers")

@@ -1,8 +1,10 @@
 """A program runs only while it computes what the module's own code would."""
 
 import copy
+import gc
 import pickle
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -285,3 +287,14 @@ def test_converting_one_model_leaves_those_that_share_its_memory():
     builder = Builder(small.resnet(), Caller())
     builder.build(builder.expand(autoq.Choice("skip"))).half()
     assert {parameter.dtype for parameter in builder.float_model.parameters()} == {torch.float32}
+
+
+def test_what_the_garbage_collector_runs_meanwhile_is_not_taken_for_the_modules_code():
+    model = around(lambda m, x: m.fc(x) * len([[] for _ in range(10_000)]))
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        same(model, torch.randn(2, 8))
+    finally:
+        gc.callbacks.pop()
+    assert variants_of(model) == 1
+    assert gc.isenabled()
