@@ -139,6 +139,7 @@ class Script:
         needs = tuple(tuple(dict.fromkeys(map(_bytes, slot))) for slot in slots)
         self._evaluate = evaluator((tuple(sizes), needs, work, shapes))
         self._bound: dict[tuple[int, ...], _Bound] = {}
+        self._spare: list[np.ndarray] = []  # copies of the words that no call is using
 
     def _bind(self, symbols: list[int]) -> _Bound:
         sizes, needs, work, shapes = self._evaluate(symbols)
@@ -163,12 +164,16 @@ class Script:
             for shape, buffer, old in zip(bound.shapes, self.outputs, self._extended, strict=True)
         ]
         tensors = self._scratch(bound.scratch), *[values[buffer] for buffer in self.inputs], *outputs
-        words = self._numbers.copy()
         if not all(addresses := [*map(Tensor.data_ptr, tensors)]):  # each was checked as it entered the program
             raise TypeError("autoq's native code cannot read a tensor with no values")
+        try:
+            words = self._spare.pop()
+        except IndexError:
+            words = self._numbers.copy()
         words[self._varying] = bound.words + np.array([0, *addresses])[self._bases]
         seconds = None if (times := TIMES.get()) is None else np.zeros(len(self._owners))
         self._library.run(words.ctypes.data, len(words), bound.work, None if seconds is None else seconds.ctypes.data)
+        self._spare.append(words)
         values.update(zip(self.outputs, outputs, strict=True))
         if times is not None and seconds is not None:
             for step, own in zip(self._owners, seconds.tolist(), strict=True):

@@ -126,6 +126,28 @@ def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(kernel, zero):
         assert torch.equal(found, (values.float() - zero) @ weight.float().T), size
 
 
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("outputs", [60, 250, 1111])
+@pytest.mark.parametrize("group", [None, 32, 64])
+def test_one_row_goes_through_many_panels_at_once(kernel, count, outputs, group):
+    torch.manual_seed(0)
+    geometry = Geometry(190, outputs, weight_group=group or 0)
+    if not kernel.supports(geometry):
+        kernel = KERNELS[pick(geometry, kernel.name)]
+    stored = weight = draw_codes((outputs, 190), *((-8, 7) if group else (-127, 127)), None, torch.int8)
+    if group:
+        multipliers = draw_codes((outputs, -(-190 // group)), -127, 127, None, torch.int8)
+        stored, weight = (
+            nibbles.stored(weight, multipliers),
+            weight * multipliers.long().repeat_interleave(group, 1)[:, :190],
+        )
+    values, ones = draw_codes((1, 190), 0, 255, None, torch.uint8), torch.ones(outputs)
+    codes = QuantizedTensor(values, torch.ones(1), torch.tensor([101], dtype=torch.int32))
+    with threads(count):
+        found = kernel.run(kernel.pack(stored, geometry, 255), codes, ones, 0 * ones)
+    assert torch.equal(found, ((values.long() - 101) @ weight.long().T).float())
+
+
 @pytest.mark.parametrize("count", [1, 2, 5, 64])
 @pytest.mark.parametrize("shape", [(1, 700, 1000), (37, 1500, 900), (700, 96, 50), (333, 2000, 100)], ids=str)
 def test_threads_share_out_rows_with_their_own_zero_points(kernel, count, shape):

@@ -17,6 +17,7 @@
 #include "windows.h"
 #include TILE
 #include "nibbles.h"
+#include "one_row.h"
 #include "pack.h"
 #include "multiply.h"
 #include "float_multiply.h"

@@ -17,6 +17,12 @@ static Split split(int64_t rows, int64_t panels, int64_t width, int64_t tallest,
     return (Split){width, strips, height, rows ? divide_up(rows, height) : 0};
 }
 
+/* Strips hold whole sets of streams, unless that would leave threads idle. */
+static Split split_one_row(int64_t panels, int64_t threads) {
+    const int64_t sets = MAX(1, panels / (2 * threads * STREAMS)), width = MIN(MIN(STRIP / COLS, sets * STREAMS), divide_up(panels, threads));
+    return (Split){width, divide_up(panels, width), ROWS, 1};
+}
+
 INLINE int64_t studied_bytes(const Packed *p) { return round_up(p->group ? nibble_study_bytes(p->depth) : study_bytes(p->depth), 64); }
 
 /* The tiles of the rows from `top` to `bottom`. `memory` has room for what they study, and for a copy of them. */
@@ -59,7 +65,9 @@ static void multiply(const Multiply *j, Worker *w) {
     const Packed *p = &j->weights;
     const int64_t rows = count_of(&j->rows), panels = divide_up(p->outputs, COLS), bytes = p->bytes;
     const int64_t width = MAX(1, MIN(STRIP_BYTES / bytes, STRIP / COLS)), tallest = MAX(8 * ROWS, BAND_BYTES / (p->depth + 512));
-    const Split s = split(rows, panels, width, tallest, w->team->threads, rows * (j->windows.kernel[0] ? 4 : 2) >= p->outputs);
+    const int streams = rows == 1 && (p->group || RUN == 4);
+    const Split s = streams ? split_one_row(panels, w->team->threads)
+                            : split(rows, panels, width, tallest, w->team->threads, rows * (j->windows.kernel[0] ? 4 : 2) >= p->outputs);
     const int64_t most = s.height / ROWS, tile_bytes = studied_bytes(p) + ROWS * round_up(p->depth, 64);
     Tile *tiles = begin(w, s.bands * s.strips, round_up(most * sizeof *tiles, 64) + most * tile_bytes);
     _Alignas(64) int32_t sums[ROWS * SUMS];
@@ -78,7 +86,7 @@ static void multiply(const Multiply *j, Worker *w) {
             const int count = MIN(ROWS, bottom - m);
             expect(&j->then.out, t->row, count, columns.first, columns.count);
             expect(&j->then.other, t->row, count, columns.first, columns.count);
-            (p->group ? nibble_sweep_for(count) : sweep_for(count))(p, first, last, t, sums, &ahead);
+            (streams ? p->group ? nibble_sweep_one_row : sweep_one_row : p->group ? nibble_sweep_for(count) : sweep_for(count))(p, first, last, t, sums, &ahead);
             finish(w, &j->then, &columns, &(Sums){(float *)sums, SUMS, count, 1, t->row, t->uniform ? NULL : t->scale});
         }
     }
