@@ -185,27 +185,43 @@ APART void attend_rows(Worker *w, const Attention *a, int64_t b, int64_t h, int6
 
 /* One query, as in decoding: laying the keys out would take longer than using them where they lie. */
 static void attend_singly(const Attention *a, Worker *w) {
-    enum { TOGETHER = 4 }; /* vectors of the output */
+    enum { TOGETHER = 4, FAR = 16 }; /* keys, and vectors of the output; how many keys ahead are fetched */
     const int64_t width = a->width, columns = round_up(a->value_width, TOGETHER * LANES);
     float *y = begin(w, a->batch * a->heads, 4 * (columns + round_up(a->keys, GROUP)));
+    const float *fetched = NULL; /* neighbouring heads may share their keys */
     TASKS(task, w) {
         const int64_t b = task / a->heads, h = task % a->heads, first = a->key_spans ? a->key_spans[2 * b] : 0;
         const int64_t stop = a->key_spans ? a->key_spans[2 * b + 1] : a->keys, count = MAX(0, (a->causal ? MIN(stop, 1) : stop) - first);
         const float *q = head_row(&a->q, b, h, 0), *k = head_row(&a->k, b, h / a->shared, first), *v = head_row(&a->v, b, h / a->shared, first);
         float *scores = y + columns;
         if (a->query_spans && a->query_spans[2 * b] >= a->query_spans[2 * b + 1]) continue;
-        for (int64_t s = 0; s < count; s++, k += a->k.row) {
-            Floats sum = {0};
-            for (int64_t d = 0; d < width; d += 16) __builtin_prefetch(k + 8 * a->k.row + d), __builtin_prefetch(v + s * a->v.row + d, 0, 2);
-            for (int64_t d = 0; d < width; d += LANES) sum = multiply_add(load_some(q + d, width - d), load_some(k + d, width - d), sum);
-            scores[s] = sum_across(sum) * (float)a->scale;
+        const int cold = k != fetched;
+        fetched = k;
+        for (int64_t s = 0; s < count; s += TOGETHER) {
+            Floats sum[TOGETHER] = {0};
+            int64_t own[TOGETHER];
+            EACH(i, TOGETHER) own[i] = MIN(s + i, count - 1);
+            for (int64_t d = 0; cold && d < width; d += 16) {
+                EACH(i, TOGETHER) {
+                    __builtin_prefetch(k + (own[i] + FAR) * a->k.row + d, 0, 2);
+                    __builtin_prefetch(v + own[i] * a->v.row + d, 0, 2);
+                }
+            }
+            for (int64_t d = 0; d < width; d += LANES) {
+                const Floats part = load_some(q + d, width - d);
+                EACH(i, TOGETHER) sum[i] = multiply_add(part, load_some(k + own[i] * a->k.row + d, width - d), sum[i]);
+            }
+            EACH(i, TOGETHER) scores[s + i] = sum_across(sum[i]) * (float)a->scale;
         }
         for (const Mask *m = a->masks; m < a->masks + 2 && m->data; m++) apply_mask(m, b * m->batch + h * m->head + first, scores, count);
         for (int64_t s = count; s < round_up(count, GROUP); s++) scores[s] = -INFINITY;
         const float total = exponentiate(scores, round_up(count, GROUP)), inverse = total == 0 ? a->blind : 1 / total;
         for (int64_t d = 0; d < columns; d += TOGETHER * LANES) {
             Floats sum[TOGETHER] = {0};
-            for (int64_t s = 0; s < count; s++) {
+            const int whole = d + TOGETHER * LANES <= a->value_width;
+            for (int64_t s = 0; s < count && whole; s++)
+                EACH(i, TOGETHER) sum[i] = multiply_add(all(scores[s]), load(v + s * a->v.row + d + i * LANES), sum[i]);
+            for (int64_t s = 0; s < count && !whole; s++) {
                 EACH(i, TOGETHER) {
                     const int64_t at = MIN(d + i * LANES, a->value_width);
                     sum[i] = multiply_add(all(scores[s]), load_some(v + s * a->v.row + at, a->value_width - at), sum[i]);
