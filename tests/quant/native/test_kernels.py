@@ -161,7 +161,7 @@ def test_threads_share_out_rows_with_their_own_zero_points(kernel, count, shape)
     assert torch.equal(found.double(), (values.double() - zero) @ weight.double().T)
 
 
-@pytest.mark.parametrize("layer", [nn.Linear(20, 37), nn.Conv2d(20, 48, 3, padding=1)], ids=["linear", "conv"])
+@pytest.mark.parametrize("layer", [nn.Linear(20, 37), nn.Conv2d(20, 80, 3, padding=1)], ids=["linear", "conv"])
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
 @pytest.mark.parametrize("residual", [None, "float", "codes"])
 @pytest.mark.parametrize("encodes", [False, True])
@@ -188,7 +188,7 @@ def test_a_fused_epilogue_is_the_same_as_a_separate_one(kernel, layer, activatio
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
 
 
-@given(st.integers(1, 70), st.booleans(), st.booleans(), st.booleans(), st.sampled_from([127, 255]))
+@given(st.integers(1, 150), st.booleans(), st.booleans(), st.booleans(), st.sampled_from([127, 255]))
 def test_the_one_pass_quantizer_gives_torchs_codes(engine, width, symmetric, per_token, smooth, qmax):
     quantizer, x = (
         Quantizer(qmax, symmetric, per_token, torch.rand(width) if smooth else None),

@@ -15,6 +15,17 @@ INLINE Encoding encoding(float scale, int32_t zero, int64_t qmax) {
 /* The float limit keeps huge values from wrapping. */
 INLINE Ints encode(Floats x, const Encoding *e) { return nearest(minimum(x * e->inverse, e->most)) + e->zero; }
 
+#ifdef ZMM
+/* Four vectors at once, which lets most of the work be done on narrower integers. No code is below `lowest`. */
+INLINE void encode_line(uint8_t *to, const Floats *x, const Encoding *e, int lowest) {
+    __m512i n[4];
+    EACH(v, 4) n[v] = (__m512i)nearest(minimum(x[v] * e->inverse, e->most));
+    const __m512i zero = _mm512_set1_epi16(e->zero[0]), order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    const __m512i codes = _mm512_packus_epi16(_mm512_adds_epi16(_mm512_packs_epi32(n[0], n[1]), zero), _mm512_adds_epi16(_mm512_packs_epi32(n[2], n[3]), zero));
+    _mm512_storeu_si512(to, _mm512_max_epu8(_mm512_permutexvar_epi32(order, codes), _mm512_set1_epi8(lowest)));
+}
+#endif
+
 /* As fit_range in observers.py, for a range that includes zero. */
 INLINE void fit(float low, float high, int64_t qmax, int64_t symmetric, float *scale, int32_t *zero) {
     *scale = fmaxf(symmetric ? fmaxf(-low, high) / (qmax * .5f) : (high - low) / qmax, 1e-30f);
@@ -31,6 +42,14 @@ INLINE Floats encode_row(uint8_t *to, const float *x, const float *factor, int64
     Floats seen[PARTS] = {0};
     Ints codes[PARTS];
     int64_t i = 0;
+#ifdef ZMM
+    for (; i + 4 * LANES <= count; i += 4 * LANES) {
+        Floats values[4];
+        EACH(v, 4) values[v] = load_times(x, factor, i + v * LANES, LANES);
+        seen[0] += watch(watch(all(0), values[0]), values[1]) + watch(watch(all(0), values[2]), values[3]);
+        encode_line(to + i, values, &e, 0);
+    }
+#endif
     for (; i + GROUP <= count; i += GROUP) {
         EACH(part, PARTS) {
             const Floats values = load_times(x, factor, i + part * LANES, LANES);

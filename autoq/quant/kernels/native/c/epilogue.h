@@ -49,7 +49,8 @@ INLINE void finish_quickly(const int kind, const int scaled, const int encodes, 
     float other_scale = kind == CODES_ADDED ? *from->other.scale : 0; /* copies, which no store can be thought to change */
     int32_t other_zero = kind == CODES_ADDED ? *from->other.zero : 0;
     const Epilogue e = {.other = {from->other.data, &other_scale, &other_zero, .stride = from->other.stride}, .out = from->out};
-    const Floats least = all(from->activation == RELU ? 0 : -INFINITY);
+    const int relu = from->activation == RELU;
+    const Floats least = all(relu ? 0 : -INFINITY);
     const Encoding to = encoding(encodes ? *e.out.scale : 1, encodes ? *e.out.zero : 0, e.out.qmax);
     const int64_t count = c->count, first = c->first;
     Floats seen[PARTS] = {0};
@@ -58,7 +59,19 @@ INLINE void finish_quickly(const int kind, const int scaled, const int encodes, 
         const float own = scaled ? s->scale[r] : 1;
         const char *other = other_row(kind, &e, s->row[r], first);
         char *out = stay ? (char *)sums : (char *)e.out.data + (s->row[r] * e.out.stride + first) * (encodes ? 1 : 4);
-        for (int64_t group = 0; group < count; group += GROUP) {
+        int64_t group = 0;
+#ifdef ZMM
+        for (; encodes && group + 4 * LANES <= count; group += 4 * LANES) {
+            Floats y[4];
+            EACH(v, 4) {
+                const int64_t i = group + v * LANES;
+                y[v] = combined(kind, &e, c, to_floats((Ints)load(sums + i)), scaled ? load(c->gain + i) * own : load(c->gain + i), other, i, LANES);
+                if (kind == ADDED || kind == GATE) seen[0] = watch(seen[0], maximum(least, y[v]));
+            }
+            encode_line((uint8_t *)out + group, y, &to, relu ? to.zero[0] : 0);
+        }
+#endif
+        for (; group < count; group += GROUP) {
             Ints codes[PARTS];
             EACH(part, PARTS) {
                 const int64_t i = group + part * LANES;

@@ -40,15 +40,22 @@ INLINE void copy_bytes(uint8_t *to, const uint8_t *from, int64_t count) {
 INLINE const uint8_t *gather(const Windows *g, const uint8_t *x, int64_t pixel, const Position *p, int zero, uint8_t *row) {
     const int64_t left = p->at[2] * g->stride[2] - g->before[2], width = g->kernel[2], step = g->dilation[2];
     const int whole = step == 1 && left >= 0 && left + width <= g->input[2];
+    const int64_t front = p->at[0] * g->stride[0] - g->before[0], top = p->at[1] * g->stride[1] - g->before[1];
     uint8_t *to = row;
-    for (int64_t i = 0, z = p->at[0] * g->stride[0] - g->before[0]; i < g->kernel[0]; i++, z += g->dilation[0]) {
-        for (int64_t k = 0, y = p->at[1] * g->stride[1] - g->before[1]; k < g->kernel[1]; k++, y += g->dilation[1], to += width * pixel) {
+    if (whole && g->kernel[0] == 1 && front >= 0 && front < g->input[0] && top >= 0 && top + (g->kernel[1] - 1) * g->dilation[1] < g->input[1]) {
+        const uint8_t *from = x + (((p->image * g->input[0] + front) * g->input[1] + top) * g->input[2] + left) * pixel;
+        const int64_t count = width * pixel, down = g->dilation[1] * g->input[2] * pixel;
+        if (g->kernel[1] == 1) return from;
+        for (const uint8_t *end = row + g->kernel[1] * count; to < end; to += count, from += down) copy_bytes(to, from, count);
+        return row;
+    }
+    for (int64_t i = 0, z = front; i < g->kernel[0]; i++, z += g->dilation[0]) {
+        for (int64_t k = 0, y = top; k < g->kernel[1]; k++, y += g->dilation[1], to += width * pixel) {
             if (z < 0 || z >= g->input[0] || y < 0 || y >= g->input[1]) {
                 memset(to, zero, width * pixel);
                 continue;
             }
             const uint8_t *line = x + ((p->image * g->input[0] + z) * g->input[1] + y) * g->input[2] * pixel;
-            if (whole && g->kernel[0] * g->kernel[1] == 1) return line + left * pixel;
             if (whole) copy_bytes(to, line + left * pixel, width * pixel);
             for (int64_t tap = 0, at = left; !whole && tap < width; tap++, at += step) {
                 if (at >= 0 && at < g->input[2]) copy_bytes(to + tap * pixel, line + at * pixel, pixel);
