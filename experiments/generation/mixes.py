@@ -25,6 +25,8 @@ if __name__ == "__main__":
         )
         builder.calibrate(setup.splits.calibration, to_gather(choice for plan in plans for choice in plan.values()))
         blocks = [name for name, layer in builder.layers.items() if not any(name in tie for tie in builder.ties)]
+        holdout = setup.holdout()
+        print("Perplexity and distortion on the holdout, and size.\n")
         print("| Layers in 4 bits | Searched | At random |\n|---|---|---|")
         for plan in plans:
             if not 0.1 < len(small := [name for name in blocks if plan[name].weight_bits == 4]) / len(blocks) < 0.97:
@@ -38,5 +40,6 @@ if __name__ == "__main__":
                     name: replace(plan[small[0]], smooth=plan[name].smooth) for name in picked if name not in small
                 }
                 model = builder.build(builder.expand(Plan({**plan, **moved}, plan.options)), trial=True)
-                figures.append(f"{setup.validation.score(model).drop:+.1%} at {size_of(model) / 1e6:.0f} MB")
-            print(f"| {len(small)} of {len(blocks)} | {figures[0]} | {', '.join(figures[1:])} |", flush=True)
+                score = holdout.score(model)
+                figures.append(f"{score.drop:+.1%}, {score.distortion:.3f}, {size_of(model) / 1e6:.0f} MB")
+            print(f"| {len(small)} of {len(blocks)} | {figures[0]} | {'; '.join(figures[1:])} |", flush=True)
