@@ -1,8 +1,11 @@
 """Whether the search picks the layers for 4 bits better than chance does."""
 
 import json
+import math
 import random
+from bisect import bisect_left
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +14,21 @@ from autoq import Plan
 from autoq.quant.builder import size_of
 from autoq.quant.choice import eight_bit, to_gather
 from experiments import setups
+
+
+def mixed(plan: Plan, small: list[str], picked: list[str]) -> Plan:
+    """With `picked` in 4 bits in place of `small`. Each layer keeps its own smoothing."""
+    moved = {name: eight_bit(plan[name]) for name in small if name not in picked}
+    moved |= {name: replace(plan[small[0]], smooth=plan[name].smooth) for name in picked if name not in small}
+    return Plan({**plan, **moved}, plan.options)
+
+
+def as_much_as(small: list[str], amounts: dict[str, int], seed: int) -> list[str]:
+    """Layers drawn at random, until their amounts add up to those of `small`."""
+    order = random.Random(seed).sample(list(amounts), len(amounts))
+    totals = list(accumulate(amounts[name] for name in order))
+    return order[: bisect_left(totals, sum(amounts[name] for name in small)) + 1]
+
 
 if __name__ == "__main__":
     parser = setups.arguments(__doc__)
@@ -27,19 +45,19 @@ if __name__ == "__main__":
         blocks = [name for name, layer in builder.layers.items() if not any(name in tie for tie in builder.ties)]
         holdout = setup.holdout()
         print("Perplexity and distortion on the holdout, and size.\n")
-        print("| Layers in 4 bits | Searched | At random |\n|---|---|---|")
+        print("| Layers in 4 bits | Searched | As many random layers | As many random weights |\n|---|---|---|---|")
+        weights = {name: math.prod(builder.layers[name].shape) for name in blocks}
+
+        def figures(plan: Plan) -> str:
+            model = builder.build(builder.expand(plan), trial=True)
+            score = holdout.score(model)
+            return f"{score.drop:+.1%}, {score.distortion:.3f}, {size_of(model) / 1e6:.0f} MB"
+
         for plan in plans:
             if not 0.1 < len(small := [name for name in blocks if plan[name].weight_bits == 4]) / len(blocks) < 0.97:
                 continue
-            figures = []
-            for draw in range(-1, args.draws):
-                picked = small if draw < 0 else random.Random(draw).sample(blocks, len(small))
-                # A layer keeps its own smoothing, and its choice altogether if its precision stays.
-                moved = {name: eight_bit(plan[name]) for name in small if name not in picked}
-                moved |= {
-                    name: replace(plan[small[0]], smooth=plan[name].smooth) for name in picked if name not in small
-                }
-                model = builder.build(builder.expand(Plan({**plan, **moved}, plan.options)), trial=True)
-                score = holdout.score(model)
-                figures.append(f"{score.drop:+.1%}, {score.distortion:.3f}, {size_of(model) / 1e6:.0f} MB")
-            print(f"| {len(small)} of {len(blocks)} | {figures[0]} | {'; '.join(figures[1:])} |", flush=True)
+            cells = [f"{len(small)} of {len(blocks)}", figures(plan)]
+            for amounts in (dict.fromkeys(blocks, 1), weights):
+                draws = [as_much_as(small, amounts, seed) for seed in range(args.draws)]
+                cells.append("; ".join(figures(mixed(plan, small, picked)) for picked in draws))
+            print(f"| {' | '.join(cells)} |", flush=True)
