@@ -66,6 +66,17 @@ def test_the_profile_prices_each_choice_inside_the_program(monkeypatch):
     assert (small.tuner(objective="latency").tune().profile["latency_ms"] > 0).all()
 
 
+def test_the_profile_predicts_the_harm_of_gptq_on_rows_it_was_not_fitted_to():
+    torch.manual_seed(0)
+    data = {
+        name: [torch.randn(rows, 128)] for name, rows in {"calibration": 16, "validation": 256, "holdout": 64}.items()
+    }
+    space = [{"mode": "dynamic", "per_token": True, "smooth": None, "weight_bits": 4, "rounding": "gptq"}]
+    terms = {"metric": "cosine", "budget": autoq.Budget(absolute=0.5), "space": space, "trials": 3}
+    result = small.tuner(nn.Sequential(nn.Linear(128, 64)), **data, **terms).tune()
+    assert result.profile["distortion"].max() == pytest.approx(result.trials["distortion"].max(), rel=0.3)
+
+
 def test_real_timings_fill_every_trial():
     trials = small.tuner(objective="latency").tune().trials
     assert (trials["latency_ms"] > 0).all() and (trials["latency_p90_ms"] >= trials["latency_ms"]).all()

@@ -64,12 +64,12 @@ class Bench:
         self.setup, self.study, self.timing_lock, self.listener = setup, study, timing_lock, listener
         self.runtimes = _started(setup, listener)
         self.spaces = setup.spaces_for(self.runtimes)
-        terms, calibration = setup.terms, setup.splits.calibration
+        terms = setup.terms
         self.profiler = Profiler(
             self.runtimes,
             self.spaces,
             setup.workload,
-            calibration.sample(calibration.rows)[0],
+            setup.validation.batches,
             setup.validation.distortion,
             Ranking.resource_of(terms.objective, terms.limits) == "size_mb",
             self._once,

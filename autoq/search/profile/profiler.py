@@ -26,7 +26,7 @@ class Profiler:
     runtimes: Mapping[str, Runtime]
     spaces: Mapping[str, Space]
     workload: Workload
-    calibration: Iterable[Any]
+    batches: Iterable[Any]  # not the calibration's, on which GPTQ and smoothing look better than they are
     distortion: Distortion
     by_size: bool  # that, and not latency, is the cost
     once: Callable[[str, Callable[[], Any]], Any]  # measures under a key, unless the study has it
@@ -58,7 +58,7 @@ class Profiler:
             self.listener.phase("Profiling each layer's choices")
             spaces = [space.choices for space in self.spaces.values()]
             every = {name: list(dict.fromkeys(c for space in spaces for c in space[name])) for name in spaces[0]}
-            return measure_harm(self._builder, every, self.calibration, self.distortion)
+            return measure_harm(self._builder, every, self.batches, self.distortion)
 
         harm, failure = self.once("harm", measure)
         if failure:
