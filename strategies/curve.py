@@ -6,7 +6,7 @@ import numpy as np
 
 from autoq import Choice, Plan, Search
 
-_STEPS = 1500  # the dynamic programme's resolution in cost
+_STATES = 1500  # the most partial plans that the dynamic programme keeps
 _MIXES = 0.02, 0.1, 0.25, 0.5, 0.75, 0.95  # where two resources matter: the other's share in the cost that is minimised
 
 
@@ -21,6 +21,33 @@ def _multipliers(parts: np.ndarray, wanted: np.ndarray, doubt: np.ndarray, noise
     """Factors near 1, by `doubt`, with which each row of `parts` sums to `wanted`, by `noise`: ridge regression."""
     spread = parts * doubt**2
     return 1 + spread.T @ np.linalg.solve(spread @ parts.T + np.diag(noise**2), wanted - parts.sum(1))
+
+
+def _front(cost: np.ndarray, harm: np.ndarray) -> np.ndarray:
+    """The places that no other dominates, cheapest first."""
+    order = cost.argsort(kind="stable")
+    order = order[harm[order] < np.minimum.accumulate(np.append(np.inf, harm[order][:-1]))]
+    return order[np.diff(cost[order], append=np.inf) > 0]
+
+
+def solve(layers: list[np.ndarray], cost: np.ndarray, harm: np.ndarray) -> np.ndarray:
+    """A multiple-choice knapsack, solved for every cost at once. Returns each solution's row for each layer.
+
+    Small layers go first, while the states that are kept lie close enough to tell their choices apart.
+    """
+    offered = [rows[_front(cost[rows], harm[rows])] for rows in layers]
+    costs, harms, moves = np.zeros(1), np.zeros(1), []
+    for layer in np.argsort([np.ptp(cost[rows]) for rows in offered], kind="stable"):
+        rows, states = offered[layer], len(costs)
+        costs, harms = np.add.outer(cost[rows], costs).ravel(), np.add.outer(harm[rows], harms).ravel()
+        kept = _front(costs, harms)
+        kept = kept[np.linspace(0, len(kept) - 1, min(len(kept), _STATES)).round().astype(int)]
+        costs, harms = costs[kept], harms[kept]
+        moves.append((layer, rows[kept // states], kept % states))
+    at, picked = np.arange(len(costs)), np.empty((len(costs), len(layers)), int)
+    for layer, rows, before in reversed(moves):
+        picked[:, layer], at = rows[at], before[at]
+    return picked
 
 
 class Curve:
@@ -81,28 +108,6 @@ class Curve:
             noise = 0.15 * np.maximum(found[known], parts.sum(1))
             self._harm *= _multipliers(parts, found[known], np.full(len(self._harm), 0.7), noise).clip(0.3, 30)
 
-    def _solve(self, cost: np.ndarray) -> np.ndarray:
-        """A multiple-choice knapsack, solved for every cost at once. Returns each solution's row for each layer."""
-        offered = []
-        for rows in self._layers.values():
-            rows = rows[np.lexsort((self._harm[rows], cost[rows]))]
-            earlier = np.minimum.accumulate(np.append(np.inf, self._harm[rows][:-1]))
-            offered.append(rows[self._harm[rows] < earlier])
-        unit = sum(cost[rows[-1]] - cost[rows[0]] for rows in offered) / _STEPS or 1.0
-        least, moves = np.zeros(_STEPS + len(offered) + 1), []
-        for rows in offered:
-            steps = np.round((cost[rows] - cost[rows[0]]) / unit).astype(int)
-            totals = np.full((len(rows), len(least)), np.inf)
-            for place, (row, step) in enumerate(zip(rows, steps, strict=True)):
-                totals[place, step:] = least[: len(least) - step] + self._harm[row]
-            least = totals.min(0)
-            moves.append((rows, steps, totals.argmin(0)))
-        at, picked = np.flatnonzero(np.diff(least, prepend=np.inf) < 0), []
-        for rows, steps, best in reversed(moves):
-            picked.append(rows[best[at]])
-            at = at - steps[best[at]]
-        return np.stack(picked[::-1], 1)
-
     def _total(self, name: str, rows: np.ndarray) -> np.ndarray:
         return self._overheads[name] + self._costs[name][rows].sum(-1)
 
@@ -113,7 +118,7 @@ class Curve:
         mixed = [
             (1 - share) * cost + share * own for own in others if not np.allclose(own, cost, 0.05) for share in _MIXES
         ]
-        rows = np.vstack([self._solve(own) for own in (cost, *mixed)])
+        rows = np.vstack([solve(list(self._layers.values()), own, self._harm) for own in (cost, *mixed)])
         needs = [
             self._total(name, rows) * (self._headroom if name == "latency_ms" else 1) / limit
             for name, limit in limits.items()
@@ -121,9 +126,7 @@ class Curve:
         share = np.max([np.zeros(len(rows)), *needs], 0)
         rows = rows[share <= max(1, share.min())]
         costs, harms = self._total("cost", rows), self._harm[rows].sum(1)
-        order = np.lexsort((harms, costs))
-        order = order[harms[order] < np.minimum.accumulate(np.append(np.inf, harms[order][:-1]))]
-        return [Point(float(costs[place]), float(harms[place]), rows[place]) for place in order]
+        return [Point(float(costs[place]), float(harms[place]), rows[place]) for place in _front(costs, harms)]
 
     def plan(self, point: Point) -> Plan:
         return self._search.plan(
