@@ -40,11 +40,16 @@ def environment():
     """With only what autoq declares. That is linked from this environment, which saves minutes."""
     run(sys.executable, "-m", "venv", "environment")
     site = Path(sysconfig.get_path("purelib", vars={"base": "environment"}))
+    programs = Path("environment/bin").absolute()
     for own in needed_by("autoq"):
         for top in {file.parts[0] for file in own.files} - {"..", "__pycache__"}:
             if not (site / top).exists() and own.name != "setuptools":
                 (site / top).symlink_to(own.locate_file(top))
-    return Path("environment/bin").absolute()
+        for entry in own.entry_points.select(group="console_scripts"):  # MLflow serves by running `uvicorn`
+            code = f"import pkgutil, sys; sys.exit(pkgutil.resolve_name('{entry.module}:{entry.attr}')())"
+            (programs / entry.name).write_text(f'#!/bin/sh\nexec "{programs}/python" -c "{code}" "$@"\n')
+            (programs / entry.name).chmod(0o755)
+    return programs
 
 
 def engine_in(programs, **settings):
