@@ -3,7 +3,7 @@ BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY ?= true
 unexport PYTHONDONTWRITEBYTECODE  # packages are compiled as they are first imported, and that must last
 
-NATIVE := autoq/quant/kernels/native
+NATIVE := autoq/engine/native
 COMMA := ,
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Werror
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-HOME = Path("autoq/quant/kernels/native")
+HOME = Path("autoq/engine/native")
 SETS = runpy.run_path(str(HOME / "instruction_sets.py"))
 
 setup(
     ext_modules=[
         Extension(
-            f"autoq.quant.kernels.native._{name}",
+            f"autoq.engine.native._{name}",
             [str(HOME / "c" / f"{name}.c")],
             depends=sorted(map(str, HOME.glob("c/*.h"))),
             extra_compile_args=flags,

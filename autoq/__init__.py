@@ -1,6 +1,6 @@
 """Finds the fastest int8 version of a PyTorch model that keeps an accuracy budget.
 
-Names load on first use, so that the command line starts quickly and serving imports only `autoq.quant`.
+Names load on first use, so that the command line starts quickly and serving imports no search.
 """
 
 import importlib
@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from autoq.errors import InputError as InputError
     from autoq.measure.budget import Budget as Budget
     from autoq.measure.budget import Limits as Limits
-    from autoq.measure.custom import Metric as Metric
     from autoq.measure.goals import Check as Check
+    from autoq.measure.metrics.custom import Metric as Metric
     from autoq.measure.workload import Latency as Latency
     from autoq.quant.builder import plan_of as plan_of
     from autoq.quant.builder import quantize as quantize
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from autoq.quant.choice import Choice as Choice
     from autoq.quant.choice import Plan as Plan
     from autoq.quant.layers.registry import register_layer as register_layer
-    from autoq.quant.storage.saving import load as load
-    from autoq.quant.storage.saving import save as save
     from autoq.report.result import Result as Result
     from autoq.search.strategy import Search as Search
     from autoq.search.strategy import Strategy as Strategy
     from autoq.search.trial import Trial as Trial
+    from autoq.storage.saving import load as load
+    from autoq.storage.saving import save as save
     from autoq.tuner import Tuner as Tuner
 
 __version__ = "0.1.0"
@@ -35,7 +35,7 @@ __version__ = "0.1.0"
 _NAMES = {
     "errors": ["InputError"],
     "measure.budget": ["Budget", "Limits"],
-    "measure.custom": ["Metric"],
+    "measure.metrics.custom": ["Metric"],
     "measure.goals": ["Check"],
     "measure.workload": ["Latency"],
     "quant.builder": ["plan_of", "quantize"],
@@ -47,7 +47,7 @@ _NAMES = {
         "MovingAverageObserver",
         "PercentileObserver",
     ],
-    "quant.storage.saving": ["load", "save"],
+    "storage.saving": ["load", "save"],
     "report.result": ["Result"],
     "search.strategy": ["Search", "Strategy"],
     "search.trial": ["Trial"],

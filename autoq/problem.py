@@ -11,14 +11,14 @@ from torch import nn
 from autoq.errors import InputError, nearest
 from autoq.measure.budget import Budget, Limits
 from autoq.measure.goals import BY_LABEL, Check
-from autoq.measure.metrics import scoring_for
-from autoq.measure.scoring import Scoring
+from autoq.measure.metrics.registry import scoring_for
+from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.splits import Columns, Splits
 from autoq.measure.workload import Latency, Workload
-from autoq.quant.caller import Caller
-from autoq.quant.decoding import can_generate
+from autoq.models.caller import Caller
+from autoq.models.transformers.companions import processor_of
+from autoq.models.transformers.decoding import can_generate
 from autoq.quant.rules import Rule
-from autoq.quant.storage.companions import processor_of
 
 OBJECTIVES = ("latency", "size", "accuracy")
 

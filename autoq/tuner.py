@@ -14,14 +14,14 @@ from torch import nn
 from autoq import runtimes
 from autoq.errors import InputError
 from autoq.measure.budget import Budget, Limits
-from autoq.measure.custom import Metric
 from autoq.measure.goals import Check
 from autoq.measure.grading import Holdout
-from autoq.measure.metrics import scoring_for
+from autoq.measure.metrics.custom import Metric
+from autoq.measure.metrics.registry import scoring_for
 from autoq.measure.timing_lock import TimingLock
 from autoq.measure.workload import Latency
+from autoq.models.caller import Caller, Forward
 from autoq.problem import Problem, Terms
-from autoq.quant.caller import Caller, Forward
 from autoq.quant.kernels.registry import slow_here
 from autoq.quant.rules import parse_rules
 from autoq.report.result import Result

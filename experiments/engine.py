@@ -11,8 +11,8 @@ import psutil
 import torch
 import transformers
 
-from autoq.quant.fusion.script import TIMES
-from autoq.quant.storage.saving import load
+from autoq.capture.script import TIMES
+from autoq.storage.saving import load
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -7,7 +7,7 @@ import small
 import autoq
 from autoq import yaml_text
 from autoq.config_file import read_config
-from autoq.quant.storage.values import decoded, encoded
+from autoq.models.values import decoded, encoded
 from autoq.report.store import uri_for
 
 BASE = "model: {factory: 'm.py:f'}\ndata: {factory: 'm.py:g'}\n"

@@ -9,8 +9,8 @@ import small
 import torch
 from quant.native.engines import using
 
+from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
 from autoq.quant import machine
-from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
 
 
 @pytest.mark.skipif(not hasattr(torch.cpu, "get_capabilities"), reason="this torch has nothing to compare with")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from autoq import runtimes
+from autoq.engine.native import library
 from autoq.measure.latency import interleave
 from autoq.quant import machine
 from autoq.quant.builder import quantize
@@ -15,7 +16,6 @@ from autoq.quant.choice import Choice, Plan
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels import registry as kernels
-from autoq.quant.kernels.native import library
 
 
 def examine() -> dict[str, Any]:

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from autoq import runtimes
 from autoq.commands.runs import reopen, stored
 from autoq.errors import InputError, one_line
-from autoq.quant.batches import named_tensors, parts_of, relative_error
+from autoq.models.batches import named_tensors, parts_of, relative_error
+from autoq.models.transformers.companions import CARD
 from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import Plan, to_gather
-from autoq.quant.storage import folder
-from autoq.quant.storage.companions import CARD
-from autoq.quant.storage.saving import load, save
-from autoq.quant.storage.shape_bounds import ShapeBounds, evaluate
 from autoq.report.terminal import listening
+from autoq.runtimes.onnx.shape_bounds import ShapeBounds, evaluate
 from autoq.runtimes.shapes import bounds_of
 from autoq.runtimes.tracing import Flat
 from autoq.search.setup import Setup, measuring
+from autoq.storage import folder
+from autoq.storage.saving import load, save
 from autoq.tasks.job import check_output, problem_for
 
 Reopened = Callable[[Any], Any]  # runs the written file on a batch

@@ -34,7 +34,7 @@ _FACTORY = "  # Returns a mapping from calibration, validation and (optionally) 
 
 
 def _for_factory(name: str, folder: Path) -> tuple[dict[str, str], str]:
-    from autoq.quant.storage.sources import function_named
+    from autoq.models.sources import function_named
 
     function = function_named(name)
     place, _, attribute = name.rpartition(":")

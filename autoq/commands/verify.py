@@ -12,10 +12,10 @@ from autoq.measure.grading import Grade, Holdout
 from autoq.measure.rows import unpacked
 from autoq.quant import machine
 from autoq.quant.builder import size_of
-from autoq.quant.storage import folder
-from autoq.quant.storage.saving import load
 from autoq.report.terminal import listening
 from autoq.search.setup import Setup, measuring
+from autoq.storage import folder
+from autoq.storage.saving import load
 from autoq.tasks.job import problem_for
 
 _LEAST_NOISE = 0.05  # by which a latency may be over its limit

@@ -15,8 +15,8 @@ from functools import cached_property
 import numpy as np
 
 from autoq.measure.budget import Budget
-from autoq.measure.custom import Computed
-from autoq.measure.scoring import Scoring
+from autoq.measure.metrics.custom import Computed
+from autoq.measure.metrics.scoring import Scoring
 
 LEAST_ROWS = 500  # with no range. With 95% confidence, under 0.6% of all rows are then worse than any that was seen.
 _UNSEEN = 3

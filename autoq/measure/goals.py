@@ -8,9 +8,9 @@ from typing import Any
 from autoq.errors import InputError
 from autoq.measure.bounds import LEAST_ROWS, Paired
 from autoq.measure.budget import Budget
-from autoq.measure.custom import Metric
-from autoq.measure.metrics import scoring_for
-from autoq.measure.scoring import Scoring
+from autoq.measure.metrics.custom import Metric
+from autoq.measure.metrics.registry import scoring_for
+from autoq.measure.metrics.scoring import Scoring
 
 MOST_FINALISTS = 3  # they share the confidence
 BY_LABEL = "label"

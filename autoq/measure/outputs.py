@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from autoq.errors import InputError
-from autoq.quant.batches import rows_of, target_of, tensors_in
-from autoq.quant.caller import Caller
-from autoq.quant.decoding import Decoder
-from autoq.quant.sentence_models import is_one, scores_pairs
+from autoq.models.batches import rows_of, target_of, tensors_in
+from autoq.models.caller import Caller
+from autoq.models.sentence_transformers.sentence_models import is_one, scores_pairs
+from autoq.models.transformers.decoding import Decoder
 
 # What transformers returns besides a model's answers.
 _WORKINGS = re.compile(r"(\w+_)?(loss(es|_dict)?|hidden_states|attentions|past_key_values|router_logits|cache\w*|mems)")

@@ -14,15 +14,15 @@ from torch import nn
 
 from autoq.errors import InputError
 from autoq.measure.bounds import Paired, drop_of
-from autoq.measure.continuous import Perplexity
 from autoq.measure.distortion import Distortion, Divergence, Mismatch, SquaredError
 from autoq.measure.goals import Finding, Goal
+from autoq.measure.metrics.continuous import Perplexity
+from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.sanity import Sanity
-from autoq.measure.scoring import Scoring
 from autoq.measure.slices import Slicer
 from autoq.measure.splits import Batches, Entry, Shelf
-from autoq.quant.batches import target_of
-from autoq.quant.caller import Caller
+from autoq.models.batches import target_of
+from autoq.models.caller import Caller
 
 _STOP_RISK = 0.005  # for each of the few looks at which a trial may be stopped
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoq.quant.batches import REFERENCES, ROWS, is_column, map_tensors, rows_of, target_of, tensors_in
+from autoq.models.batches import REFERENCES, ROWS, is_column, map_tensors, rows_of, target_of, tensors_in
 
 DIGEST_BYTES = 8
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError
-from autoq.measure.classification import Accuracy, decided
 from autoq.measure.goals import BY_LABEL, Goal
+from autoq.measure.metrics.classification import Accuracy, decided
+from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.outputs import answers_in, first_output
-from autoq.measure.scoring import Scoring
 from autoq.measure.splits import Entry
-from autoq.quant.batches import target_of
+from autoq.models.batches import target_of
 
 MOST_SLICES = 1000
 

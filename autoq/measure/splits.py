@@ -15,7 +15,7 @@ from torch import Tensor
 
 from autoq.errors import InputError, nearest
 from autoq.measure.rows import checksum_of, digests_of, with_rows
-from autoq.quant.batches import cloned, is_empty, map_tensors, rows_of, tensors_in
+from autoq.models.batches import cloned, is_empty, map_tensors, rows_of, tensors_in
 
 _IN_MEMORY = 32 * 2**20
 

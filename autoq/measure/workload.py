@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError, nearest
 from autoq.measure.latency import interleave
-from autoq.quant.batches import cloned, inputs_of, is_empty, parts_of, rows_of, target_of, tensors_in
-from autoq.quant.caller import Caller
+from autoq.models.batches import cloned, inputs_of, is_empty, parts_of, rows_of, target_of, tensors_in
+from autoq.models.caller import Caller
 
 STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
     "median": np.median,

@@ -1,1 +1,1 @@
-"""Observers, layers and kernels; building, saving and loading a quantized model."""
+"""Choices, observers, layers and kernels, and the builder of quantized models."""

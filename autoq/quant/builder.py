@@ -11,21 +11,21 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from autoq.capture.fused import Captures, Settings, fuse
 from autoq.errors import InputError, nearest
-from autoq.quant.batches import relative_error
-from autoq.quant.borrowing import may_share, memory_of, return_memory
+from autoq.models.batches import relative_error
+from autoq.models.borrowing import may_share, memory_of, return_memory
+from autoq.models.caller import Caller, Forward
+from autoq.models.copies import copy_of, loose_tensors, own_buffers, state_of
+from autoq.models.sources import described
+from autoq.models.transformers.companions import processor_of
 from autoq.quant.calibration.calibration import Calibration
-from autoq.quant.caller import Caller, Forward
 from autoq.quant.choice import SKIP, Choice, Plan, is_float, to_gather
-from autoq.quant.copies import copy_of, loose_tensors, own_buffers, state_of
 from autoq.quant.discovery import find_layers, outside_layers, prepare
-from autoq.quant.fusion.fused import Captures, Settings, fuse
 from autoq.quant.layers.base import Layer, QuantLayer
 from autoq.quant.layers.grafts import Graft
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import QuantLinear
-from autoq.quant.storage.companions import processor_of
-from autoq.quant.storage.sources import described
 from autoq.quant.ties import borrowed, share_codes, tied
 
 UNREACHED = "calibration never ran it"

@@ -9,7 +9,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from autoq.errors import InputError
-from autoq.quant.copies import copy_of, loose_tensors, state_of
+from autoq.models.copies import copy_of, loose_tensors, state_of
 from autoq.quant.layers import HANDLERS
 from autoq.quant.layers.attention import leave_nested_path
 from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit

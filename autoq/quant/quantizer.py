@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autoq.engine.native import jobs
+from autoq.engine.native.library import NotFinite, engine
 from autoq.quant.calibration.observers import fit_range
-from autoq.quant.kernels.native import jobs
-from autoq.quant.kernels.native.library import NotFinite, engine
 
 
 class QuantizedTensor(NamedTuple):

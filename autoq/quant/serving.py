@@ -1,35 +1,5 @@
-"""What MLflow calls to serve a logged model. It imports nothing of MLflow."""
+"""Logged MLflow models of format 1 name this module as their loader."""
 
-import json
-import pickle
-from pathlib import Path
-from typing import Any
+from autoq.storage.serving import _load_pyfunc
 
-import numpy as np
-import torch
-from torch import nn
-
-from autoq.quant.batches import named_tensors
-from autoq.quant.caller import call
-from autoq.quant.storage.saving import load
-
-
-class Served:
-    def __init__(self, model: nn.Module, positional: list[str]) -> None:
-        self.model, self.positional = model, positional
-
-    @torch.no_grad()
-    def predict(self, data: Any, params: Any = None) -> np.ndarray | dict[str, np.ndarray]:
-        arrays = data if isinstance(data, dict) else {self.positional[0]: data}
-        inputs = {name: torch.tensor(np.asarray(array)) for name, array in arrays.items()}
-        args = [inputs.pop(name) for name in self.positional]
-        outputs = {name: tensor.numpy() for name, tensor in named_tensors(call(self.model, *args, **inputs)).items()}
-        return outputs["output"] if list(outputs) == ["output"] else outputs
-
-
-def _load_pyfunc(data_path: str) -> Served:
-    folder = Path(data_path)
-    # An MLflow model carries code, and loading one is already a decision to run it.
-    architecture = pickle.loads(path.read_bytes()) if (path := folder / "architecture.pkl").exists() else None
-    model = load(folder / "model", architecture, trust_code=True)
-    return Served(model, json.loads((folder / "call.json").read_bytes())["positional"])
+__all__ = ["_load_pyfunc"]

@@ -9,12 +9,12 @@ from typing import Any
 
 from mlflow.entities import LoggedModelOutput
 
-from autoq.quant.storage import folder
 from autoq.report import entities
 from autoq.report.packaging import NotServable, pack
 from autoq.report.result import Result
 from autoq.report.store import Store
 from autoq.search.setup import Setup
+from autoq.storage import folder
 
 _STANDINGS = {
     "current": "Current: this is the model that its run delivers.",

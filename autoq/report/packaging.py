@@ -19,15 +19,15 @@ from torch import Tensor
 
 import autoq
 from autoq.errors import one_line
-from autoq.quant.batches import named_tensors, parts_of, relative_error
+from autoq.models.batches import named_tensors, parts_of, relative_error
+from autoq.models.caller import Caller
+from autoq.models.copies import copy_of, own_buffers
 from autoq.quant.builder import record_of
-from autoq.quant.caller import Caller
-from autoq.quant.copies import copy_of, own_buffers
-from autoq.quant.storage.saving import load
 from autoq.report import user_code
 from autoq.report.files import write_json
 from autoq.report.result import Result
 from autoq.search.setup import Setup
+from autoq.storage.saving import load
 
 _TRY_IT = """
 import importlib, pickle, sys
@@ -126,7 +126,7 @@ def pack(result: Result, setup: Setup, data: Path, target: Path) -> None:
         raise NotServable(one_line(error)) from error
     dtypes = {name: str(tensor.numpy().dtype) for name, tensor in inputs.items()}
     write_json({"positional": positional, "dtypes": dtypes, "task": task}, data / "call.json")
-    loader = "autoq.tasks.serving" if task else "autoq.quant.serving"
+    loader = "autoq.tasks.serving" if task else "autoq.storage.serving"
     names = {"torch", "numpy", "safetensors", "cloudpickle", result.runtime, *needs.distributions}
     names |= {"sentence-transformers"} if "sentence_transformers" in source else set()
     names |= set(filter(_is_installed, _FOR_TASKS)) if task else set()

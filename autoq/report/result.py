@@ -11,7 +11,7 @@ from torch import nn
 
 from autoq.measure.budget import Budget
 from autoq.quant.choice import Plan
-from autoq.quant.storage.saving import save
+from autoq.storage.saving import save
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -7,16 +7,16 @@ from typing import Any
 
 import pandas as pd
 
+from autoq.capture.report import fusion_of
 from autoq.measure.grading import Holdout
+from autoq.models.transformers.companions import CARD
 from autoq.quant import machine
 from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import INT8_MODES, SKIP, Plan
-from autoq.quant.fusion.report import fusion_of
-from autoq.quant.storage.companions import CARD
-from autoq.quant.storage.onnx_model import OnnxModel
 from autoq.report.card import card
 from autoq.report.result import Result
 from autoq.report.sentences import sentences_for
+from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.bench import Bench
 from autoq.search.trial import Trial, figures
 from autoq.search.verdict import Outcome

@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 from torch import nn
 
-from autoq.quant.copies import hollow
+from autoq.models.copies import hollow
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoq.quant.storage.shape_bounds import ShapeBounds
+from autoq.runtimes.onnx.shape_bounds import ShapeBounds
 
 _SYMPY = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "Max": "max"}
 _SYMPY |= {"Min": "min", "And": "and", "Or": "or"}

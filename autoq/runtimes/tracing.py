@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError
-from autoq.quant.batches import named_tensors, relative_error, tensors_in
-from autoq.quant.caller import Caller, call
-from autoq.quant.storage.shape_bounds import ShapeBounds
+from autoq.models.batches import named_tensors, relative_error, tensors_in
+from autoq.models.caller import Caller, call
+from autoq.runtimes.onnx.shape_bounds import ShapeBounds
 from autoq.runtimes.shapes import with_size
 
 

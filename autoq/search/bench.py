@@ -13,11 +13,11 @@ from torch import nn
 from autoq.errors import InputError, one_line
 from autoq.measure.timing_lock import TimingLock
 from autoq.measure.workload import Timing
+from autoq.models.transformers.decoding import can_generate
 from autoq.quant.builder import plan_of, size_of
 from autoq.quant.choice import SKIP, Plan
-from autoq.quant.decoding import can_generate
-from autoq.quant.storage.library_methods import CANNOT_GENERATE
 from autoq.runtimes.base import Runtime
+from autoq.runtimes.onnx.library_methods import CANNOT_GENERATE
 from autoq.search.listener import Listener
 from autoq.search.profile.profiler import Profiler
 from autoq.search.ranking import Ranking

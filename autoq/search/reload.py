@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from autoq.errors import InputError
-from autoq.quant.batches import tensors_in
-from autoq.quant.copies import hollow
-from autoq.quant.storage.saving import load, save
+from autoq.models.batches import tensors_in
+from autoq.models.copies import hollow
 from autoq.search.setup import Setup
+from autoq.storage.saving import load, save
 
 
 @torch.no_grad()

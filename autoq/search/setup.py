@@ -11,25 +11,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoq.engine.native.library import kernel_set
 from autoq.errors import InputError
 from autoq.measure.goals import BY_LABEL, Goal
 from autoq.measure.latency import threads
-from autoq.measure.metrics import default_scoring, scoring_for
+from autoq.measure.metrics.registry import default_scoring, scoring_for
 from autoq.measure.outputs import head_of
 from autoq.measure.reference import Reference
 from autoq.measure.rows import raw_bytes
 from autoq.measure.splits import Batches
+from autoq.models.batches import target_of, tensors_in
+from autoq.models.copies import state_of
+from autoq.models.sources import adopt, described
 from autoq.problem import Problem
-from autoq.quant.batches import target_of, tensors_in
 from autoq.quant.builder import Builder, amend, plan_of
-from autoq.quant.copies import state_of
-from autoq.quant.kernels.native.library import kernel_set
-from autoq.quant.storage import state
-from autoq.quant.storage.onnx_model import OnnxModel
-from autoq.quant.storage.sources import adopt, described
 from autoq.runtimes import runtime_class
 from autoq.runtimes.base import Runtime
+from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.space import Space
+from autoq.storage import state
 
 _SLICE_ROWS = 32  # the validation sample grows, up to eightfold, until each slice has this many
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from autoq.errors import InputError, one_line
-from autoq.measure.scoring import Scoring
-from autoq.quant.batches import OWN, PARTS, ROWS, column
+from autoq.measure.metrics.scoring import Scoring
+from autoq.models.batches import OWN, PARTS, ROWS, column
 from autoq.tasks.base import Row, Template
 from autoq.tasks.tables import as_list, read_text
 from autoq.tasks.tokens import RowTask

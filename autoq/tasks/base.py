@@ -12,8 +12,8 @@ from torch import nn
 
 from autoq.config import TASKS, Config, Rows
 from autoq.errors import InputError
-from autoq.measure.metrics import METRICS
-from autoq.measure.scoring import Scoring
+from autoq.measure.metrics.registry import METRICS
+from autoq.measure.metrics.scoring import Scoring
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.tables import read_table
 

@@ -9,11 +9,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from autoq.config import Config
-from autoq.measure.continuous import Cosine
+from autoq.measure.metrics.continuous import Cosine
+from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.outputs import scored_outputs
-from autoq.measure.scoring import Scoring
-from autoq.quant import sentence_models
-from autoq.quant.storage import sentence_sources
+from autoq.models.sentence_transformers import sentence_models, sentence_sources
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.text import TextClassification

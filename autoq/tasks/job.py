@@ -16,17 +16,17 @@ from autoq import runtimes
 from autoq.config import SPLITS, Config
 from autoq.errors import InputError, nearest, one_line
 from autoq.measure.budget import Budget, Limits
-from autoq.measure.custom import Metric
 from autoq.measure.goals import Check
-from autoq.measure.metrics import scoring_for
+from autoq.measure.metrics.custom import Metric
+from autoq.measure.metrics.registry import scoring_for
+from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.rows import with_rows
-from autoq.measure.scoring import Scoring
 from autoq.measure.workload import Latency
+from autoq.models.batches import rows_of
+from autoq.models.sources import function_named, source_of
+from autoq.models.values import encoded
 from autoq.problem import Problem, Terms
-from autoq.quant.batches import rows_of
 from autoq.quant.rules import parse_rules
-from autoq.quant.storage.sources import function_named, source_of
-from autoq.quant.storage.values import encoded
 from autoq.report.store import uri_for
 from autoq.report.tracking import Tracking
 from autoq.search.settings import SearchSettings

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autoq.config import Config
 from autoq.errors import InputError
-from autoq.quant.decoding import generate
+from autoq.models.transformers.decoding import generate
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.tables import is_table, read_table, read_text

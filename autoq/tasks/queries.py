@@ -9,7 +9,7 @@ from sklearn.metrics import ndcg_score
 
 from autoq.config import Config
 from autoq.errors import InputError
-from autoq.measure.scoring import Scoring
+from autoq.measure.metrics.scoring import Scoring
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.labels import read_labels

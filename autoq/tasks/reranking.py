@@ -8,10 +8,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import nn
 
 from autoq.errors import InputError
+from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.outputs import first_output
-from autoq.measure.scoring import Scoring
-from autoq.quant.batches import OWN, PARTS, ROWS, column
-from autoq.quant.sentence_models import features_of
+from autoq.models.batches import OWN, PARTS, ROWS, column
+from autoq.models.sentence_transformers.sentence_models import features_of
 from autoq.tasks.base import Row
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.queries import Ndcg, QueryTask, ndcg, own_relevance

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from autoq.quant.sentence_models import features_of
+from autoq.models.sentence_transformers.sentence_models import features_of
 from autoq.tasks.base import Row
 from autoq.tasks.tokens import RowTask
 

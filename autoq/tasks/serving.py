@@ -12,7 +12,7 @@ import torch
 
 from autoq.config import Config
 from autoq.errors import InputError
-from autoq.quant import serving
+from autoq.storage import serving
 from autoq.tasks.base import Row, Task, task_class
 from autoq.tasks.hub import Checkpoint
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from autoq.quant.sentence_models import pairs_batch
+from autoq.models.sentence_transformers.sentence_models import pairs_batch
 from autoq.tasks.base import Row, Template
 from autoq.tasks.labels import read_labels
 from autoq.tasks.sentences import SentenceTask

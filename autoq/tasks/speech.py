@@ -8,10 +8,10 @@ from scipy.signal import resample_poly
 
 from autoq.config import Config
 from autoq.errors import InputError, one_line, require
-from autoq.measure.scoring import Scoring
-from autoq.measure.texts import Wer
-from autoq.quant.batches import REFERENCES, column
-from autoq.quant.decoding import generate
+from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.metrics.texts import Wer
+from autoq.models.batches import REFERENCES, column
+from autoq.models.transformers.decoding import generate
 from autoq.tasks import media
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint

@@ -10,8 +10,8 @@ import torch
 
 from autoq.config import Config
 from autoq.errors import InputError, require
-from autoq.measure.entities import WORDS, tags_of
-from autoq.measure.scoring import IGNORED
+from autoq.measure.metrics.entities import WORDS, tags_of
+from autoq.measure.metrics.scoring import IGNORED
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.labels import read_labels

@@ -10,7 +10,7 @@ from torch import nn
 
 from autoq.errors import InputError
 from autoq.measure.outputs import scored_outputs
-from autoq.quant.batches import relative_error
+from autoq.models.batches import relative_error
 from autoq.tasks import labels
 from autoq.tasks.base import Row, Template, columns_of
 from autoq.tasks.tokens import TokenTask

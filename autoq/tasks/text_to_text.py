@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from autoq.measure.scoring import IGNORED
-from autoq.quant.batches import REFERENCES, column
-from autoq.quant.decoding import generate
+from autoq.measure.metrics.scoring import IGNORED
+from autoq.models.batches import REFERENCES, column
+from autoq.models.transformers.decoding import generate
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.tokens import RowTask

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from autoq.config import Config
 from autoq.errors import InputError
-from autoq.quant.batches import OWN
+from autoq.models.batches import OWN
 from autoq.tasks.base import Row, Task, columns_of
 from autoq.tasks.hub import Checkpoint
 

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 
 import autoq
 from autoq.measure.latency import interleave
+from autoq.models.transformers.decoding import generate_exactly
 from autoq.quant import machine
-from autoq.quant.decoding import generate_exactly
 from experiments import setups
 from experiments.generation import on_llama_cpp, on_openvino
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from autoq.quant.storage.onnx_model import import_openvino
+from autoq.runtimes.onnx.model import import_openvino
 
 KINDS = {"int8": {"mode": "INT8_ASYM"}, "int4": {"mode": "INT4_ASYM", "group_size": 32}}
 

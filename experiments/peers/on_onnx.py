@@ -10,8 +10,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from autoq.quant.batches import inputs_of
-from autoq.quant.storage.onnx_model import SESSIONS, import_openvino, saturates
+from autoq.models.batches import inputs_of
+from autoq.runtimes.onnx.model import SESSIONS, import_openvino, saturates
 from autoq.runtimes.tracing import Flat
 from experiments.peers.recipes import Entry, Peer
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.quant.builder import size_of
-from autoq.quant.storage.onnx_model import saturates
+from autoq.runtimes.onnx.model import saturates
 from autoq.runtimes.tracing import Flat
 from autoq.search.profile.layer_times import shares
 from experiments.peers.recipes import Entry, Peer

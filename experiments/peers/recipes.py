@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from autoq.measure.reference import Reference
-from autoq.quant.copies import copy_of
+from autoq.models.copies import copy_of
 from autoq.quant.layers.registry import linear_of
 from autoq.search.setup import Setup
 

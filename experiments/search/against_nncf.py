@@ -10,8 +10,8 @@ import numpy as np
 
 import autoq
 from autoq.measure.latency import interleave
-from autoq.quant.batches import inputs_of
-from autoq.quant.storage.onnx_model import import_openvino
+from autoq.models.batches import inputs_of
+from autoq.runtimes.onnx.model import import_openvino
 from experiments import setups
 from experiments.peers.on_onnx import Nncf, OnOpenVino, arrays, exported
 

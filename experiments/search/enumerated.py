@@ -9,7 +9,7 @@ from torch import nn
 
 import autoq
 from autoq.measure.latency import interleave
-from autoq.measure.metrics import scoring_for
+from autoq.measure.metrics.registry import scoring_for
 from autoq.problem import Problem, Terms
 from autoq.quant.kernels.registry import safe_range
 from autoq.quant.rules import parse_rules

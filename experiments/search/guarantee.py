@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from autoq import Budget, Metric
 from autoq.measure.bounds import Paired, drop_of
 from autoq.measure.goals import MOST_FINALISTS
-from autoq.measure.metrics import scoring_for
+from autoq.measure.metrics.registry import scoring_for
 
 POPULATION, ROWS = 200_000, (24, 100, 500, 2000)
 JUST_PAST, HARMLESS = 1.01, 0.02  # true drops, as shares of the budget

@@ -4,7 +4,7 @@ from scipy import stats
 
 import autoq
 from autoq.measure.bounds import Paired
-from autoq.measure.metrics import METRICS
+from autoq.measure.metrics.registry import METRICS
 from experiments.search import guarantee
 
 POINT = autoq.Budget(absolute=0.01)

@@ -8,11 +8,11 @@ import autoq
 from autoq.measure.bounds import Paired
 from autoq.measure.distortion import Divergence, SquaredError
 from autoq.measure.goals import Goal
-from autoq.measure.metrics import METRICS
+from autoq.measure.metrics.registry import METRICS
 from autoq.measure.reference import Reference
 from autoq.measure.splits import Batches, Splits
-from autoq.quant.batches import tensors_in
-from autoq.quant.caller import Caller
+from autoq.models.batches import tensors_in
+from autoq.models.caller import Caller
 
 
 def value(name, output, batch):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
-from autoq.quant.fusion.program import Program
+from autoq.capture.program import Program
 
 
 class Around(nn.Module):

@@ -9,10 +9,10 @@ import transformers as hf
 from torch import nn
 
 import autoq
-from autoq.quant.batches import relative_error
+from autoq.models.batches import relative_error
+from autoq.models.caller import Caller
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibration import rounding
-from autoq.quant.caller import Caller
 from autoq.quant.choice import to_gather
 
 FOUR = {"weight_bits": 4, "group_size": 32}

@@ -11,8 +11,8 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import autoq
-from autoq.quant.batches import relative_error, tensors_in
-from autoq.quant.caller import Caller
+from autoq.models.batches import relative_error, tensors_in
+from autoq.models.caller import Caller
 from autoq.quant.layers.base import QuantLayer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -55,8 +55,8 @@ def test_every_model_reloads_identically_in_a_new_process(tmp_path):
             torch.save((last, list(tensors_in(run(quantized, last)))), f"{name}-{mode}.pt")
     printed = small.python(f"""
 import torch, autoq
-from autoq.quant.batches import tensors_in
-from autoq.quant.caller import Caller
+from autoq.models.batches import tensors_in
+from autoq.models.caller import Caller
 from quant.hard_models import CASES
 torch.manual_seed(99)
 torch.set_grad_enabled(False)

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import autoq
+from autoq.models.batches import relative_error, tensors_in
+from autoq.models.caller import Caller
 from autoq.quant import machine
-from autoq.quant.batches import relative_error, tensors_in
 from autoq.quant.builder import Builder
-from autoq.quant.caller import Caller
 
 choices = st.builds(
     autoq.Choice,
@@ -173,7 +173,7 @@ def test_a_full_range_model_gives_the_same_answers_without_vnni(built):
     torch.save((x, layer(x).detach(), quantized(x)), "rows.pt")
     code = f"""
 import torch, autoq
-from autoq.quant.kernels.native import library
+from autoq.engine.native import library
 if not {built}: library.load = lambda name: "it was not built"
 x, exact, expected = torch.load("rows.pt")
 torch.testing.assert_close(autoq.load("saved", torch.nn.Linear(256, 32))(x), expected)

@@ -17,9 +17,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoq
-from autoq.quant.batches import named_tensors, relative_error
+from autoq.models.batches import named_tensors, relative_error
+from autoq.models.copies import hollow
 from autoq.quant.builder import size_of
-from autoq.quant.copies import hollow
 from autoq.quant.discovery import prepare
 from autoq.quant.layers.base import QuantLayer
 
@@ -160,7 +160,7 @@ def test_a_run_leaves_no_state_behind_and_a_grown_buffer_reloads():
 
 
 def test_the_runs_reload_check_can_fail(monkeypatch):
-    monkeypatch.setattr("autoq.quant.storage.state.loose_replacements", lambda *_: {})
+    monkeypatch.setattr("autoq.storage.state.loose_replacements", lambda *_: {})
     with pytest.raises(autoq.InputError, match="does not give the tuned model's outputs"):
         autoq.Tuner(Loose(), [X], [X + 1], [X + 2], objective="size", trials=2, tracking_uri=None).tune()
 

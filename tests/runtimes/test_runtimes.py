@@ -12,10 +12,10 @@ from torch import nn
 import autoq
 from autoq import runtimes
 from autoq.measure.workload import Workload
-from autoq.quant.batches import named_tensors, relative_error
+from autoq.models.batches import named_tensors, relative_error
+from autoq.models.caller import Caller
 from autoq.quant.builder import Builder
-from autoq.quant.caller import Caller
-from autoq.quant.storage.onnx_model import import_openvino
+from autoq.runtimes.onnx.model import import_openvino
 from autoq.search.profile.layer_times import time_layers, time_of
 from autoq.search.space import Space
 
@@ -183,6 +183,6 @@ def test_full_range_from_another_cpu_is_refused_where_it_would_saturate(monkeypa
     found, _ = started("onnxruntime", "single_linear")
     autoq.save(found.build(found.builder.expand(autoq.Choice("static", "minmax", False))), "saved")
     monkeypatch.setattr("autoq.quant.machine.cpu", lambda: "an older CPU")
-    monkeypatch.setattr("autoq.quant.storage.onnx_model.saturates", lambda: True)
+    monkeypatch.setattr("autoq.runtimes.onnx.model.saturates", lambda: True)
     with pytest.raises(autoq.InputError, match="saturate"):
         autoq.load("saved")

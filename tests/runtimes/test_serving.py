@@ -12,9 +12,9 @@ from torch import nn
 
 import autoq
 from autoq import runtimes
-from autoq.quant.batches import relative_error
+from autoq.models.batches import relative_error
+from autoq.models.caller import Caller
 from autoq.quant.builder import Builder
-from autoq.quant.caller import Caller
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

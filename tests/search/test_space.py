@@ -3,8 +3,8 @@ import small
 from torch import nn
 
 import autoq
+from autoq.models.caller import Caller
 from autoq.quant.builder import Builder
-from autoq.quant.caller import Caller
 from autoq.quant.rules import parse_rules
 from autoq.runtimes.eager import Torch
 from autoq.search.space import Space

@@ -9,7 +9,7 @@ from optuna.samplers import NSGAIISampler
 from scipy.stats import spearmanr
 
 import autoq
-from autoq.quant.batches import relative_error
+from autoq.models.batches import relative_error
 
 NAMES = sorted(entry_points(group="autoq.strategies").names)
 EIGHT_PLANS = [{"mode": ["skip", "static"], "observer": "minmax", "reduce_range": "weights", "smooth": None}]

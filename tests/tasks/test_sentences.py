@@ -10,8 +10,8 @@ from sentence_transformers.cross_encoder.evaluation import CrossEncoderReranking
 from sentence_transformers.sentence_transformer import evaluation
 
 import autoq
-from autoq.quant.fusion.fused import fused_in
-from autoq.quant.fusion.program import Program
+from autoq.capture.fused import fused_in
+from autoq.capture.program import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXTS = ["w1 w5 w9", "w20 w21 w22 w23 w24 w25", "w70"]

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from autoq.errors import InputError
-from autoq.quant.batches import cloned, is_empty, tensors_in
+from autoq.models.batches import cloned, is_empty, tensors_in
+from autoq.models.caller import Caller
 from autoq.quant.calibration.statistics import Statistics
-from autoq.quant.caller import Caller
 from autoq.quant.layers.base import Layer
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
+from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
+from autoq.engine.native.library import engine, shares_threads, why_slower
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import Kernel
 from autoq.quant.kernels.int_mm import IntMm
-from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
-from autoq.quant.kernels.native.kernel import Native
-from autoq.quant.kernels.native.library import engine, shares_threads, why_slower
+from autoq.quant.kernels.native import Native
 from autoq.quant.kernels.portable import Portable
 
 # In order of preference, for when nothing was timed.

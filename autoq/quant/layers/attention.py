@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from autoq.quant.layers.base import is_capturing, read_only
+from autoq.models.swapped import is_capturing, read_only
 from autoq.quant.layers.registry import linear_of
 
 

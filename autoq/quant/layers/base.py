@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from autoq.models.swapped import SwappedLayer
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import Choice
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
 ANCHOR = "dtype_anchor"
-_READ_ONLY = "a quantized model's weight cannot be written; change the float model, and quantize that"
 _HOOK_TABLES = [name for name in _MODULE_STATE if name.startswith("_forward")]
 
 
@@ -41,11 +40,6 @@ class Layer:
         return tuple(max(self.source.parameters(), key=Tensor.dim).shape)
 
 
-def is_capturing() -> bool:
-    """True while torch records a graph, which sees torch operations and nothing else."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
 def inherit(new: nn.Module, old: nn.Module, replaced: Collection[str]) -> None:
     """Gives `new` the hooks and attributes of `old`, which the surrounding model may rely on."""
     for table in _HOOK_TABLES:
@@ -62,66 +56,7 @@ def inherit(new: nn.Module, old: nn.Module, replaced: Collection[str]) -> None:
     new.training = old.training
 
 
-def written_in(operator: Any, args: Any, kwargs: Any) -> list[Any]:
-    """The arguments that a call of one of torch's operators writes into."""
-    declared = operator._schema.arguments
-    given = dict(zip((own.name for own in declared), args, strict=False)) | (kwargs or {})
-    return tree_leaves([given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write])
-
-
-class LazyWeight(Tensor):
-    """Has a float weight's shape and dtype, decodes the values only if they are used, and refuses writes.
-
-    Some models, such as T5, read `layer.weight.dtype` on every call.
-    """
-
-    decode: Any
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
-
-    @staticmethod
-    def __new__(cls, shape: Any, dtype: torch.dtype, decode: Any, strides: Any = None) -> "LazyWeight":
-        weight: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=torch.device("cpu"))
-        weight.decode = decode
-        return weight
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(isinstance(leaf, LazyWeight) for leaf in written_in(func, args, kwargs)):
-            raise RuntimeError(_READ_ONLY)
-        args, kwargs = tree_map_only(LazyWeight, lambda weight: weight.decode(), (args, kwargs or {}))
-        found = func(*args, **kwargs)
-        if not func.is_view:
-            return found
-        return tree_map_only(Tensor, lambda view: cls(view.shape, view.dtype, lambda: view, view.stride()), found)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
-            raise RuntimeError(_READ_ONLY)
-        super().__setattr__(name, value)
-
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.decode().detach().numpy()
-        array.flags.writeable = False
-        return array
-
-    def tolist(self) -> Any:
-        return self.decode().tolist()
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.decode().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.decode().__reduce_ex__(protocol)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.decode())
-
-
-def read_only(shape: Any, dtype: torch.dtype, decode: Any) -> Tensor:
-    return decode() if is_capturing() else LazyWeight(shape, dtype, decode)
-
-
-class QuantLayer(nn.Module):
+class QuantLayer(SwappedLayer):
     """Stands in for a float layer: floats in, floats out. All it knows is in its state dict."""
 
     def __init__(self, choice: Choice, kernel: str, dtype: torch.dtype) -> None:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from autoq.models.swapped import read_only
 from autoq.quant import nibbles
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
-from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit, read_only
+from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit
 
 
 def unsigned(codes: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoq.engine.native.library import NotFinite
+from autoq.models.swapped import is_capturing
 from autoq.quant.choice import Choice, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue
-from autoq.quant.kernels.native.library import NotFinite
 from autoq.quant.kernels.registry import KERNELS, pick
-from autoq.quant.layers.base import is_capturing
 from autoq.quant.layers.linear import IntWeightLinear
 from autoq.quant.quantizer import QuantizedTensor, Quantizer
 

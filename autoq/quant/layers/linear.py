@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from autoq.models.swapped import is_capturing, read_only
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
-from autoq.quant.layers.base import QuantLayer, is_capturing, read_only
+from autoq.quant.layers.base import QuantLayer
 from autoq.quant.quantizer import dequantize_weight
 
 

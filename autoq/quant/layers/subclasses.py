@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from autoq.quant.layers.base import LazyWeight
+from autoq.models.swapped import LazyWeight
 from autoq.quant.layers.grafts import Graft
 from autoq.quant.layers.registry import linear_of
 

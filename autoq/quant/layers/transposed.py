@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from autoq.quant.layers.base import read_only
+from autoq.models.swapped import read_only
 from autoq.quant.layers.grafts import Graft
 
 _PLAIN: dict[type, Any] = {nn.ConvTranspose1d: nn.Conv1d, nn.ConvTranspose2d: nn.Conv2d, nn.ConvTranspose3d: nn.Conv3d}

@@ -15,15 +15,15 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from autoq.errors import InputError, one_line
-from autoq.quant.batches import named_tensors
+from autoq.models.batches import named_tensors
+from autoq.models.copies import copy_of
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibration.calibration import first_input
-from autoq.quant.copies import copy_of
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear_handler import LinearHandler
-from autoq.quant.storage.onnx_model import Signature
-from autoq.quant.storage.shape_bounds import ShapeBounds
+from autoq.runtimes.onnx.model import Signature
 from autoq.runtimes.onnx.rows import keep_read_tokens
+from autoq.runtimes.onnx.shape_bounds import ShapeBounds
 from autoq.runtimes.shapes import bounds_of
 from autoq.runtimes.tracing import Flat, layout_of
 

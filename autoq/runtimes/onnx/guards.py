@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from autoq.quant.storage.shape_bounds import ShapeBounds, evaluate
+from autoq.runtimes.onnx.shape_bounds import ShapeBounds, evaluate
 from autoq.runtimes.onnx.writer import Writer
 
 _OPERATORS = {"+": "Add", "-": "Sub", "*": "Mul", "%": "Mod", "max": "Max", "min": "Min", "==": "Equal", "<": "Less"}

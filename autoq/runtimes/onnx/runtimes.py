@@ -14,20 +14,20 @@ from onnx import helper
 from torch import nn
 
 from autoq.errors import InputError, one_line
+from autoq.models.batches import named_tensors, parts_of, relative_error
 from autoq.quant import machine
-from autoq.quant.batches import named_tensors, parts_of, relative_error
 from autoq.quant.builder import Builder, Record, Rewrites
 from autoq.quant.calibration.calibration import first_input
 from autoq.quant.calibration.observers import fit_range
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, Plan
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.int8 import Int8Linear
-from autoq.quant.storage.onnx_model import SESSIONS, OnnxModel, Signature, saturates
-from autoq.quant.storage.shape_bounds import ShapeBounds
 from autoq.runtimes.base import Runtime
 from autoq.runtimes.onnx import guards
 from autoq.runtimes.onnx.export import DOMAIN, OPSET, export, has_onnx_form
 from autoq.runtimes.onnx.graph import Graph, Site
+from autoq.runtimes.onnx.model import SESSIONS, OnnxModel, Signature, saturates
+from autoq.runtimes.onnx.shape_bounds import ShapeBounds
 from autoq.runtimes.onnx.writer import MICROSOFT, Grid, Writer, grid_of
 from autoq.runtimes.tracing import Flat
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from autoq.capture.script import TIMES
 from autoq.measure.latency import interleave
 from autoq.measure.workload import Workload
 from autoq.quant.builder import Builder, plan_of
 from autoq.quant.choice import SKIP, Choice, Plan
-from autoq.quant.fusion.script import TIMES
 
 Entrants = Mapping[str, Mapping[tuple[str, str], Choice]]  # layer -> cost class and kernel -> a choice of that class
 _SECONDS = 3.0

@@ -15,7 +15,7 @@ from torch import nn
 
 from autoq.measure.latency import interleave
 from autoq.measure.workload import Workload
-from autoq.quant.batches import cloned, tensors_in
+from autoq.models.batches import cloned, tensors_in
 from autoq.quant.builder import Builder
 from autoq.quant.calibration.calibration import watching
 from autoq.quant.choice import SKIP, Choice

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from autoq.errors import one_line
 from autoq.measure.distortion import Distortion
-from autoq.quant.batches import cloned, map_tensors, tensors_in
+from autoq.models.batches import cloned, map_tensors, tensors_in
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibration.calibration import watching
 from autoq.quant.calibration.statistics import Statistics

@@ -17,11 +17,11 @@ from quant.programs import Around, steps_of, unfused, variants_of
 from torch import nn
 
 import autoq
-from autoq.quant.batches import relative_error
+from autoq.capture import fused
+from autoq.capture.report import fusion_of
+from autoq.models.batches import relative_error
+from autoq.models.caller import Caller
 from autoq.quant.builder import Builder
-from autoq.quant.caller import Caller
-from autoq.quant.fusion import fused
-from autoq.quant.fusion.report import fusion_of
 
 SMOOTH = autoq.Choice("weight_only")  # it rounds no input, so a fused model must be very near the unfused one
 SETTINGS = {"gain": 1.0}
@@ -250,7 +250,7 @@ def test_a_wrong_call_raises_the_models_own_error_and_is_not_held_against_it():
 
 
 def test_a_program_that_changes_the_output_is_not_used(monkeypatch):
-    monkeypatch.setattr("autoq.quant.fusion.passes.epilogues._changes", lambda *_: {"activation": "tanh"})
+    monkeypatch.setattr("autoq.capture.passes.epilogues._changes", lambda *_: {"activation": "tanh"})
     model, x = autoq.quantize(small.mlp(), autoq.Choice("dynamic")), torch.randn(32, 16)
     with pytest.warns(UserWarning, match="runs unfused"):
         assert model(x).equal(unfused(model, x))

@@ -8,7 +8,7 @@ import transformers as hf
 from quant.programs import steps_of, unfused
 
 import autoq
-from autoq.quant.batches import relative_error
+from autoq.models.batches import relative_error
 
 SHARED = {"vocab_size": 100, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 MODELS = {

@@ -14,11 +14,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoq
-from autoq.quant.batches import relative_error
-from autoq.quant.caller import Caller
-from autoq.quant.fusion import script
-from autoq.quant.fusion.steps import Linear, Quantized
-from autoq.quant.kernels.native.library import engine
+from autoq.capture import script
+from autoq.capture.steps import Linear, Quantized
+from autoq.engine.native.library import engine
+from autoq.models.batches import relative_error
+from autoq.models.caller import Caller
 
 pytestmark = [
     pytest.mark.skipif(engine() is None, reason="no engine"),

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoq.quant.fusion.sizes import Guards, evaluator, hint, product, symbol
-from autoq.quant.fusion.views import View
+from autoq.capture.sizes import Guards, evaluator, hint, product, symbol
+from autoq.capture.views import View
 
 formulas = st.recursive(
     st.sampled_from(["a", "b", "1", "2", "3", "12"]),

@@ -1,7 +1,7 @@
 import pytest
 from quant.native.engines import using
 
-from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
+from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
 
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS)

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from autoq.quant.kernels.native import library
-from autoq.quant.kernels.native.instruction_sets import FLAGS, INSTRUCTION_SETS
+from autoq.engine.native import library
+from autoq.engine.native.instruction_sets import FLAGS, INSTRUCTION_SETS
 
 ROOT = Path(__file__).parents[3]
 SOURCES = Path(library.__file__).with_name("c")

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoq
+from autoq.capture.fused import Settings, fuse
+from autoq.engine.native import library
 from autoq.measure.latency import threads
-from autoq.quant.batches import relative_error
-from autoq.quant.fusion.fused import Settings, fuse
+from autoq.models.batches import relative_error
 from autoq.quant.kernels.base import ACTIVATIONS
-from autoq.quant.kernels.native import library
 
 few = settings(max_examples=settings().max_examples * 5 // 8)
 THREADS = st.sampled_from([1, 1, 2, 3, 64])
@@ -23,7 +23,7 @@ THREADS = st.sampled_from([1, 1, 2, 3, 64])
 def _even_small_jobs_are_shared():
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(library, "_SHARED_WORK", -1)
-        patch.setattr("autoq.quant.fusion.script._MOST_KEPT", 0)  # scratch memory then ends where a sanitizer sees it
+        patch.setattr("autoq.capture.script._MOST_KEPT", 0)  # scratch memory then ends where a sanitizer sees it
         yield
 
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from quant.native.engines import using
 from torch import nn
 
+from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
 from autoq.measure.latency import threads
 from autoq.quant import nibbles
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import Epilogue
-from autoq.quant.kernels.native.instruction_sets import INSTRUCTION_SETS
 from autoq.quant.kernels.registry import KERNELS, pick
 from autoq.quant.quantizer import QuantizedTensor, Quantizer
 

@@ -9,7 +9,7 @@ from quant.programs import steps_of, unfused
 
 import autoq
 from autoq.measure.latency import threads
-from autoq.quant.batches import relative_error
+from autoq.models.batches import relative_error
 
 
 @pytest.mark.parametrize("name", ["bert", "llama", "vit", "resnet", "mobilenet_v2"])

@@ -1,0 +1,26 @@
+"""Says what a call of a model ran as programs, and why any module ran its own code."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from autoq.capture.fused import IN_FLOAT, fused_in
+from autoq.capture.program import Program
+
+
+def fusion_of(model: nn.Module, call: Callable[[], Any]) -> list[dict[str, Any]]:
+    """An entry for each module that `call` reached, outermost first."""
+    forwards = fused_in(model)
+    for forward in forwards.values():
+        forward.last = None
+    call()
+    found: list[dict[str, Any]] = []
+    for name, forward in forwards.items():
+        if isinstance(last := forward.last, Program):
+            facts = {"native_calls": len(last.scripts), "between_them": dict(Counter(last.interruptions))}
+            found.append({"module": name, "fused": True} | facts)
+        elif last not in (None, IN_FLOAT):
+            found.append({"module": name, "fused": False, "reason": last})
+    return found

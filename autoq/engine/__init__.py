@@ -1,0 +1,1 @@
+"""A compiler of graphs into programs, and the native runtime that runs those."""

@@ -1,0 +1,80 @@
+"""Metrics of generated text, by sacrebleu and jiwer."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from autoq.errors import InputError, require
+from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.outputs import Head, answers_in
+from autoq.models.batches import target_of
+
+
+class TextScoring(Scoring):
+    """With no labels, the right texts are the float model's."""
+
+    needs_labels = False
+    exponent = 0.5
+
+    def reading(self, head: Head) -> Self:
+        own = super().reading(head)
+        if head.decoder:
+            own.generates, own.head = True, replace(head, outputs=())
+        return own
+
+    def texts(self, output: Any) -> list[str]:
+        found = [] if self.head.outputs and not isinstance(output, np.ndarray) else answers_in(output)
+        if not (found and all(isinstance(text, str) for text in found)):
+            raise InputError(
+                f'metric: "{self.name}" compares texts. It takes an encoder-decoder model whose checkpoint has its '
+                "tokenizer, or a forward= that returns texts; for token ids, use agreement"
+            )
+        return found
+
+    def target(self, batch: Any, float_output: Any) -> Any:
+        labels = target_of(batch)
+        return self.texts(float_output) if labels is None else answers_in(labels)
+
+
+class Chrf(TextScoring):
+    """Of the whole corpus, from 0 to 100. A row counts each order's n-grams: found, wanted and matching."""
+
+    name = "chrf"
+    _BETA = 2
+
+    def rows(self, output: Any, target: Any) -> np.ndarray:
+        metric = require("sacrebleu", "tasks").CHRF(beta=self._BETA)
+        return np.array(metric._extract_corpus_statistics(self.texts(output), [list(target)]), float)
+
+    def value(self, sums: np.ndarray) -> np.ndarray:
+        """sacrebleu's formula, for many resamples at once."""
+        found, wanted, matching = (sums[..., place::3] for place in range(3))
+        counted = (found > 0) & (wanted > 0)
+        precision, recall = (
+            (counted * matching / np.maximum(own, 1e-300)).sum(-1) / counted.sum(-1).clip(1) for own in (found, wanted)
+        )
+        weight = self._BETA**2
+        return 100 * (1 + weight) * precision * recall / np.maximum(weight * precision + recall, 1e-300)
+
+    def extremes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        longest = np.repeat(rows[:, 1::3].max(0), 3)
+        return longest, longest * np.tile([1, 1, 0], len(longest) // 3)
+
+
+class Wer(TextScoring):
+    """The word error rate, in lower case and without punctuation."""
+
+    name = "wer"
+    higher_is_better = False
+
+    def rows(self, output: Any, target: Any) -> np.ndarray:
+        jiwer = require("jiwer", "tasks")
+        plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.wer_default])
+        pairs = zip(target, self.texts(output), strict=True)
+        found = [jiwer.process_words(wanted, heard, plain, plain) for wanted, heard in pairs]
+        missed = [(own.substitutions + own.deletions, own) for own in found]
+        return np.array([(count + own.insertions, count + own.hits) for count, own in missed], float)
+
+    def extremes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.array([0, rows[:, 1].max()]), np.full(2, rows[:, 1].max())

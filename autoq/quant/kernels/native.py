@@ -1,0 +1,145 @@
+"""The integer kernel on autoq's own C code, one layer at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from autoq.engine.native import jobs, library
+from autoq.quant import nibbles
+from autoq.quant.geometry import Geometry
+from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
+from autoq.quant.quantizer import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    geometry: Geometry
+    fields: dict[str, Any]  # of a Packed struct or, for a depthwise layer, of a Weights struct
+    panels: Any = None  # for 4 bits, its data as an array
+
+
+def _matrix(x: Tensor | QuantizedTensor, shape: tuple[int, ...]) -> dict[str, Any]:
+    values, dtype = (x.values, torch.uint8) if isinstance(x, QuantizedTensor) else (x, torch.float32)
+    if values.shape != shape or values.dtype is not dtype:
+        raise ValueError(f"expected {dtype} {list(shape)}, found {values.dtype} {list(values.shape)}")
+    fields = {"data": values.contiguous(), "stride": shape[-1]}
+    if not isinstance(x, QuantizedTensor):
+        return fields
+    count = 1 if x.scale.numel() == 1 else math.prod(shape[:-1])
+    return fields | {"scale": jobs.vector(x.scale, count), "zero": jobs.vector(x.zero, count), "group": count > 1}
+
+
+def _nibble_panels(weight: Tensor, g: Geometry, columns: int) -> Tensor:
+    """As c/nibbles.h describes them."""
+    half, totals = nibbles.padded(g.inputs) // 2, [g.integers(rows).sum(1) for rows in nibbles.chunks(weight)]
+    pieces = (weight[:, :half], 4), (torch.cat(totals).int()[:, None].view(torch.uint8), 4), (weight[:, half:], 1)
+    panels = [
+        F.pad(own, (0, 0, 0, -g.outputs % columns))
+        .reshape(-1, columns, own.shape[1] // run, run)
+        .transpose(1, 2)
+        .flatten(1)
+        for own, run in pieces
+    ]
+    slack = weight.new_zeros(len(panels[0]), -sum(own.shape[1] for own in panels) % 64)
+    return torch.cat([*panels, slack], 1).view(torch.int8)
+
+
+def _nibble_rows(panels: np.ndarray, g: Geometry, columns: int) -> np.ndarray:
+    half, panels = nibbles.padded(g.inputs) // 2, panels.view(np.uint8)
+    pieces = (panels[:, : half * columns], 4), (panels[:, (half + 4) * columns : (g.stored_shape[1] + 4) * columns], 1)
+    rows = [
+        own.reshape(len(own), -1, columns, run).swapaxes(1, 2).reshape(len(own) * columns, -1) for own, run in pieces
+    ]
+    return np.hstack([own[: g.outputs] for own in rows])
+
+
+class Native(Kernel):
+    """Named after its instruction set."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def library(self) -> library.Library:
+        found = library.load(self.name)
+        assert isinstance(found, library.Library), found
+        return found
+
+    def why_missing(self) -> str | None:
+        found = library.load(self.name)
+        return found if isinstance(found, str) else None
+
+    def supports(self, geometry: Geometry) -> bool:
+        return jobs.is_supported(geometry)
+
+    def is_fast(self) -> bool:
+        return library.load(self.name) is library.engine()
+
+    def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> Packed:
+        if weight.shape != geometry.stored_shape or weight.dtype is not geometry.stored_dtype:
+            raise ValueError(
+                f"expected {geometry.stored_dtype} {list(geometry.stored_shape)}, found {weight.dtype} {weight.shape}"
+            )
+        if geometry.weight_group:
+            data = _nibble_panels(weight, geometry, self.library.constant("panel_outputs"))
+            sizes = {"depth": nibbles.padded(geometry.inputs), "bytes": data.shape[1], "group": geometry.weight_group}
+            return Packed(geometry, sizes | {"outputs": geometry.outputs, "data": data}, data.numpy())
+        if geometry.groups > 1:
+            own = {"data": weight.clone(memory_format=torch.contiguous_format), "type": "int8", "input_stride": 1}
+            return Packed(geometry, own | {"outputs": geometry.outputs, "output_stride": geometry.depth})
+        own_library, rows = self.library, weight.movedim(1, -1).contiguous()
+        columns, step = map(own_library.constant, ("panel_outputs", "depth_step"))
+        panels, depth = math.ceil(geometry.outputs / columns), math.ceil(geometry.depth / step) * step
+        fields: dict[str, Any] = {
+            "outputs": geometry.outputs,
+            "depth": depth,
+            "bytes": own_library.c.panel_bytes(depth),
+        }
+        fields["data"] = rows.new_empty(panels, fields["bytes"])
+        fields["first_excess"] = rows.new_empty(panels + 1, dtype=torch.int64)
+
+        def fill() -> int:
+            words = jobs.resolved(own_library.declarations.words("Packed", fields))
+            return own_library.c.pack(words.buffer_info()[0], jobs.address(rows), geometry.depth, qmax)
+
+        if count := fill():
+            fields["excess"] = rows.new_empty(count, 4 * columns)
+            fields["excess_input"] = rows.new_empty(count, dtype=torch.int32)
+            fill()
+        return Packed(geometry, fields)
+
+    def unpack(self, packed: Packed) -> Tensor:
+        g = packed.geometry
+        if g.groups > 1:
+            return packed.fields["data"]
+        # In numpy, so that a graph that is being recorded sees a constant.
+        if g.weight_group:
+            return torch.from_numpy(_nibble_rows(packed.panels, g, self.library.constant("panel_outputs")))
+        rows = np.empty((g.outputs, *g.size, g.inputs), np.int8)
+        words = jobs.resolved(self.library.declarations.words("Packed", packed.fields))
+        self.library.c.unpack(words.buffer_info()[0], rows.ctypes.data, g.depth)
+        return torch.from_numpy(np.ascontiguousarray(np.moveaxis(rows, -1, 1)))
+
+    def run(
+        self, packed: Packed, x: QuantizedTensor, scale: Tensor, bias: Tensor, epilogue: Epilogue = NO_EPILOGUE
+    ) -> Tensor | QuantizedTensor:
+        g, (residual, activation, quantizer) = packed.geometry, epilogue
+        shape = (*x.values.shape[: g.dims + 1 if g.dims else -1], g.inputs)
+        size = g.output_shape(shape)
+        if min(size) < 1 or (g.dims and x.scale.numel() > 1):
+            raise RuntimeError(f"the input {list(shape[1:-1])} does not fit the convolution's window {list(g.size)}")
+        out: Tensor | QuantizedTensor = self.library.empty(size, torch.float32)
+        then = {"scale": jobs.vector(scale, g.outputs), "bias": jobs.vector(bias, g.outputs), "activation": activation}
+        if quantizer and quantizer.scale is not None and quantizer.zero is not None:
+            out = QuantizedTensor(x.values.new_empty(size), quantizer.scale, quantizer.zero)
+        writing = {"factor": jobs.vector(quantizer.factor, g.outputs), "qmax": quantizer.qmax} if quantizer else {}
+        fields = then | {"other": None if residual is None else _matrix(residual, size)}
+        fields["out"] = _matrix(out, size) | writing
+        rows, spatial = {"count": math.prod(size[:-1])}, jobs.windows(g, shape[1:-1], size[1:-1], g.padding)
+        self.library.run_jobs([jobs.product(g, rows, _matrix(x, shape), spatial, packed.fields, fields)])
+        return out
