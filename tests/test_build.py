@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from small import ROOT
 
-from autoq.engine.native.library import engine
+from autoq.quant.kernels.engine import engine
 
 
 @pytest.mark.parametrize("compiler", [True, False])

@@ -15,7 +15,7 @@ import servers
 from packaging.requirements import Requirement
 from small import ROOT
 
-from autoq.engine.native.library import engine
+from autoq.quant.kernels.engine import engine
 
 pytestmark = pytest.mark.install
 
@@ -53,7 +53,7 @@ def environment():
 
 
 def engine_in(programs, **settings):
-    code = "from autoq.engine.native import library; print(library.__file__, library.engine().name)"
+    code = "from autoq.quant.kernels import engine; print(engine.__file__, engine.engine().name)"
     place, name = run(programs / "python", "-c", code, **settings).rsplit(maxsplit=1)
     assert Path(place).is_relative_to(programs.parent)
     return name

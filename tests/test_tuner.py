@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autoq
-from autoq.engine.native.library import engine
 from autoq.measure.workload import Timing
+from autoq.quant.kernels.engine import engine
 from autoq.runtimes.eager import Torch
 from autoq.search import bench
 

@@ -22,9 +22,10 @@ from autoq.capture.passes import optimized
 from autoq.capture.passes.target import Target
 from autoq.capture.program import Program
 from autoq.capture.torch_steps import Miss
-from autoq.engine.native.library import NotFinite, engine
+from autoq.engine.native.library import NotFinite
 from autoq.errors import one_line
 from autoq.quant import machine
+from autoq.quant.kernels.engine import engine
 from autoq.quant.layers.base import QuantLayer
 
 IN_FLOAT = "its layers are all in float"

@@ -14,7 +14,7 @@ from autoq.capture.sizes import Int, Size, evaluator, hint
 from autoq.capture.steps import Native, Select
 from autoq.capture.views import Buffer, View
 from autoq.engine.native.jobs import Pointer, address
-from autoq.engine.native.library import Library
+from autoq.quant.kernels.engine import Engine
 
 # While it is set, each step adds its seconds under its layers' names, or else under its own type's.
 TIMES: ContextVar[dict[str, float] | None] = ContextVar("times", default=None)
@@ -78,7 +78,7 @@ class Script:
     def __init__(
         self,
         steps: Sequence[Native],
-        library: Library,
+        library: Engine,
         constants: Mapping[Buffer, Tensor],
         wanted: Collection[Buffer],
         growing: Mapping[Buffer, tuple[View, Buffer]],

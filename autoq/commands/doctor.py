@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from autoq import runtimes
-from autoq.engine.native import library
 from autoq.measure.latency import interleave
 from autoq.quant import machine
 from autoq.quant.builder import quantize
@@ -16,6 +15,7 @@ from autoq.quant.choice import Choice, Plan
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels import registry as kernels
+from autoq.quant.kernels.engine import engine, why_slower
 
 
 def examine() -> dict[str, Any]:
@@ -25,13 +25,13 @@ def examine() -> dict[str, Any]:
     models = [quantize(layer, Plan({"": Choice("static")}, kernels={"": name}), [x]) for name in fast]
     seconds = interleave([partial(model, x) for model in (layer, *models)], 1.0)
     speedups = dict(zip(fast, np.median(seconds[0] / seconds[1:], 1).tolist(), strict=True))
-    engine = library.engine()
+    fastest = engine()
     return machine.describe() | {
         "threads": torch.get_num_threads(),
         "saturates": onednn.saturates(),
         "default_reduce_range": kernels.safe_range(),
         "bf16": machine.has_bf16(),
-        "engine": {"instruction_set": engine and engine.name, "slower_because": library.why_slower()},
+        "engine": {"instruction_set": fastest and fastest.name, "slower_because": why_slower()},
         "kernels": {n: {"missing": k.why_missing(), "speedup": speedups.get(n)} for n, k in kernels.KERNELS.items()},
         "runtimes": {name: name in runtimes.installed() for name in runtimes.RUNTIMES},
         "advice": (lack := kernels.slow_here()) and f"{lack} {runtimes.advice()}",

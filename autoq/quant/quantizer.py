@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from autoq.engine.native import jobs
-from autoq.engine.native.library import NotFinite, engine
+from autoq.engine.native.library import NotFinite
 from autoq.quant.calibration.observers import fit_range
+from autoq.quant.kernels.engine import engine
 
 
 class QuantizedTensor(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from autoq.engine.native.library import engine
 from autoq.quant.builder import size_of
 from autoq.quant.choice import SKIP, Choice, Plan
 from autoq.quant.kernels import registry as kernels
+from autoq.quant.kernels.engine import engine
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear import QuantLinear
 from autoq.runtimes.base import Runtime

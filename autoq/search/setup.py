@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoq.engine.native.library import kernel_set
 from autoq.errors import InputError
 from autoq.measure.goals import BY_LABEL, Goal
 from autoq.measure.latency import threads
@@ -25,6 +24,7 @@ from autoq.models.copies import state_of
 from autoq.models.sources import adopt, described
 from autoq.problem import Problem
 from autoq.quant.builder import Builder, amend, plan_of
+from autoq.quant.kernels.engine import kernel_set
 from autoq.runtimes import runtime_class
 from autoq.runtimes.base import Runtime
 from autoq.runtimes.onnx.model import OnnxModel

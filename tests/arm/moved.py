@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import autoq
-from autoq.engine.native.library import engine
 from autoq.models.batches import relative_error
+from autoq.quant.kernels.engine import engine
 from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.quantizer import QuantizedTensor
 

@@ -173,8 +173,8 @@ def test_a_full_range_model_gives_the_same_answers_without_vnni(built):
     torch.save((x, layer(x).detach(), quantized(x)), "rows.pt")
     code = f"""
 import torch, autoq
-from autoq.engine.native import library
-if not {built}: library.load = lambda name: "it was not built"
+from autoq.quant.kernels import engine
+if not {built}: engine.load = lambda name: "it was not built"
 x, exact, expected = torch.load("rows.pt")
 torch.testing.assert_close(autoq.load("saved", torch.nn.Linear(256, 32))(x), expected)
 torch.testing.assert_close(expected, exact, rtol=0.01, atol=0)

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import autoq
-from autoq.engine.native.library import engine
 from autoq.models.batches import relative_error
 from autoq.quant import machine
 from autoq.quant.builder import amend
+from autoq.quant.kernels.engine import engine
 
 X = torch.linspace(-1, 1, 48).reshape(3, 16)
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from autoq.engine.native.library import Library
+from autoq.quant.kernels.engine import Engine
 
 
 @dataclass(frozen=True)
 class Target:
     layers: Mapping[str, nn.Module]
-    library: Library | None  # without one, layers still get their epilogues, and torch runs the rest
+    library: Engine | None  # without one, layers still get their epilogues, and torch runs the rest
     int8_residuals: Sequence[str] = ()  # the modules within which a residual may stay in int8
     int8_attention: bool = False

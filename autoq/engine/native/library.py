@@ -1,18 +1,10 @@
-"""Loads the libraries that were built when autoq was installed. Everything works without them, more slowly."""
+"""Loads the C that was built when autoq was installed. The caller brings the memory and the threads."""
 
 import ctypes
-import os
 import platform
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
-
-import torch
-
-from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
-from autoq.engine.native.jobs import Declarations, Job, address, resolved
-from autoq.errors import one_line
-from autoq.quant import machine
+from typing import NamedTuple
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _FUNCTIONS = {
@@ -22,14 +14,14 @@ _FUNCTIONS = {
     "prefer_huge_pages": [_POINTER, _COUNT],
     "run": [_POINTER, _COUNT, _COUNT, _POINTER, _POINTER, _POINTER],
 }
-_REVISION = 1  # raised when the engine's speed changes so much that stored timings mislead
-_CPU = torch.device("cpu")
-_HUGE = 4 << 20
-_SHARED_WORK = 200_000  # below this many multiplications, waking other threads costs more than it saves
 
 
 class NotFinite(FloatingPointError):
     """No code stands for NaN or infinity."""
+
+
+class Unavailable(Exception):
+    """Says why a library cannot be used here."""
 
 
 _FAILURES: dict[str, Callable[[], Exception]] = {
@@ -39,82 +31,66 @@ _FAILURES: dict[str, Callable[[], Exception]] = {
 }
 
 
-@cache
-def _openmp() -> tuple[int | None, int | None]:
-    """The entry points of the OpenMP runtime that torch itself uses, so that there is one pool of threads."""
-    own = ctypes.CDLL(torch._C.__file__)
-    found = (getattr(own, name, None) for name in ("GOMP_parallel", "omp_get_thread_num"))
-    parallel, number = (function and ctypes.cast(function, _POINTER).value for function in found)
-    return (parallel, number) if parallel and number else (None, None)
+class OpenMP(NamedTuple):
+    """The addresses of an OpenMP runtime's `GOMP_parallel` and `omp_get_thread_num`."""
+
+    parallel: int | None
+    thread_number: int | None
+
+    @classmethod
+    def of(cls, runtime: ctypes.CDLL) -> "OpenMP":
+        """Raises AttributeError if it lacks either."""
+        functions = runtime.GOMP_parallel, runtime.omp_get_thread_num
+        return cls(*(ctypes.cast(function, _POINTER).value for function in functions))
 
 
-def shares_threads() -> bool:
-    return all(_openmp())
+NO_OPENMP = OpenMP(None, None)  # every job then runs on the calling thread
 
 
 class Library:
+    """The engine's C, compiled for the instruction set `name`. c/autoq.h declares what it exports."""
+
     def __init__(self, name: str, path: Path) -> None:
-        self.name, self.c = name, ctypes.CDLL(str(path))
-        for function, arguments in _FUNCTIONS.items():
-            getattr(self.c, function).argtypes, getattr(self.c, function).restype = arguments, _COUNT
-        self.declarations = Declarations(self.c)
+        self.name = name
+        self.c = ctypes.CDLL(str(path))
+        for symbol, arguments in _FUNCTIONS.items():
+            function = getattr(self.c, symbol)
+            function.argtypes = arguments
+            function.restype = _COUNT
 
-    def constant(self, name: str) -> int:
-        return _COUNT.in_dll(self.c, name).value
+    @classmethod
+    def installed(cls, name: str) -> "Library":
+        """The one that was built with autoq. The caller knows that this CPU has its instructions."""
+        if platform.system() == "Windows":
+            raise Unavailable("it is not built for Windows")
+        path = Path(__file__).with_name(f"_{name}.abi3.so")
+        if not path.exists():
+            raise Unavailable("it was not built when autoq was installed; install again with GCC or Clang at hand")
+        try:
+            return cls(name, path)
+        except (OSError, AttributeError) as error:
+            raise Unavailable(f"it does not load ({' '.join(str(error).split())}); install autoq again") from error
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-        if tensor.nbytes >= _HUGE:
-            self.c.prefer_huge_pages(address(tensor), tensor.nbytes)
-        return tensor
+    def constant(self, symbol: str) -> int:
+        return _COUNT.in_dll(self.c, symbol).value
 
-    def run(self, words: int, count: int, work: int, seconds: int | None = None) -> None:
-        """Runs the jobs in the `count` words at an address."""
-        threads = torch.get_num_threads() if work > _SHARED_WORK else 1
-        if status := self.c.run(words, count, threads, *_openmp(), seconds):
-            raise _FAILURES[self.declarations.enum("Status")[status]]()
+    def text(self, symbol: str) -> str:
+        """An exported string, such as `struct_Matrix`, which lists that struct's fields."""
+        return ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(self.c, symbol))).decode()
 
-    def run_jobs(self, jobs: Sequence[Job]) -> None:
-        """For jobs on tensors, each of which waits for those before it."""
-        words = resolved([word for job in jobs for word in self.declarations.job_words(job, True)])
-        self.run(*words.buffer_info(), sum(job.work for job in jobs))
+    def enum(self, name: str) -> list[str]:
+        """Its members in order, in lower case."""
+        return self.text(f"enum_{name}").lower().split(", ")
 
+    def prefer_huge_pages(self, address: int, size: int) -> None:
+        self.c.prefer_huge_pages(address, size)
 
-def suits(name: str) -> bool:
-    """oneDNN's limit holds here too, so that one setting makes a machine behave as one without VNNI."""
-    capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2"
-    return all(map(machine.has, INSTRUCTION_SETS[name].features)) and not (capped and name != "avx2")
+    def run(
+        self, words: int, count: int, threads: int = 1, openmp: OpenMP = NO_OPENMP, seconds: int | None = None
+    ) -> None:
+        """Runs the jobs in the `count` words at the address `words`.
 
-
-@cache
-def load(name: str) -> Library | str:
-    """Or why there is none."""
-    if not suits(name):
-        return "this CPU lacks its instructions"
-    if platform.system() == "Windows":
-        return "it is not built for Windows"
-    path = Path(__file__).with_name(f"_{name}.abi3.so")
-    if not path.exists():
-        return "it was not built when autoq was installed; install again with GCC or Clang at hand"
-    try:
-        return Library(name, path)
-    except (OSError, AttributeError) as error:
-        return f"it does not load ({one_line(error)}); install autoq again"
-
-
-@cache
-def engine() -> Library | None:
-    """The fastest library that runs here."""
-    return next((found for found in map(load, INSTRUCTION_SETS) if isinstance(found, Library)), None)
-
-
-def why_slower() -> str | None:
-    """Why the library that is best for this CPU is not in use."""
-    best = next(map(load, filter(suits, INSTRUCTION_SETS)), "autoq has no native code for this CPU")
-    return best if isinstance(best, str) else None
-
-
-def kernel_set() -> str:
-    """What a timing of the torch runtime depends on, besides the CPU."""
-    library = engine()
-    return f"engine {_REVISION} on {library.name}" if library else "torch's own"
+        `seconds` is the address of a float64 for each job, which receives its time.
+        """
+        if status := self.c.run(words, count, threads, *openmp, seconds):
+            raise _FAILURES[self.enum("Status")[status]]()

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from autoq.engine.native import jobs, library
+from autoq.engine.native import jobs
 from autoq.quant import nibbles
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
+from autoq.quant.kernels.engine import Engine, engine, load
 from autoq.quant.quantizer import QuantizedTensor
 
 
@@ -65,20 +66,20 @@ class Native(Kernel):
         self.name = name
 
     @property
-    def library(self) -> library.Library:
-        found = library.load(self.name)
-        assert isinstance(found, library.Library), found
+    def _engine(self) -> Engine:
+        found = load(self.name)
+        assert isinstance(found, Engine), found
         return found
 
     def why_missing(self) -> str | None:
-        found = library.load(self.name)
+        found = load(self.name)
         return found if isinstance(found, str) else None
 
     def supports(self, geometry: Geometry) -> bool:
         return jobs.is_supported(geometry)
 
     def is_fast(self) -> bool:
-        return library.load(self.name) is library.engine()
+        return load(self.name) is engine()
 
     def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> Packed:
         if weight.shape != geometry.stored_shape or weight.dtype is not geometry.stored_dtype:
@@ -86,26 +87,26 @@ class Native(Kernel):
                 f"expected {geometry.stored_dtype} {list(geometry.stored_shape)}, found {weight.dtype} {weight.shape}"
             )
         if geometry.weight_group:
-            data = _nibble_panels(weight, geometry, self.library.constant("panel_outputs"))
+            data = _nibble_panels(weight, geometry, self._engine.library.constant("panel_outputs"))
             sizes = {"depth": nibbles.padded(geometry.inputs), "bytes": data.shape[1], "group": geometry.weight_group}
             return Packed(geometry, sizes | {"outputs": geometry.outputs, "data": data}, data.numpy())
         if geometry.groups > 1:
             own = {"data": weight.clone(memory_format=torch.contiguous_format), "type": "int8", "input_stride": 1}
             return Packed(geometry, own | {"outputs": geometry.outputs, "output_stride": geometry.depth})
-        own_library, rows = self.library, weight.movedim(1, -1).contiguous()
-        columns, step = map(own_library.constant, ("panel_outputs", "depth_step"))
+        library, rows = self._engine.library, weight.movedim(1, -1).contiguous()
+        columns, step = map(library.constant, ("panel_outputs", "depth_step"))
         panels, depth = math.ceil(geometry.outputs / columns), math.ceil(geometry.depth / step) * step
         fields: dict[str, Any] = {
             "outputs": geometry.outputs,
             "depth": depth,
-            "bytes": own_library.c.panel_bytes(depth),
+            "bytes": library.c.panel_bytes(depth),
         }
         fields["data"] = rows.new_empty(panels, fields["bytes"])
         fields["first_excess"] = rows.new_empty(panels + 1, dtype=torch.int64)
 
         def fill() -> int:
-            words = jobs.resolved(own_library.declarations.words("Packed", fields))
-            return own_library.c.pack(words.buffer_info()[0], jobs.address(rows), geometry.depth, qmax)
+            words = jobs.resolved(self._engine.declarations.words("Packed", fields))
+            return library.c.pack(words.buffer_info()[0], jobs.address(rows), geometry.depth, qmax)
 
         if count := fill():
             fields["excess"] = rows.new_empty(count, 4 * columns)
@@ -119,10 +120,10 @@ class Native(Kernel):
             return packed.fields["data"]
         # In numpy, so that a graph that is being recorded sees a constant.
         if g.weight_group:
-            return torch.from_numpy(_nibble_rows(packed.panels, g, self.library.constant("panel_outputs")))
+            return torch.from_numpy(_nibble_rows(packed.panels, g, self._engine.library.constant("panel_outputs")))
         rows = np.empty((g.outputs, *g.size, g.inputs), np.int8)
-        words = jobs.resolved(self.library.declarations.words("Packed", packed.fields))
-        self.library.c.unpack(words.buffer_info()[0], rows.ctypes.data, g.depth)
+        words = jobs.resolved(self._engine.declarations.words("Packed", packed.fields))
+        self._engine.library.c.unpack(words.buffer_info()[0], rows.ctypes.data, g.depth)
         return torch.from_numpy(np.ascontiguousarray(np.moveaxis(rows, -1, 1)))
 
     def run(
@@ -133,7 +134,7 @@ class Native(Kernel):
         size = g.output_shape(shape)
         if min(size) < 1 or (g.dims and x.scale.numel() > 1):
             raise RuntimeError(f"the input {list(shape[1:-1])} does not fit the convolution's window {list(g.size)}")
-        out: Tensor | QuantizedTensor = self.library.empty(size, torch.float32)
+        out: Tensor | QuantizedTensor = self._engine.empty(size, torch.float32)
         then = {"scale": jobs.vector(scale, g.outputs), "bias": jobs.vector(bias, g.outputs), "activation": activation}
         if quantizer and quantizer.scale is not None and quantizer.zero is not None:
             out = QuantizedTensor(x.values.new_empty(size), quantizer.scale, quantizer.zero)
@@ -141,5 +142,5 @@ class Native(Kernel):
         fields = then | {"other": None if residual is None else _matrix(residual, size)}
         fields["out"] = _matrix(out, size) | writing
         rows, spatial = {"count": math.prod(size[:-1])}, jobs.windows(g, shape[1:-1], size[1:-1], g.padding)
-        self.library.run_jobs([jobs.product(g, rows, _matrix(x, shape), spatial, packed.fields, fields)])
+        self._engine.run_jobs([jobs.product(g, rows, _matrix(x, shape), spatial, packed.fields, fields)])
         return out

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
-from autoq.engine.native.library import engine, shares_threads, why_slower
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import Kernel
+from autoq.quant.kernels.engine import engine, shares_threads, why_slower
 from autoq.quant.kernels.int_mm import IntMm
 from autoq.quant.kernels.native import Native
 from autoq.quant.kernels.portable import Portable

@@ -16,9 +16,9 @@ from torch.nn import functional as F
 import autoq
 from autoq.capture import script
 from autoq.capture.steps import Linear, Quantized
-from autoq.engine.native.library import engine
 from autoq.models.batches import relative_error
 from autoq.models.caller import Caller
+from autoq.quant.kernels.engine import engine
 
 pytestmark = [
     pytest.mark.skipif(engine() is None, reason="no engine"),

@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from autoq.engine.native import library
 from autoq.engine.native.instruction_sets import FLAGS, INSTRUCTION_SETS
+from autoq.quant.kernels import engine
 
 ROOT = Path(__file__).parents[3]
 SOURCES = Path(library.__file__).with_name("c")
@@ -23,8 +24,8 @@ _SANITIZING = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 
 def _compiled(name):
-    flags = [*FLAGS, *INSTRUCTION_SETS[name if library.suits(name) else "avx2"].flags, "-Wno-psabi"]
-    flags += [] if "CC" in os.environ and library.suits(name) else ["-O1"]
+    flags = [*FLAGS, *INSTRUCTION_SETS[name if engine.suits(name) else "avx2"].flags, "-Wno-psabi"]
+    flags += [] if "CC" in os.environ and engine.suits(name) else ["-O1"]
     flags += _SANITIZING * ("SANITIZE" in os.environ)
     key = hashlib.sha256(
         b"".join(map(Path.read_bytes, sorted(SOURCES.iterdir()))) + repr([flags, os.environ.get("CC")]).encode()
@@ -35,21 +36,21 @@ def _compiled(name):
         if not built.exists():
             command = [os.environ.get("CC", "cc"), *flags, "-shared", "-fPIC", SOURCES / f"{name}.c", "-o", built]
             subprocess.run([*command, "-lm"], check=True, env=os.environ | {"LD_PRELOAD": ""})
-    return library.Library(name, built)
+    return engine.Engine(library.Library(name, built))
 
 
 @contextmanager
 def using(name):
     """Makes it the only one. None stands for an install without any."""
-    if name and not (library.suits(name) or library.suits("avx2")):
+    if name and not (engine.suits(name) or engine.suits("avx2")):
         pytest.skip("this CPU has neither it nor AVX2")
-    if name and "NO_STAND_INS" in os.environ and not library.suits(name):
+    if name and "NO_STAND_INS" in os.environ and not engine.suits(name):
         pytest.skip("this CPU lacks it")
-    installed = name is None or (library.suits(name) and not {"SANITIZE", "CC"} & os.environ.keys())
-    own = name and (library.load(name) if installed else _compiled(name))
+    installed = name is None or (engine.suits(name) and not {"SANITIZE", "CC"} & os.environ.keys())
+    own = name and (engine.load(name) if installed else _compiled(name))
     assert not isinstance(own, str), own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "load", lambda asked: own if asked == name else "it was not built")
-        library.engine.cache_clear()
+        patch.setattr(engine, "load", lambda asked: own if asked == name else "it was not built")
+        engine.engine.cache_clear()
         yield own
-    library.engine.cache_clear()
+    engine.engine.cache_clear()

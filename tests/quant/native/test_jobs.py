@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 import autoq
 from autoq.capture.fused import Settings, fuse
-from autoq.engine.native import library
 from autoq.measure.latency import threads
 from autoq.models.batches import relative_error
 from autoq.quant.kernels.base import ACTIVATIONS
@@ -22,7 +21,7 @@ THREADS = st.sampled_from([1, 1, 2, 3, 64])
 @pytest.fixture(autouse=True, scope="module")
 def _even_small_jobs_are_shared():
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(library, "_SHARED_WORK", -1)
+        patch.setattr("autoq.quant.kernels.engine._SHARED_WORK", -1)
         patch.setattr("autoq.capture.script._MOST_KEPT", 0)  # scratch memory then ends where a sanitizer sees it
         yield
 
