@@ -7,16 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from autoq.models.batches import REFERENCES, ROWS, is_column, map_tensors, rows_of, target_of, tensors_in
+from autoq.models.checksums import raw_bytes
 
 DIGEST_BYTES = 8
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def _other_columns(value: Any) -> Iterator[Any]:
@@ -80,6 +76,11 @@ def with_rows(batch: Any, index: Sequence[int], rows: int | None = None) -> Any:
     if type(batch) in (tuple, list):
         return type(batch)(with_rows(item, index, rows) for item in batch)
     return map_tensors(lambda tensor: tensor[list(index)] if tensor.dim() and len(tensor) == rows else tensor, batch)
+
+
+def checksum_of_rows(digests: Iterable[bytes]) -> str:
+    """Of a set of rows, in any order and batches. Only someone who has every one of them can work it out."""
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def packed(digests: Iterable[bytes]) -> str:

@@ -16,6 +16,7 @@ from autoq.errors import InputError, nearest
 from autoq.models.batches import relative_error
 from autoq.models.borrowing import may_share, memory_of, return_memory
 from autoq.models.caller import Caller, Forward
+from autoq.models.checksums import weights_checksum
 from autoq.models.copies import copy_of, loose_tensors, own_buffers, state_of
 from autoq.models.sources import described
 from autoq.models.transformers.companions import processor_of
@@ -29,6 +30,7 @@ from autoq.quant.layers.linear import QuantLinear
 from autoq.quant.ties import borrowed, share_codes, tied
 
 UNREACHED = "calibration never ran it"
+NO_SMALLER = "quantizing would make it bigger"
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Record:
     rewrites: Rewrites
     architecture: dict[str, Any]
     source: dict[str, Any] | None = None  # how to make the float architecture again
-    evidence: dict[str, Any] | None = None  # the rows that its search and its verdict used
+    evidence: dict[str, Any] | None = None  # checksums of the weights and data that it was made from
     files: Mapping[str, bytes] = field(default_factory=dict)  # that are saved beside it, such as its tokenizer's
 
 
@@ -98,7 +100,7 @@ def assemble(
 ) -> nn.Module:
     """A copy of `prepared`, on the same float tensors but for `tensors`, with the built layers in place and fused.
 
-    With `shared` it is a model for measuring only. Its float parts are then fused too if the plan has nothing else.
+    With `shared` it is a model for measuring only. A plan that is all float is fused then, or with `fused_float`.
     """
     model = copy_of(prepared, True, {**(tensors or {}), **{prepared.get_submodule(n): own for n, own in built.items()}})
     for layer in built.values():
@@ -106,7 +108,7 @@ def assemble(
             layer.channels_last = record.rewrites.channels_last
     options, names = record.plan.options, frozenset(name for name, layer in layers.items() if layer.handler)
     scopes = [f"{name}." * bool(name) for name in record.rewrites.captured if options.get("int8_residuals", True)]
-    floats = shared is not None and is_float(record.plan)
+    floats = is_float(record.plan) and (shared is not None or options.get("fused_float", False))
     if built or floats:
         fuse(model, Settings(names, scopes, options.get("int8_attention", False), floats), shared)
     for part in model.modules():
@@ -191,7 +193,8 @@ class Builder:
         for name, layer in self.layers.items():
             choices[name] = layer.handler.resolve(layer, wanted.get(name, SKIP)) if layer.handler else SKIP
             if choices[name] == SKIP:
-                reasons[name] = layer.reason or given.reasons.get(name) or "the plan skips it"
+                unasked = NO_SMALLER if wanted.get(name, SKIP).mode != "skip" else None
+                reasons[name] = layer.reason or unasked or given.reasons.get(name) or "the plan skips it"
         return Plan(choices, given.options, reasons, given.kernels)
 
     def layer(self, name: str, choice: Choice, kernel: str | None = None) -> nn.Module:
@@ -254,7 +257,7 @@ def quantize(
             raise InputError(f'layer "{needing[0]}" is to be {expanded[needing[0]]}, which needs calibration batches')
         quantized = builder.build(expanded)
     source, files = described(builder.untouched, processor_of(builder.untouched))
-    amend(quantized, source=source, files=files)
+    amend(quantized, source=source, files=files, evidence={"weights": weights_checksum(builder.untouched)})
     reasons = plan_of(quantized).reasons
     known = builder.layers
     if refused := [n for n, why in reasons.items() if why == UNREACHED or (n in known and known[n].reason)]:

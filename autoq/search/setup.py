@@ -17,9 +17,9 @@ from autoq.measure.latency import threads
 from autoq.measure.metrics.registry import default_scoring, scoring_for
 from autoq.measure.outputs import head_of
 from autoq.measure.reference import Reference
-from autoq.measure.rows import raw_bytes
 from autoq.measure.splits import Batches
 from autoq.models.batches import target_of, tensors_in
+from autoq.models.checksums import raw_bytes
 from autoq.models.copies import state_of
 from autoq.models.sources import adopt, described
 from autoq.problem import Problem

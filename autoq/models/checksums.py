@@ -1,0 +1,19 @@
+"""Checksums of tensors and of a model's weights."""
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def weights_checksum(model: nn.Module) -> str:
+    """Of what a checkpoint holds. Other buffers are computed on loading, and their last digits depend on the CPU."""
+    checksum = hashlib.sha256()
+    for value in model.state_dict().values():
+        if isinstance(value, Tensor):
+            checksum.update(raw_bytes(value.to_dense()))
+    return checksum.hexdigest()
