@@ -15,10 +15,7 @@ from torch import Tensor, nn
 
 from autoq.capture.assumptions import Assumptions
 from autoq.capture.calls import Arguments
-from autoq.capture.graph import Graph, NotCaptured
-from autoq.capture.layers import form_of
-from autoq.capture.symbolic import settled
-from autoq.capture.tracer import Tracer
+from autoq.capture.compiled import Graph, NotCaptured, Tracer, fixed_widths, settled
 from autoq.capture.trees import Rebuilder, Spec, Tree, built
 from autoq.errors import one_line
 
@@ -60,15 +57,13 @@ def capture(
     memo: dict[int, Any] = dict(assumptions.tensors)
     memo |= {id(layer): _stand_in(tracer, name, layer) for name, layer in layers.items()}
     memo |= {id(record): record for record in [vars(module).get("_autoq")]}
-    forms = filter(None, map(form_of, layers.values()))
-    widths = {(1 if g.dims else -1, g.inputs) for form in forms if (g := form.geometry)}
     gradients = torch.is_grad_enabled()
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(gradients):
             twin = copy.deepcopy(module, memo)
             untouched = Assumptions(twin)
             given = [x.detach().clone().requires_grad_(gradients and x.requires_grad) for x in arguments.tensors]
-            views = tracer.add_inputs(given, widths)
+            views = tracer.add_inputs(given, fixed_widths(layers))
             result, held = _traced(tracer, twin, assumptions, arguments.spec, given)
             graph = tracer.graph(views, result.tensors, held)
     except Exception as error:

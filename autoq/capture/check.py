@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoq.capture.graph import Graph
-from autoq.capture.passes.target import Target
-from autoq.capture.program import Program
+from autoq.capture.compiled import Compiler, Graph
 from autoq.models.batches import relative_error
 
 _CLOSE = 0.02
@@ -31,14 +29,14 @@ def _dither(random: torch.Generator, x: Any) -> Any:
     return x + (torch.rand(x.shape, generator=random) - 0.5).to(x.dtype) * (x.max() - x.min()) / 128
 
 
-def _noisy_runs(graph: Graph, target: Target) -> Callable[[list[Tensor]], list[Tensor]]:
+def _noisy_runs(graph: Graph, target: Compiler) -> Callable[[list[Tensor]], list[Tensor]]:
     """The captured steps one by one in torch, with each layer's input moved by up to a code."""
     random = torch.Generator().manual_seed(0)
-    return Program(graph, Target({name: _Dithered(layer, random) for name, layer in target.layers.items()}, None))
+    return target.stepwise(graph, {name: _Dithered(layer, random) for name, layer in target.layers.items()})
 
 
 def agrees(
-    found: Sequence[Tensor], expected: Sequence[Tensor], inputs: list[Tensor], graph: Graph, target: Target
+    found: Sequence[Tensor], expected: Sequence[Tensor], inputs: list[Tensor], graph: Graph, target: Compiler
 ) -> bool:
     """A last digit that differs can change a code, and that the next layer's codes. So where the outputs are far apart,
     the measure is how far rounding alone moves this model's."""

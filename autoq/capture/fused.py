@@ -5,8 +5,8 @@ Every module with layers inside has one. Where it cannot be captured its own cod
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -16,31 +16,17 @@ from autoq.capture.assumptions import Assumptions
 from autoq.capture.calls import Arguments, hooks_inside, is_observed
 from autoq.capture.capture import Capture, capture
 from autoq.capture.check import agrees
+from autoq.capture.compiled import Compiler, Miss, NotCaptured, Program, Settings, constants_of, serves_any_plan
 from autoq.capture.gradients import with_gradients
-from autoq.capture.graph import Call, NotCaptured
-from autoq.capture.passes import optimized
-from autoq.capture.passes.target import Target
-from autoq.capture.program import Program
-from autoq.capture.torch_steps import Miss
 from autoq.engine.native.library import NotFinite
 from autoq.errors import one_line
 from autoq.quant import machine
-from autoq.quant.kernels.engine import engine
-from autoq.quant.layers.base import QuantLayer
 
 IN_FLOAT = "its layers are all in float"
 _MOST_PROGRAMS = 16  # for one module. Shapes need none of their own, but a branch on them does.
 _CREDIT, _REFUSAL, _EARNED = 24, 6, 1 / 200  # a capture costs 1, a refused one more, and each call earns a little
 
 Captures = dict[str, list[tuple[Any, Capture]]]  # by module, for each kind of arguments
-
-
-@dataclass(frozen=True)
-class Settings:
-    layers: frozenset[str]  # these names, and those below, are the whole model's
-    int8_residuals: Sequence[str] = ()
-    int8_attention: bool = False
-    floats: bool = False  # what has no quantized layer is fused too
 
 
 class _Variant(NamedTuple):
@@ -142,22 +128,16 @@ class Fused:
             return variant, outputs
         return None
 
-    def _target(self) -> Target:
-        own, prefix = self.settings, f"{self.name}." * bool(self.name)
-        layers = {prefix + name: part for name, part in self.module.named_modules() if prefix + name in own.layers}
-        return Target(layers, engine(), own.int8_residuals, own.int8_attention)
-
-    def _program(self, found: Capture, target: Target) -> Program:
-        used = [target.layers[name] for step in found.graph.steps for name in step.layers]
-        if not (self.settings.floats or any(isinstance(layer, QuantLayer) for layer in used)):
+    def _program(self, found: Capture, target: Compiler) -> Program:
+        if not (self.settings.floats or target.has_quantized_layer(found.graph)):
             raise _Refused(IN_FLOAT)
-        return Program(optimized(found.graph, target), target)
+        return target.program(found.graph)
 
-    def _borrowed(self, state: _State, kind: Any, target: Target) -> Iterator[_Variant]:
+    def _borrowed(self, state: _State, kind: Any, target: Compiler) -> Iterator[_Variant]:
         addresses = set(map(Tensor.data_ptr, state.assumptions.tensors.values()))
         for own_kind, found in self._shared or ():
             new = own_kind == kind and not any(variant.capture is found for variant in state.variants)
-            if new and addresses.issuperset(map(Tensor.data_ptr, found.graph.constants.values())):
+            if new and addresses.issuperset(map(Tensor.data_ptr, constants_of(found.graph))):
                 state.variants = [*state.variants, _Variant(kind, found, self._program(found, target))]
                 yield state.variants[-1]
 
@@ -166,7 +146,7 @@ class Fused:
             raise NotCaptured(reason)
         self._afford()
         self._credit -= 1
-        target = self._target()
+        target = Compiler(self.module, self.name, self.settings)
         try:
             if borrowed := self._first_fit(state, self._borrowed(state, arguments.kind, target), arguments):
                 return borrowed
@@ -183,18 +163,18 @@ class Fused:
         state.variants = [_Variant(arguments.kind, found, program), *state.variants[: _MOST_PROGRAMS - 1]]
         if self._shared is None:
             machine.release_free_memory()  # the unfused run's, which programs will not use
-        elif not any(isinstance(s, Call) and s.name == "weight" for s in found.graph.steps):
+        elif serves_any_plan(found.graph):
             self._shared.append((arguments.kind, found))
         return state.variants[0], outputs
 
     def _checked(
-        self, found: Capture, expected: list[Tensor], inputs: list[Tensor], target: Target
+        self, found: Capture, expected: list[Tensor], inputs: list[Tensor], target: Compiler
     ) -> tuple[Program, list[Tensor]]:
-        program, exact = self._program(found, target), replace(target, int8_residuals=(), int8_attention=False)
+        program = self._program(found, target)
         outputs = program(inputs)
         # The switches are meant to cost accuracy, so a program that they move far is checked without them.
         if agrees(outputs, expected, inputs, found.graph, target) or (
-            exact != target and agrees(self._program(found, exact)(inputs), expected, inputs, found.graph, exact)
+            target.is_lossy and agrees(target.exact_program(found.graph)(inputs), expected, inputs, found.graph, target)
         ):
             return program, outputs
         warnings.warn(f'"{self.name or "the model"}" runs unfused: fusing it changed its output', stacklevel=2)

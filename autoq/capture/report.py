@@ -1,13 +1,12 @@
 """Says what a call of a model ran as programs, and why any module ran its own code."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from autoq.capture.compiled import Program, facts_of
 from autoq.capture.fused import IN_FLOAT, fused_in
-from autoq.capture.program import Program
 
 
 def fusion_of(model: nn.Module, call: Callable[[], Any]) -> list[dict[str, Any]]:
@@ -19,8 +18,7 @@ def fusion_of(model: nn.Module, call: Callable[[], Any]) -> list[dict[str, Any]]
     found: list[dict[str, Any]] = []
     for name, forward in forwards.items():
         if isinstance(last := forward.last, Program):
-            facts = {"native_calls": len(last.scripts), "between_them": dict(Counter(last.interruptions))}
-            found.append({"module": name, "fused": True} | facts)
+            found.append({"module": name, "fused": True} | facts_of(last))
         elif last not in (None, IN_FLOAT):
             found.append({"module": name, "fused": False, "reason": last})
     return found

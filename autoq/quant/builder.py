@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from autoq.capture.fused import Captures, Settings, fuse
+from autoq.capture import fused
+from autoq.capture.compiled import Settings
 from autoq.errors import InputError, nearest
 from autoq.models.batches import relative_error
 from autoq.models.borrowing import may_share, memory_of, return_memory
@@ -95,10 +96,12 @@ def assemble(
     layers: Mapping[str, Layer],
     built: Mapping[str, nn.Module],
     record: Record,
-    shared: Captures | None = None,
+    shared: fused.Captures | None = None,
     tensors: Mapping[Any, Any] | None = None,
+    *,
+    fuse: bool = True,
 ) -> nn.Module:
-    """A copy of `prepared`, on the same float tensors but for `tensors`, with the built layers in place and fused.
+    """A copy of `prepared`, on the same float tensors but for `tensors`, with the built layers in place.
 
     With `shared` it is a model for measuring only. A plan that is all float is fused then, or with `fused_float`.
     """
@@ -109,8 +112,8 @@ def assemble(
     options, names = record.plan.options, frozenset(name for name, layer in layers.items() if layer.handler)
     scopes = [f"{name}." * bool(name) for name in record.rewrites.captured if options.get("int8_residuals", True)]
     floats = is_float(record.plan) and (shared is not None or options.get("fused_float", False))
-    if built or floats:
-        fuse(model, Settings(names, scopes, options.get("int8_attention", False), floats), shared)
+    if fuse and (built or floats):
+        fused.fuse(model, Settings(names, scopes, options.get("int8_attention", False), floats), shared)
     for part in model.modules():
         if hasattr(part, "save_pretrained") and (
             part is model or any(isinstance(inner, QuantLayer | Graft) for inner in part.modules())
@@ -150,7 +153,7 @@ class Builder:
         for names in self.ties:
             tables = [name for name in names if not isinstance(self.layers[name].source, nn.Linear)]
             self.caches |= dict.fromkeys(tables, self.caches[tables[0]])
-        self._captures: Captures = {}
+        self._captures: fused.Captures = {}
 
     def is_reached(self, name: str) -> bool:
         """By calibration, if there was any. A table that is tied to a layer that ran goes with it."""
@@ -208,7 +211,7 @@ class Builder:
         return built
 
     @torch.no_grad()
-    def build(self, plan: Plan, trial: bool = False) -> nn.Module:
+    def build(self, plan: Plan, trial: bool = False, *, fuse: bool = True) -> nn.Module:
         """`plan` is expanded. A layer whose choice needs statistics that it lacks stays in float.
 
         Trials share their captures. A model to hand over makes and checks its own.
@@ -226,8 +229,8 @@ class Builder:
         plan = Plan(choices, plan.options, reasons | self.outside_layers, kernels)
         record = Record(plan, Rewrites(channels_last=self.calibration.channels_last), self.architecture)
         if trial:
-            return assemble(self.prepared, self.layers, built, record, self._captures)
-        model = assemble(self._template, self.layers, built, record, tensors=own_buffers(self._template))
+            return assemble(self.prepared, self.layers, built, record, self._captures, fuse=fuse)
+        model = assemble(self._template, self.layers, built, record, tensors=own_buffers(self._template), fuse=fuse)
         return_memory(model, self._borrowed)
         return model
 
@@ -242,10 +245,12 @@ def quantize(
     calibration: Iterable[Any] | None = None,
     *,
     forward: Forward | None = None,
+    fuse: bool = True,
 ) -> nn.Module:
     """A quantized copy of `model`, by a Plan or by one Choice for every layer.
 
-    Static ranges, smoothing and GPTQ need `calibration`; with it, any mode also gets bias correction and fusion.
+    Static ranges, smoothing and GPTQ need `calibration`; with it, any mode also gets bias correction.
+    With `fuse=False` only the layers are swapped: nothing is captured, and the model's own code runs around them.
     """
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         builder = Builder(model, caller := Caller(forward).for_model(model))
@@ -255,7 +260,7 @@ def quantize(
             builder.calibrate(batches, to_gather(expanded.values()))
         elif needing := [name for name, choice in expanded.items() if needs_calibration(choice)]:
             raise InputError(f'layer "{needing[0]}" is to be {expanded[needing[0]]}, which needs calibration batches')
-        quantized = builder.build(expanded)
+        quantized = builder.build(expanded, fuse=fuse)
     source, files = described(builder.untouched, processor_of(builder.untouched))
     amend(quantized, source=source, files=files, evidence={"weights": weights_checksum(builder.untouched)})
     reasons = plan_of(quantized).reasons

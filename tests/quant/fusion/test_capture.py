@@ -298,3 +298,10 @@ def test_what_the_garbage_collector_runs_meanwhile_is_not_taken_for_the_modules_
         gc.callbacks.pop()
     assert variants_of(model) == 1
     assert gc.isenabled()
+
+
+def test_without_fusion_only_the_layers_are_swapped():
+    model, x = small.mlp(), torch.randn(4, 16)
+    plain, whole = (autoq.quantize(model, autoq.Choice("dynamic"), fuse=fuse) for fuse in (False, True))
+    assert not fused.fused_in(plain)
+    assert plain(x).equal(unfused(whole, x))
