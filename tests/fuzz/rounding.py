@@ -1,0 +1,126 @@
+"""Tells a wrong value from one that is only rounded differently.
+
+No fixed tolerance can. A last digit that differs may flip an int8 code, which moves a row by a percent, and a
+norm or a logarithm can magnify it without bound. Yet `clamp(min=1e-9)` taken for ReLU is wrong by only 1e-9.
+
+So the tolerance is measured, for each element, by Monte Carlo arithmetic: the unfused model runs again and again with
+each operation's result moved at random by some tens of rounding errors. A code that real rounding can flip then flips
+in about every other run, and widens the tolerance of just the elements that it reaches. All others stay tight.
+"""
+
+import math
+import re
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import autoq
+
+NOISE = 5e-6  # relative: forty times float32's epsilon
+_BF16_NOISE = 2.0**-7
+_MARGIN = 4  # times the furthest that any noisy run moved an element
+_MOST_RUNS = 48  # so a code that flips in every other run is missed once in 2**48
+_UNDERFLOW = 1e-33
+_LARGEST_MOVED = 1e38  # beyond this, noise would turn a mask's finfo.min into infinity
+
+_EXACT = re.compile(
+    r"get(item)?|setitem|clone|contiguous|copy|to|float|type(_as)?|reshape(_as)?|flatten|cat|stack|pad|where|.*fill"
+    r"|clamp.*|clip|relu6?|hardtanh|neg|abs|a?max.*|a?min.*|(new_)?(zero|one|full|empty).*|tensor|embedding|flip|roll"
+)
+# A sum is off by a share of its terms, not of itself, so these have their operands moved too.
+_SUMS = re.compile(r".*(linear|conv|matmul|bmm|sum|mean|var|std|norm|avg_pool|attention|lerp|addcmul|interpolate).*")
+# These are computed as a difference from 1, in torch or in the engine, and so are off by a share of 1.
+_SATURATING = re.compile("tanh|erf|gelu|hardswish|hardsigmoid|elu|sin|cos|log_softmax")
+_ARITHMETIC = re.compile("[ri]?(add|sub|mul)")
+
+
+def _is_float(value):
+    return type(value) in (Tensor, torch.nn.Parameter) and value.dtype is torch.float32
+
+
+class _Noise(TorchFunctionMode):
+    def __init__(self, seed):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def _error(self, x, floor=0.0, share=NOISE):
+        size = x.abs()
+        size = size.masked_fill_(~(size < _LARGEST_MOVED), 0).add_(floor)
+        return torch.empty_like(size).uniform_(-share, share, generator=self.generator).mul_(size)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        full_name, kwargs = function.__name__, kwargs or {}
+        name = full_name.strip("_")
+        if _EXACT.fullmatch(name):
+            return function(*args, **kwargs)
+        if _SUMS.fullmatch(name):
+            args = [*(x + self._error(x) if _is_float(x) else x for x in args[:3]), *args[3:]]
+        result = function(*args, **kwargs)
+        if not _is_float(result):
+            return result
+        writes = full_name == f"{name}_" or name in ("iadd", "isub", "imul", "itruediv") or kwargs.get("inplace")
+        memory = result.untyped_storage().data_ptr()
+        is_view = not writes and any(_is_float(x) and x.untyped_storage().data_ptr() == memory for x in args)
+        # Masks and positions are exact, and `(1 - mask) * finfo.min` relies on it.
+        if is_view or (_ARITHMETIC.fullmatch(name) and result.equal(result.round().clamp(-1e4, 1e4))):
+            return result
+        return result.add_(self._error(result, floor=0.2 if _SATURATING.fullmatch(name) else 0.0))
+
+    def after_layer(self, layer, args, output):
+        """An int8 layer's arithmetic is out of torch's sight. Its bias may cancel most of its sum."""
+        with torch._C.DisableTorchFunction():
+            bias = float(layer.offset.abs().max()) if getattr(layer, "offset", None) is not None else 0.0
+            if layer.choice.mode == "bf16":
+                return output + self._error(output, bias + float(output.abs().nanmedian()), _BF16_NOISE)
+            return output + self._error(output, bias)
+
+
+@contextmanager
+def noisy(model, seed):
+    """Within this, the unfused `model` rounds badly."""
+    noise = _Noise(seed)
+    with ExitStack() as stack:
+        for name, choice in autoq.plan_of(model).items():
+            if choice.mode in ("static", "dynamic", "bf16"):
+                stack.enter_context(model.get_submodule(name).register_forward_hook(noise.after_layer))
+        with noise, torch.no_grad():
+            yield
+
+
+def _distance(a, b):
+    """Zero between equal infinities and between NaNs, and infinite from either of those to anything else."""
+    a, b = a.detach().double(), b.detach().double()
+    same = (a == b) | (a.isnan() & b.isnan())
+    return (a - b).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+
+
+def first_difference(found, expected, rerun):
+    """Describes an element of `found` that rounding does not explain, if there is one.
+
+    Both are lists of tensors of like shapes. `rerun(seed)` computes `expected` again, within `noisy`.
+    """
+    unexplained = {}
+    for place, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        if not ours.equal(theirs):
+            distance = _distance(ours, theirs)
+            slack = NOISE * theirs.detach().double().abs().nan_to_num(0, 0) + _UNDERFLOW
+            if (distance > slack).any():
+                unexplained[place] = distance.masked_fill(distance <= slack, 0)
+    for seed in range(_MOST_RUNS):
+        if not unexplained:
+            return None
+        moved = rerun(seed)
+        for place, distance in list(unexplained.items()):
+            if moved[place].shape == distance.shape:
+                distance.masked_fill_(distance <= _MARGIN * _distance(moved[place], expected[place]), 0)
+            if not distance.any():
+                del unexplained[place]
+    for place, distance in unexplained.items():
+        index = tuple(int(i) for i in torch.unravel_index(distance.argmax(), distance.shape))
+        return (
+            f"output {place} differs in {int(distance.count_nonzero())} of {distance.numel()} values: "
+            f"at {list(index)} it is {found[place][index].item():.7g}, not {expected[place][index].item():.7g}"
+        )
+    return None

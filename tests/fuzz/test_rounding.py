@@ -1,0 +1,79 @@
+"""The comparison lets rounding pass, and nothing else."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import autoq
+from tests.fuzz.rounding import first_difference, noisy
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        y = self.layer(x * 1.1)
+        return [y * 1e6, y.softmax(-1) * 1e-6, y.clamp(min=1e-9)]
+
+
+@pytest.fixture
+def model():
+    with torch.no_grad():
+        yield autoq.quantize(Gated(), autoq.Choice("static", "minmax"), [torch.randn(64, 16)], fuse=False)
+
+
+def difference(found, model, x):
+    def rerun(seed):
+        with noisy(model, seed):
+            return model(x)
+
+    return first_difference(found, model(x), rerun)
+
+
+def astride_a_code(model):
+    """Two inputs that differ in the last digit of one value in row 0, which gets different codes in them."""
+    low = torch.randn(4, 16)
+    low[0, 0] = 0.1
+    high = low.clone()
+    high[0, 0] = 0.5
+    while high[0, 0] > low[0, 0].nextafter(high[0, 0]):
+        middle = (low + high) / 2
+        low, high = (middle, high) if model(middle)[0].equal(model(low)[0]) else (low, middle)
+    return low, high
+
+
+def test_a_code_that_rounding_flips_is_no_difference_but_excuses_only_its_own_row(model):
+    low, high = astride_a_code(model)
+    found = model(high)
+    assert not torch.allclose(found[0], model(low)[0], rtol=1e-3)
+    assert difference(found, model, low) is None
+    found[0][1] *= 1.001
+    assert "output 0 differs in 16 of 64 values" in difference(found, model, low)
+
+
+@pytest.mark.parametrize(
+    ("place", "spoil"),
+    [
+        (1, lambda y: y * 1.001),
+        (2, lambda y: y.masked_fill(y == 1e-9, 0)),
+        (0, lambda y: y.index_put((torch.tensor(2), torch.tensor(3)), torch.tensor(math.nan))),
+        (0, lambda y: y.index_put((torch.tensor(2), torch.tensor(3)), torch.tensor(math.inf))),
+    ],
+    ids=["a small output beside a large one", "a lost epsilon", "one NaN", "one infinity"],
+)
+def test_a_slight_error_is_a_difference(model, place, spoil):
+    x = torch.randn(4, 16)
+    found = model(x)
+    found[place] = spoil(found[place])
+    assert f"output {place} differs" in difference(found, model, x)
+
+
+def test_a_number_in_place_of_nan_is_a_difference(model):
+    x = torch.randn(4, 16)
+    x[1, 0] = math.nan
+    assert difference(model(x), model, x) is None
+    assert "not nan" in difference([y.nan_to_num() for y in model(x)], model, x)
