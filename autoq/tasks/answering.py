@@ -14,6 +14,7 @@ from autoq.errors import InputError, one_line
 from autoq.measure.metrics.scoring import Scoring
 from autoq.models.batches import OWN, PARTS, ROWS, column
 from autoq.tasks.base import Row, Template
+from autoq.tasks.signatures import PLACE, TEXT, named
 from autoq.tasks.tables import as_list, read_text
 from autoq.tasks.tokens import RowTask
 
@@ -92,6 +93,7 @@ class QuestionAnswering(RowTask):
     model_class = "AutoModelForQuestionAnswering"
     endings = ("ForQuestionAnswering",)
     batch_size = 8
+    answer_columns = named(answer=TEXT, start=PLACE, end=PLACE)
     texts = "two columns, such as [question, context]"
     grouped = True  # by context
     template = Template(
@@ -102,6 +104,9 @@ class QuestionAnswering(RowTask):
 
     def has_own_format(self) -> bool:
         return all(self.path(name).suffix.lower() == ".json" for name in self.splits() if getattr(self.data, name))
+
+    def request_columns(self) -> list[str]:
+        return self.input_columns() if len(self.input_columns()) == 2 else ["question", "context"]
 
     def metric(self) -> str:
         return "answer_f1"
@@ -177,8 +182,6 @@ class QuestionAnswering(RowTask):
         return {PARTS: [inputs], ROWS: column(repr(row.inputs) for row in rows), _QUESTIONS: column(questions)}
 
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
-        if len(rows[0].inputs) != 2:
-            raise InputError("this model takes pairs of a question and a context")
         found = []
         for inputs, questions in map(self._encode, self.chunks(rows)):
             output = model(**inputs)

@@ -14,6 +14,7 @@ from autoq.config import TASKS, Config, Rows
 from autoq.errors import InputError
 from autoq.measure.metrics.registry import METRICS
 from autoq.measure.metrics.scoring import Scoring
+from autoq.tasks import signatures
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.tables import read_table
 
@@ -44,6 +45,7 @@ class Task(ABC):
     batch_size: ClassVar[int]
     template: ClassVar[Template]
     endings: ClassVar[tuple[str, ...]] = ()  # of the names of the architectures that it is for
+    answer_columns: Sequence[signatures.Column] = (signatures.TEXT,)  # what `answer` gives for each row
     processor: Any  # its tokenizer or the like
 
     @classmethod
@@ -59,6 +61,7 @@ class Task(ABC):
         self.size, self.group = self.data.batch_size or self.batch_size, self.data.group
         self.source: dict[str, Any] = {}  # what the model itself does not tell of how to make it again
         self.files: dict[str, bytes] = {}
+        self.conventions: dict[str, Any] = {}  # of the data, by which the served model reads a request
         metrics = [config.metric, *(check.metric for check in config.checks)]
         named = [METRICS.get(metric.lower()) if isinstance(metric, str) else None for metric in metrics]
         self.labelled = self.data.label is not None and any(
@@ -108,6 +111,14 @@ class Task(ABC):
 
     def input_columns(self) -> list[str]:
         return [self.data.text] if isinstance(self.data.text, str) else self.data.text
+
+    def request_columns(self) -> list[str]:
+        """The names of a served model's raw inputs."""
+        return self.input_columns()
+
+    def request_widths(self) -> tuple[int, ...]:
+        """How many of them a row of a request may have."""
+        return (len(self.request_columns()),)
 
     def table(self, split: str, labelled: bool, blank_labels: bool = False, optional_label: bool = False) -> list[Row]:
         """All rows of the split's file, as text."""

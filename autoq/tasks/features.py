@@ -15,6 +15,7 @@ from autoq.measure.outputs import scored_outputs
 from autoq.models.sentence_transformers import sentence_models, sentence_sources
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint
+from autoq.tasks.signatures import NUMBER, list_of
 from autoq.tasks.text import TextClassification
 
 
@@ -46,7 +47,7 @@ class FeatureExtraction(TextClassification):
 
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
-        self.labelled = False
+        self.labelled, self.answer_columns = False, [list_of(NUMBER)]
 
     def metric(self) -> str:
         return "cosine"

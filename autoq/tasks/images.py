@@ -30,6 +30,7 @@ class ImageClassification(Task):
         if config.latency.sequence_length:
             raise InputError("latency.sequence_length: images have none")
         self.processor = checkpoint.processor("AutoImageProcessor")
+        self.answer_columns = labels.classified_columns(self.model_config)
 
     def input_columns(self) -> list[str]:
         return [self.data.image]

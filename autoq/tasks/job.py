@@ -31,6 +31,7 @@ from autoq.report.store import uri_for
 from autoq.report.tracking import Tracking
 from autoq.search.settings import SearchSettings
 from autoq.search.strategy import strategy_for
+from autoq.tasks import signatures
 from autoq.tasks.base import Task, task_class
 from autoq.tasks.hub import Checkpoint
 from autoq.tuner import Job
@@ -150,7 +151,12 @@ def _serving(task: Task) -> dict[str, Any]:
     """The settings that decide how an input is read, and nothing of the user's files."""
     data = task.data.model_dump(include={"task", "text", "image", "audio", "prefix", "max_length", "unanswerable"})
     files = dict.fromkeys(SPLITS[:2], "none.json")
-    return {"data": data | files | {"batch_size": task.size}, "latency": {"new_tokens": task.config.latency.new_tokens}}
+    return {
+        "data": data | files | {"batch_size": task.size},
+        "latency": {"new_tokens": task.config.latency.new_tokens},
+        "conventions": task.conventions,
+        "signature": signatures.signature(task.request_columns(), task.answer_columns),
+    }
 
 
 def problem_for(config: Config) -> Problem:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autoq.errors import InputError, nearest
+from autoq.tasks.signatures import NUMBER, TEXT, Column, list_of, named
 from autoq.tasks.tables import as_list
 
 
@@ -88,6 +89,14 @@ def classifier_metric(config: Any, labelled: bool) -> str:
     if config.num_labels == 1:
         return "correlation" if labelled else "r2"
     return "agreement" if not labelled else "f1" if is_multi_label(config) else "accuracy"
+
+
+def classified_columns(config: Any) -> list[Column]:
+    if config.num_labels == 1:
+        return named(score=NUMBER)
+    if is_multi_label(config):
+        return named(labels=list_of(TEXT), scores=list_of(NUMBER))
+    return named(label=TEXT, score=NUMBER)
 
 
 def classified(logits: torch.Tensor, config: Any) -> list[dict[str, Any]]:

@@ -69,6 +69,9 @@ class CausalLanguageModelling(TokenTask):
             {"input_ids": torch.stack([window for _, window in rows])} for rows in self.drawn(self.rows("validation"))
         ]
 
+    def request_columns(self) -> list[str]:
+        return self.input_columns()[:1]
+
     def metric(self) -> str:
         return "perplexity"
 

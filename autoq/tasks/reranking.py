@@ -15,6 +15,7 @@ from autoq.models.sentence_transformers.sentence_models import features_of
 from autoq.tasks.base import Row
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.queries import Ndcg, QueryTask, ndcg, own_relevance
+from autoq.tasks.signatures import NUMBER
 from autoq.tasks.tokens import RowTask
 
 _RELEVANCE = OWN + "relevance"
@@ -33,10 +34,14 @@ class _RerankingNdcg(Ndcg):
 
 class Reranking(QueryTask):
     model_class = "CrossEncoder"
+    answer_columns = (NUMBER,)
 
     @classmethod
     def fits(cls, checkpoint: Checkpoint) -> bool:
         return checkpoint.sentence_class == "CrossEncoder" and checkpoint.config.num_labels == 1
+
+    def request_widths(self) -> tuple[int, ...]:
+        return (2,)
 
     def own_metrics(self) -> dict[str, Scoring]:
         return {"ndcg": _RerankingNdcg()}
@@ -84,6 +89,4 @@ class Reranking(QueryTask):
         return {PARTS: parts, ROWS: column([query])} | relevance
 
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
-        if len(rows[0].inputs) != 2:
-            raise InputError("a reranker takes pairs of a query and a passage")
         return model.predict([row.inputs for row in rows]).tolist()

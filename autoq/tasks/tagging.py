@@ -15,6 +15,7 @@ from autoq.measure.metrics.scoring import IGNORED
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.labels import read_labels
+from autoq.tasks.signatures import PLACE, TEXT, list_of, record_of
 from autoq.tasks.tables import as_list, is_table, read_text
 from autoq.tasks.tokens import RowTask
 
@@ -27,6 +28,7 @@ class TokenClassification(RowTask):
     model_class = "AutoModelForTokenClassification"
     endings = ("ForTokenClassification",)
     batch_size = 16
+    answer_columns = (list_of(record_of(label=TEXT, text=TEXT, start=PLACE, end=PLACE)),)
     template = Template(
         "text: tokens  # a table's column of word lists\nlabel: tags  # and of tag lists; null if you have none",
         suffix=".conll",

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from autoq.config import Config
 from autoq.errors import InputError
 from autoq.measure.outputs import scored_outputs
 from autoq.models.batches import relative_error
 from autoq.tasks import labels
 from autoq.tasks.base import Row, Template, columns_of
+from autoq.tasks.hub import Checkpoint
 from autoq.tasks.tokens import TokenTask
 
 
@@ -21,6 +23,13 @@ class TextClassification(TokenTask):
     endings = ("ForSequenceClassification",)
     batch_size = 16
     template = Template("text: text  # the column of texts\nlabel: label  # ids or class names; null if you have none")
+
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        super().__init__(config, checkpoint)
+        self.answer_columns = labels.classified_columns(self.model_config)
+
+    def request_widths(self) -> tuple[int, ...]:
+        return (2,) if len(self.request_columns()) == 2 else (1, 2)
 
     def metric(self) -> str:
         return labels.classifier_metric(self.model_config, self.labelled)
