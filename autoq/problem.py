@@ -14,7 +14,7 @@ from autoq.measure.goals import BY_LABEL, Check
 from autoq.measure.metrics.registry import scoring_for
 from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.splits import Columns, Splits
-from autoq.measure.workload import Latency, Workload
+from autoq.measure.workload import SAMPLED_BATCHES, Latency, Workload, representative
 from autoq.models.caller import Caller
 from autoq.models.transformers.companions import processor_of
 from autoq.models.transformers.decoding import can_generate
@@ -111,6 +111,6 @@ class Problem:
         latency = self.terms.latency
         if latency.new_tokens and (self.caller.forward or not can_generate(self.model)):
             raise InputError("latency.new_tokens: this takes a model with transformers' generate, and no forward=")
-        return Workload.of(
-            latency, self.splits.first, self.caller, lambda own: self._prepared(self.columns.without(own))
-        )
+        count = 1 if latency.new_tokens else SAMPLED_BATCHES  # the tokens to generate set the time, and it is long
+        batches = latency.given or representative(self.splits.validation, count)
+        return Workload.of(latency, batches, self.caller, lambda batch: self._prepared(self.columns.without(batch)))

@@ -31,7 +31,7 @@ from autoq.report.terminal import listening
 from autoq.report.tracking import Tracker, Tracking
 from autoq.search.bench import Bench
 from autoq.search.listener import Listeners
-from autoq.search.loop import Loop
+from autoq.search.loop import TIME_UP, Loop
 from autoq.search.reload import check_reload
 from autoq.search.settings import SearchSettings
 from autoq.search.setup import Setup, measuring
@@ -132,6 +132,11 @@ def _deadline(job: Job, began: float | None) -> float:
     return (began or time.monotonic()) + (job.search.timeout or math.inf)
 
 
+def _out_of_time(search: SearchSettings, done: int, most: int) -> str:
+    how = "Tune again to go on from them, or raise" if search.storage else "Raise"
+    return f"Time ran out after {done} of {most} trials. {how} the timeout of {search.timeout:g} s."
+
+
 def tune(job: Job, began: float | None = None) -> Result:
     """The timeout counts from `began`, on the monotonic clock."""
     deadline = _deadline(job, began)
@@ -147,6 +152,8 @@ def tune(job: Job, began: float | None = None) -> Result:
         except KeyboardInterrupt:
             loop.ending = "it was interrupted"
             run.listeners.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
+        if loop.ending == TIME_UP:
+            run.listeners.note(_out_of_time(job.search, len(run.study.trials()), loop.most))
         result = _hand_over(job, run, bench, holdout, judge(bench, holdout, deadline), loop.ending)
         if time.monotonic() > deadline:
             run.listeners.note("The run took longer than its timeout: calibration and a verdict cannot be cut short.")

@@ -1,19 +1,20 @@
 """`autoq verify`."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from autoq.config import Config
+from autoq.measure.goals import MOST_FINALISTS
 from autoq.measure.grading import Grade, Holdout
-from autoq.measure.rows import unpacked
 from autoq.quant import machine
-from autoq.quant.builder import size_of
+from autoq.quant.builder import record_of, size_of
 from autoq.report.terminal import listening
 from autoq.search.setup import Setup, measuring
+from autoq.search.study import open_storage, quiet_optuna, rows_looked_at
 from autoq.storage import folder
 from autoq.storage.saving import load
 from autoq.tasks.job import problem_for
@@ -21,19 +22,39 @@ from autoq.tasks.job import problem_for
 _LEAST_NOISE = 0.05  # by which a latency may be over its limit
 
 
-def _graded(setup: Setup, model: nn.Module, saved: Path, evidence: Mapping[str, Any] | None) -> tuple[Holdout, Grade]:
+def _rows_looked_at(setup: Setup, storage: str) -> set[bytes]:
+    """By this model's studies. A saved model holds nothing of single rows, so only their storage can tell."""
+    if "://" not in storage and not Path(storage).is_file():
+        return set()
+    with quiet_optuna():
+        return rows_looked_at(open_storage(storage), setup.model_identity)
+
+
+def _graded(setup: Setup, model: nn.Module, evidence: Mapping[str, Any], storage: str) -> tuple[Holdout, Grade]:
     """Rows that the model's search or its verdict used certify nothing new. Its own verdict can be repeated."""
-    used, finalists, objection = set[bytes](), 1, None
-    if evidence:
-        repeats = evidence["finalists"] and evidence["holdout"] == setup.splits.holdout.checksum()
-        used = unpacked(evidence["used"]) | (set() if repeats else unpacked(evidence["looked_at"]))
-        finalists = evidence["finalists"] if repeats else 1
-    elif (report := saved.parent / "result.json").is_file():  # from before a model recorded its rows
-        facts = json.loads(report.read_bytes())
-        if facts.get("verdict") != "certified" and facts.get("holdout_rows") == setup.splits.holdout.rows:
-            objection = "Its run seems to have used these rows without certifying it, so they cannot now."
-    holdout = Holdout(setup.holdout(used), used)
+    looked_at, objection = set[bytes](), None
+    finalists = evidence.get("finalists") or MOST_FINALISTS
+    if not evidence.get("searched"):
+        objection = "It cannot be certified, since it does not record which data it was made from."
+    elif evidence["searched"] != setup.origin["searched"]:
+        objection = (
+            "It cannot be certified, since the calibration and validation rows are not those that it was tuned on, "
+            "and the holdout may hold some of those."
+        )
+    elif evidence["judged"] != setup.origin["judged"]:
+        looked_at = _rows_looked_at(setup, storage)
+    elif not evidence["finalists"]:
+        objection = "An earlier look used this holdout without planning to certify this model, so it cannot now."
+    holdout = Holdout(setup.holdout(looked_at), looked_at)
     return holdout, holdout.grade(model, finalists, objection)
+
+
+def _has_other_weights(setup: Setup, model: nn.Module, evidence: Mapping[str, Any]) -> bool:
+    """Without a checksum, the parameters that quantizing leaves as they were must do."""
+    if evidence.get("weights"):
+        return bool(evidence["weights"] != setup.origin["weights"])
+    floats = dict(setup.builder.untouched.named_parameters())
+    return any(name in floats and not torch.equal(floats[name], kept) for name, kept in model.named_parameters())
 
 
 def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, Any]:
@@ -46,7 +67,9 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
         setup = Setup(problem)
         model = load(saved, eager := setup.builder.float_model)
         listener.phase("Scoring both models on the holdout")
-        holdout, grade = _graded(setup, model, saved, manifest.get("evidence"))
+        evidence = record_of(model).evidence or {}
+        other_weights = _has_other_weights(setup, model, evidence)
+        holdout, grade = _graded(setup, model, evidence, config.storage)
         listener.phase("Timing them side by side")
         ms, (floats, timing) = setup.workload.race(eager, [eager, model], 6.0, (7, 101), settle=not on_torch)
     main, budget, speedup = grade.findings[0], terms.budget, floats.value / timing.value
@@ -56,9 +79,13 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
     }
     leeway = {"latency_ms": 1 + max(_LEAST_NOISE, 2 * timing.noise), "size_mb": 1}
     accurate = grade.verdict == "certified" or (grade.verdict == "observed" and not terms.strict)
-    problems = ["it does not keep the budget"] * (not accurate) + [f"it is below {min_speedup:g}× float"] * (
-        speedup < min_speedup
-    )
+    problems = []
+    if other_weights:
+        problems.append("it was made from other weights than the config's model has")
+    if not accurate:
+        problems.append("it does not keep the budget")
+    if speedup < min_speedup:
+        problems.append(f"it is below {min_speedup:g}× float")
     problems += [
         f"its {name} is {costs[name]:.3g}, over the limit of {limit:g}"
         for name, limit in terms.limits.given.items()
@@ -71,8 +98,14 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
         f"{setup.workload.statistic} latency of {costs['latency_ms']:.3g} ms; its {main.name} drop is "
         f"{budget.show(main.drop)}{at_most} against a budget of {budget.show(budget.limit)}: {grade.verdict}."
     )
+    remarks = [*grade.reasons, *holdout.notes()]
+    if grade.verdict == "certified":
+        remarks += holdout.caveats()
+    if not evidence.get("weights"):
+        remarks.append("It has no checksum of the weights that it was made from, so only its float ones were compared.")
     return costs | {
         "passed": not problems,
+        "other_weights": other_weights,
         "verdict": grade.verdict,
         "drop": main.drop,
         "drop_bound": grade.drop_bound,
@@ -84,7 +117,5 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
         "rows_per_second": 1e3 * setup.workload.rows / (ms * (timing.mean or timing.median)),
         "machine": machine.describe(),
         "tuned_on": manifest["machine"],
-        "summary": " ".join(
-            [summary, *grade.reasons, *holdout.notes(), *holdout.caveats() * (grade.verdict == "certified")]
-        ),
+        "summary": " ".join([summary, *remarks]),
     }

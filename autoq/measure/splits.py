@@ -5,7 +5,7 @@ import random
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from autoq.errors import InputError, nearest
-from autoq.measure.rows import checksum_of, digests_of, with_rows
+from autoq.measure.rows import checksum_of, checksum_of_rows, digests_of, with_rows
 from autoq.models.batches import cloned, is_empty, map_tensors, rows_of, tensors_in
 
 _IN_MEMORY = 32 * 2**20
@@ -96,7 +96,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Batches:
+class Batches(Sequence[Any]):
     shelf: Shelf
     entries: list[Entry]
 
@@ -123,6 +123,12 @@ class Batches:
 
     def __iter__(self) -> Iterator[Any]:
         return (self.shelf[entry.index] for entry in self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, place: int) -> Any:  # type: ignore[override]
+        return self.shelf[self.entries[place].index]
 
     @property
     def rows(self) -> int:
@@ -198,3 +204,8 @@ class Splits:
     def searched(self) -> set[bytes]:
         """The rows and groups that the search may have used."""
         return self.calibration.digests() | self.validation.digests()
+
+    def checksums(self) -> dict[str, str]:
+        """For a saved model. Neither tells anything of one row, since each takes all of its rows to work out."""
+        searched = self.searched()
+        return {"searched": checksum_of_rows(searched), "judged": checksum_of_rows(searched | self.holdout.digests())}

@@ -1,7 +1,8 @@
-"""What gets timed: one batch, or a sample of real ones. The profile, the trials and `verify` all use the same."""
+"""What gets timed: a sample of real batches, or those given. The profile, the trials and `verify` all use the same."""
 
 import math
 import os
+import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,13 +25,15 @@ STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
     "p95": partial(np.quantile, q=0.95),
 }
 MOST_BATCHES = 1000
+SAMPLED_BATCHES = 5  # odd, so that one is the median
+_RANKED_BATCHES = 100
 _GAUGE_TOKENS = 4  # a float model generates slowly, and the gauge runs in every round
 _TAIL_CALLS = 8  # for each round, so that a percentile has calls to go by
 
 
 @dataclass(frozen=True)
 class Latency:
-    """What to time. By default: the median of the first validation batch, on torch's current number of threads."""
+    """What to time. By default: the median over a sample of validation batches, on torch's number of threads."""
 
     example: Any = None
     threads: int | None = None
@@ -62,6 +65,11 @@ class Latency:
             raise InputError(f"latency.examples: give from 1 to {MOST_BATCHES} batches")
         object.__setattr__(self, "examples", batches)
 
+    @property
+    def given(self) -> list[Any]:
+        """The batches that it names, if any."""
+        return list(self.examples or ()) if self.example is None else [self.example]
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -80,8 +88,22 @@ class Timing:
         return self.statistic or self.median
 
 
-def _size(batch: Any) -> int:
-    return sum(tensor.numel() for tensor in tensors_in(batch)) or len(repr(batch))
+def _size(batch: Any) -> float:
+    """The values in its inputs, less the padding, which the engine skips."""
+    total = 0.0
+    for part in parts_of(batch):
+        values = sum(tensor.numel() for tensor in tensors_in(part)) or len(repr(part))
+        mask = part.get("attention_mask") if isinstance(part, Mapping) else None
+        total += values * float((mask != 0).float().mean()) if isinstance(mask, Tensor) else values
+    return total
+
+
+def representative(batches: Sequence[Any], count: int = SAMPLED_BATCHES) -> list[Any]:
+    """The middle batch of each of `count` equal strata, by size. Of very many, a random few are ranked."""
+    places = random.Random(0).sample(range(len(batches)), min(len(batches), _RANKED_BATCHES))
+    places.sort(key=lambda place: _size(batches[place]))
+    count = min(count, len(places))
+    return [batches[places[int((stratum + 0.5) * len(places) / count)]] for stratum in range(count)]
 
 
 def _prompt(batch: Any, length: int) -> dict[str, Any]:
@@ -103,8 +125,7 @@ class Workload:
     caller: Caller
 
     @classmethod
-    def of(cls, latency: Latency, default: Any, caller: Caller, prepare: Callable[[Any], Any]) -> "Workload":
-        given = latency.examples or [default if latency.example is None else latency.example]
+    def of(cls, latency: Latency, given: Iterable[Any], caller: Caller, prepare: Callable[[Any], Any]) -> "Workload":
         batches = [prepare(cloned(batch)) for batch in given]
         if latency.prompt_tokens:
             batches = [_prompt(batch, latency.prompt_tokens) for batch in batches]

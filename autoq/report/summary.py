@@ -125,7 +125,7 @@ def summarize(
 ) -> Result:
     setup, ranking, plan = bench.setup, outcome.ranking, plan_of(outcome.model)
     trial, eager, workload = (
-        outcome.chosen.trial if outcome.chosen else ranking.float_trial,
+        outcome.delivered,
         ranking.float_trial,
         setup.workload,
     )

@@ -37,6 +37,21 @@ class Baseline:
     size_mb: float
 
 
+@dataclass(frozen=True)
+class Race:
+    """The leading trials, timed side by side with the float models."""
+
+    gauge_ms: float
+    eager: Timing
+    best_float: Timing
+    trials: dict[int, Timing]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Race":
+        trials = {int(number): Timing(**timing) for number, timing in data["trials"].items()}
+        return cls(data["gauge_ms"], Timing(**data["eager"]), Timing(**data["best_float"]), trials)
+
+
 def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
     runtimes = {name: own for name, own in setup.runtimes.items() if own.generates or not setup.generates}
     if not runtimes:
@@ -75,7 +90,7 @@ class Bench:
             self._once,
             listener,
         )
-        study.retime(self._timed_again)
+        study.retime(self._measured_again)
 
     def _once(self, key: str, measure: Callable[[], Any]) -> Any:
         """Measured alone on the host, by the first worker to need it."""
@@ -91,8 +106,12 @@ class Bench:
     def float_plan(self) -> Plan:
         return Plan(dict.fromkeys(self.setup.builder.layers, SKIP))
 
+    def _fast_float_plan(self, runtime: str) -> Plan:
+        plan = self.profiler.complete(runtime, self.float_plan())
+        return replace(plan, options={"fused_float": True}) if self.runtimes[runtime].fuses else plan
+
     def _best_float(self, runtime: str) -> nn.Module:
-        return self.runtimes[runtime].build(self.profiler.complete(runtime, self.float_plan()))
+        return self.runtimes[runtime].build(self._fast_float_plan(runtime))
 
     def _race(self, models: Sequence[nn.Module], seconds: float, rounds: tuple[int, int]) -> tuple[float, list[Timing]]:
         workload, settle = self.setup.workload, list(self.runtimes) != ["torch"]
@@ -137,15 +156,15 @@ class Bench:
                 ms, timings = min((ms, timings), self._race([model], 0.5, rounds), key=lambda race: race[0])
         return timings[0]
 
-    def _timed_again(self, trial: Trial) -> Trial:
+    def _measured_again(self, trial: Trial) -> Trial:
         if trial.origin == "float":
             return self.measure(trial)
         if trial.status == "failed" or trial.runtime not in self.runtimes:
             return trial
-        runtime = self.runtimes[trial.runtime]
-        plan = replace(trial.plan, options={**runtime.options, **trial.plan.options})
-        model = runtime.build(self.profiler.complete(trial.runtime, plan))
-        return self.timed(replace(trial, plan=plan_of(model)), self._steady_timing(model, (5, 15)))
+        plan = replace(trial.plan, options={**self.runtimes[trial.runtime].options, **trial.plan.options})
+        return self.measure(
+            Trial(trial.number, trial.runtime, trial.origin, self.profiler.complete(trial.runtime, plan))
+        )
 
     def measure(self, trial: Trial) -> Trial:
         """Fills in a trial's figures. If anything goes wrong, that is the trial's result."""
@@ -180,21 +199,52 @@ class Bench:
         terms, goals = self.setup.terms, self.setup.goals
         budgets = [(goal.budget, goal.scoring.exponent) for goal in goals]
         best, share = best_float_ms or self.baseline.best_ms, self.setup.problem.checkpoint_share
-        return Ranking(trials, budgets, terms.objective, terms.limits, best, share)
+        barred = {
+            trial.number
+            for trial in trials
+            if trial.runtime in self.spaces and self.spaces[trial.runtime].mixes_rows_unasked(trial.plan)
+        }
+        return Ranking(trials, budgets, terms.objective, terms.limits, best, share, barred=barred)
 
     def time_ratio(self, model: nn.Module, other: nn.Module, seconds: float) -> float:
         with self.timing_lock.alone():
             _, (own, theirs) = self._race([model, other], seconds, (5, 41))
         return own.value / theirs.value
 
-    def retime(self, trials: Sequence[Trial], seconds: float) -> Ranking:
-        """Times these trials side by side with the float models. The whole study is then put on that timing's scale."""
+    def race(self, trials: Sequence[Trial], seconds: float) -> Race:
         models = [self.setup.builder.float_model, self._best_float(self.baseline.best)]
         models += [self.runtimes[trial.runtime].build(trial.plan) for trial in trials]
         with self.timing_lock.alone():
             ms, (eager, best, *timings) = self._race(models, seconds, (5, 41))
-        newer = {trial.number: self.timed(trial, timing) for trial, timing in zip(trials, timings, strict=True)}
-        found = [self.timed(t, eager) if t.origin == "float" else newer.get(t.number, t) for t in self.study.trials()]
-        found = [rescaled(trial, ms / self.baseline.eager_ms) for trial in found]
-        found = [replace(trial, speedup=ms * eager.value / trial.latency_ms) for trial in found]
-        return self.ranking(found, ms * min(eager.value, best.value))
+        return Race(ms, eager, best, {trial.number: timing for trial, timing in zip(trials, timings, strict=True)})
+
+    def _state(self) -> list[float]:
+        """It changes with a new trial, and when the study is measured again."""
+        return [len(self.study.trials()), self.baseline.eager_ms]
+
+    def keep(self, race: Race) -> None:
+        self.study.set("last race", {"state": self._state(), "race": asdict(race)})
+
+    def kept_race(self) -> Race | None:
+        """The one that the last verdict went by, if it still holds. The same study then gives the same figures."""
+        kept = self.study.get("last race")
+        return Race.from_json(kept["race"]) if kept and kept["state"] == self._state() else None
+
+    def ranking_by(self, race: Race) -> Ranking:
+        """The whole study, put on that timing's scale."""
+
+        def on_its_scale(trial: Trial, timing: Timing | None) -> Trial:
+            trial = rescaled(self.timed(trial, timing) if timing else trial, race.gauge_ms / self.baseline.eager_ms)
+            return replace(trial, speedup=race.gauge_ms * race.eager.value / trial.latency_ms)
+
+        trials = [
+            on_its_scale(trial, race.eager if trial.origin == "float" else race.trials.get(trial.number))
+            for trial in self.study.trials()
+        ]
+        ranking = self.ranking(trials, race.gauge_ms * min(race.eager.value, race.best_float.value))
+        if "torch" in self.runtimes and race.eager.value <= race.best_float.value:
+            return replace(ranking, timed_float=replace(ranking.float_trial, plan=self.float_plan()))
+        name = self.baseline.best
+        size_mb = self.runtimes[name].size(self._best_float(name)) / 1e6
+        fast = replace(ranking.float_trial, runtime=name, plan=self._fast_float_plan(name), size_mb=size_mb)
+        return replace(ranking, timed_float=on_its_scale(fast, race.best_float))

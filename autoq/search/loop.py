@@ -19,6 +19,7 @@ RECIPES = {
     "uniform static histogram": Choice("static", "histogram"),
     "uniform 4-bit": Choice("dynamic", per_token=True, weight_bits=4, group_size=32, rounding="gptq"),
 }
+TIME_UP = "its time was up"
 _MOST_REPEATS = 200  # a strategy that proposes only measured plans for this long has run out
 
 
@@ -75,7 +76,7 @@ class Loop:
             self.ending = ended["because"]
             return
         self._explore()
-        if self.verdict_seconds:
+        if self.verdict_seconds and self.ending != TIME_UP:  # after a timeout, the same command goes on
             self.study.set("ended", {"limits": limits, "because": self.ending})
 
     def _explore(self) -> None:
@@ -116,7 +117,7 @@ class Loop:
         if len(self._ranking.trials) >= most:
             return "it reached its number of trials"
         if self._seconds_left() <= 0 or time.monotonic() > until:
-            return "its time was up"
+            return TIME_UP
         own = [t for t in self._ranking.trials if t.runtime == runtime and t.origin == self.settings.strategy_name]
         patience = self.settings.patience
         watched = own[-patience:] if patience and len(own) >= patience and not self.settings.strategy.exhaustive else []
@@ -134,7 +135,8 @@ class Loop:
                 ending = "the strategy had no more plans"
                 break
             repeats = 0 if self._try(runtime, search, self.settings.strategy_name, proposal, most) else repeats + 1
-        self.ending = ending
+        if self.ending != TIME_UP:  # on any one runtime, that leaves plans untried
+            self.ending = ending
 
     def _try(self, runtime: str, search: Search, origin: str, proposal: Mapping[str, Choice], most: int) -> bool:
         plan = search.plan(proposal)

@@ -33,6 +33,8 @@ class Ranking:
     limits: Limits
     best_float_ms: float
     checkpoint_share: float = 1.0  # of the float model's size
+    timed_float: Trial | None = None  # the fastest float model that the runtimes asked for can deliver
+    barred: Collection[int] = ()  # the trials that may not be finalists
 
     @staticmethod
     def resource_of(objective: str, limits: Limits) -> str:
@@ -56,6 +58,10 @@ class Ranking:
         """Another worker may still be storing it."""
         unknown = Trial(-1, "torch", "float", Plan({}), latency_ms=self.best_float_ms, size_mb=math.inf)
         return next((trial for trial in self.trials if trial.origin == "float"), unknown)
+
+    @property
+    def fastest_float(self) -> Trial:
+        return self.timed_float or self.float_trial
 
     @property
     def float_size_mb(self) -> float:
@@ -134,12 +140,12 @@ class Ranking:
 
     def is_worthwhile(self, trial: Trial) -> bool:
         """Whether it would be better to deliver than the float model, which it need not beat if that breaks a limit."""
-        better = self.beats_float(trial) or not self.within_limits(self.float_trial)
+        better = self.beats_float(trial) or not self.within_limits(self.fastest_float)
         return better and self.within_limits(trial) and not is_float(trial.plan)
 
     @property
     def float_is_best(self) -> bool:
-        return self.objective == "accuracy" and self.within_limits(self.float_trial)
+        return self.objective == "accuracy" and self.within_limits(self.fastest_float)
 
     def best(self, trials: Sequence[Trial]) -> Trial | None:
         """The cheapest. Among those as cheap within noise, the smaller (or faster), and then the least distorted."""
@@ -152,14 +158,16 @@ class Ranking:
         return min((t for t in tied if getattr(t, other) <= 1.03 * least), key=lambda t: t.distortion)
 
     def _hopeful(self, among: Sequence[Trial]) -> list[Trial]:
-        return sorted((t for t in among if all(self.may_keep(t)) and not is_float(t.plan)), key=self.cost)
+        allowed = [trial for trial in among if not is_float(trial.plan) and trial.number not in self.barred]
+        return sorted((trial for trial in allowed if all(self.may_keep(trial))), key=self.cost)
 
     def _has_margin(self, trial: Trial) -> bool:
         return all(self._keeps(trial, lambda _, drop, error: max(drop, 0) + 3 * error))
 
     def finalists(self, among: Sequence[Trial] | None = None) -> list[Trial]:
         """The best that may keep the budgets, then more cautious ones."""
-        among = [trial for trial in (self.complete if among is None else among) if self.is_worthwhile(trial)]
+        among = self.complete if among is None else among
+        among = [trial for trial in among if self.is_worthwhile(trial) and trial.number not in self.barred]
         hopeful = self._hopeful(among)
         first = self.best(hopeful)
         if first is None:

@@ -19,7 +19,7 @@ from autoq.measure.outputs import head_of
 from autoq.measure.reference import Reference
 from autoq.measure.splits import Batches
 from autoq.models.batches import target_of, tensors_in
-from autoq.models.checksums import raw_bytes
+from autoq.models.checksums import raw_bytes, weights_checksum
 from autoq.models.copies import state_of
 from autoq.models.sources import adopt, described
 from autoq.problem import Problem
@@ -117,6 +117,11 @@ class Setup:
             weights.update(raw_bytes(tensor))
         return {"weights": weights.hexdigest(), "calibration": self.splits.calibration.checksum()}
 
+    @cached_property
+    def origin(self) -> dict[str, str]:
+        """Checksums by which `verify` knows the weights and the data that a model was made from."""
+        return {"weights": weights_checksum(self.builder.untouched), **self.splits.checksums()}
+
     def handed_over(self, model: nn.Module, evidence: dict[str, Any] | None) -> nn.Module:
         """On torch it is built afresh, and so keeps no state from any call."""
         model = model if isinstance(model, OnnxModel) else self.builder.build(plan_of(model))
@@ -136,9 +141,14 @@ class Setup:
     def kernels(self) -> str | None:
         return kernel_set() if "torch" in self.terms.runtimes else None
 
+    @property
+    def model_identity(self) -> list[Any]:
+        return [self.checksums["weights"], self.builder.architecture]
+
     def identity(self, strategy: str) -> dict[str, Any]:
         """All that a stored trial's figures depend on. What a run does not use is left out, as it always was."""
-        terms, (main, *checks), workload = self.terms, self.goals, self.workload
+        terms, main, workload = self.terms, self.goals[0], self.workload
+        checks = self.goals[1 : 1 + len(terms.checks)]
         shapes = [list(tensor.shape) for batch in workload.batches for tensor in tensors_in(batch)]
         further = {
             "checks": [[goal.name, goal.scoring.higher_is_better, asdict(goal.budget)] for goal in checks],
@@ -146,7 +156,7 @@ class Setup:
             "generation": workload.caller.new_tokens,
         }
         return {
-            "model": [self.checksums["weights"], self.builder.architecture],
+            "model": self.model_identity,
             "data": [b.checksum() for b in (self.splits.calibration, self.splits.validation, self.splits.holdout)],
             "space": [[rule.globs, rule.types, rule.values] for rule in terms.rules],
             "metric": [

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from autoq.quant import machine
-from autoq.quant.builder import UNREACHED
+from autoq.quant.builder import NO_SMALLER, UNREACHED
 from autoq.quant.choice import FIELDS, INT8_MODES, SKIP, Choice, to_gather
 from autoq.quant.kernels.registry import safe_range
 from autoq.quant.layers.base import Layer
@@ -18,7 +18,6 @@ from autoq.runtimes.base import Runtime
 _WEIGHTS = ("weight_bits", "group_size", "rounding")
 # Where no rule says otherwise. GPTQ takes a while for each form of a weight, so there are few.
 _FOUR_BITS: dict[str, list[Any]] = {
-    "per_token": [True],
     "smooth": [None, 0.5],
     "group_size": [32],
     "rounding": ["gptq"],
@@ -40,7 +39,7 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
         "reduce_range": runtime.ranges(),
         "symmetric": [False],
         "per_channel": [True],
-        "per_token": [False] if layer.is_convolution else [True, False],
+        "per_token": [True],  # one range for a whole batch would make a row's answer depend on the others
         "smooth": [None, 0.5, 0.75] if linear else [None],
         "weight_bits": [8, 4] if sized or generates else [8],
         "rounding": ["nearest"],
@@ -48,7 +47,6 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
 
 
 def _choices(defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]]) -> Iterator[Choice]:
-    """Those in 8 bits first, so that they keep their places in a stored study."""
     # Rules that list the modes or the 8-bit formats get no others, unless they ask for them.
     listed: dict[str, list[Any]] = (
         {"weight_bits": [8]} if ruled.keys() & {"mode", "reduce_range", "per_channel"} else {}
@@ -98,11 +96,20 @@ class Space:
             else:
                 wanted = _choices(_defaults(layer, runtime, sized, limited, generates), values)
                 resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in wanted)
+                if list(resolved) == [SKIP]:
+                    reason = reason or NO_SMALLER
                 offered = [choice for choice in resolved if choice == SKIP or runtime.offers(layer, choice)]
             choices[name] = tuple(offered) or (SKIP,)
             if choices[name] == (SKIP,):
                 reasons[name] = reason or f"{runtime.name} has no integer kernel for its choices"
         return cls(choices, reasons)
+
+    def mixes_rows_unasked(self, plan: Mapping[str, Choice]) -> bool:
+        """Whether a layer takes one range for a whole batch, though no rule offers it that."""
+        return any(
+            choice.per_token is False and not any(offered.per_token is False for offered in self.choices[name])
+            for name, choice in plan.items()
+        )
 
     def to_gather(self) -> set[str]:
         return to_gather(choice for choices in self.choices.values() for choice in choices)
@@ -110,7 +117,10 @@ class Space:
 
 def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
     """The choice most like `wanted`, whose unset fields count as the safe defaults. Earlier fields count for more."""
-    aims = {"reduce_range": safe_range(), "symmetric": False, "per_channel": True, "smooth": None} | wanted.to_dict()
+    safe = {"reduce_range": safe_range(), "symmetric": False, "per_channel": True, "smooth": None}
+    if wanted.mode == "dynamic":
+        safe["per_token"] = True
+    aims = safe | wanted.to_dict()
     aims |= {
         "weight_bits": 4 if wanted.weight_bits == 4 else None,
         "rounding": "gptq" if wanted.rounding == "gptq" else None,

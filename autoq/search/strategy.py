@@ -33,6 +33,7 @@ class Search:
         followers: Mapping[str, str] | None = None,
     ) -> None:
         self._followers = followers or {}
+        self._offered: dict[int, bool] = {}
         self._runtime, self._profile, self._ranking = runtime, profile, ranking
         self.space = space
         self.options = options
@@ -47,7 +48,15 @@ class Search:
     @property
     def trials(self) -> list[Trial]:
         """Those finished so far, by any worker. The first is the float model."""
-        return [t for t in self._ranking().trials if t.runtime == self._runtime or t.origin == "float"]
+        return [trial for trial in self._ranking().trials if trial.origin == "float" or self._is_offered(trial)]
+
+    def _is_offered(self, trial: Trial) -> bool:
+        """A study that another release stored may hold choices that the space no longer has."""
+        if trial.number not in self._offered:
+            self._offered[trial.number] = trial.runtime == self._runtime and all(
+                choice in self.space[name] for name, choice in trial.plan.items()
+            )
+        return self._offered[trial.number]
 
     def plan(self, choices: Mapping[str, Choice] | Choice, options: Mapping[str, bool] | None = None) -> Plan:
         """The plan in the space that is closest to `choices`. Layers left out stay in float, where they may."""

@@ -222,3 +222,12 @@ class Study:
             self._storage.set_trial_state_values(
                 trial_id, TrialState.PRUNED if trial.status == "stopped" else TrialState.FAIL
             )
+
+
+def rows_looked_at(storage: BaseStorage, model: Any) -> set[bytes]:
+    """The holdout rows on which any study of that model here has scored a plan."""
+    found: set[bytes] = set()
+    for study in storage.get_all_studies():
+        if study.user_attrs.get("facts", {}).get("model") == _hash(model):
+            found |= unpacked(study.user_attrs.get("rows looked at", ""))
+    return found

@@ -9,9 +9,8 @@ from torch import nn
 
 from autoq.errors import one_line
 from autoq.measure.grading import Grade, Holdout
-from autoq.measure.rows import packed
 from autoq.quant.choice import is_float
-from autoq.search.bench import Bench
+from autoq.search.bench import Bench, Race
 from autoq.search.ranking import Ranking
 from autoq.search.trial import Trial, rescaled
 
@@ -32,7 +31,12 @@ class Outcome:
     looks: list[Look]
     chosen: Look | None  # None if the float model is delivered
     model: nn.Module
-    evidence: dict[str, Any] | None = None
+    evidence: dict[str, Any]  # what the saved model keeps for `verify`
+    picked: bool = False  # by the user, and not by the search
+
+    @property
+    def delivered(self) -> Trial:
+        return self.chosen.trial if self.chosen else self.ranking.fastest_float
 
 
 def _float_seconds(bench: Bench) -> float:
@@ -83,45 +87,36 @@ def _look(bench: Bench, holdout: Holdout, trial: Trial) -> tuple[Look, nn.Module
 def _outcome(
     bench: Bench, holdout: Holdout, ranking: Ranking, looks: list[Look], look: Look, model: nn.Module
 ) -> Outcome:
-    splits, planned = bench.setup.splits, bench.study.get("finalists", [])
-    evidence = {
-        "used": packed({*splits.searched(), *holdout.looked_at}),
-        "looked_at": packed(splits.holdout.digests() if holdout.reference.rows else ()),
-        "holdout": splits.holdout.checksum(),
-        "finalists": len(planned) if look.trial.number in planned else None,
-    }
+    planned = bench.study.get("finalists", [])
+    # The saved model does not say which rows were left out, so with them it must not earn more than it did without.
+    repeatable = look.trial.number in planned and (look.grade.verdict == "certified" or not holdout.looked_at)
+    evidence = bench.setup.origin | {"finalists": len(planned) if repeatable else None}
     trials = [look.trial if trial.number == look.trial.number else trial for trial in ranking.trials]
     return Outcome(replace(ranking, trials=trials), looks, look, model, evidence)
 
 
 def _float_outcome(bench: Bench, ranking: Ranking, looks: list[Look], reason: str) -> Outcome:
-    reasons = dict.fromkeys(bench.setup.builder.layers, reason) | next(iter(bench.spaces.values())).reasons
-    return Outcome(ranking, looks, None, bench.setup.builder.build(replace(bench.float_plan(), reasons=reasons)))
+    """Delivers the float model that the plans had to beat."""
+    trial = ranking.fastest_float
+    reasons = dict.fromkeys(bench.setup.builder.layers, reason) | bench.spaces[trial.runtime].reasons
+    model = bench.runtimes[trial.runtime].deliver(replace(trial.plan, reasons=reasons))
+    return Outcome(ranking, looks, None, model, bench.setup.origin | {"finalists": 1})
 
 
-def _retimed(bench: Bench, trials: Sequence[Trial]) -> tuple[Ranking, list[Trial]]:
+def _raced(bench: Bench, trials: Sequence[Trial]) -> Race:
     bench.listener.phase("Timing the finalists side by side")
-    ranking = bench.retime(trials, _retiming(bench) if trials else 1.0)
-    newer = {trial.number: trial for trial in ranking.trials}
-    return ranking, [newer[trial.number] for trial in trials]
+    return bench.race(trials, _retiming(bench) if trials else 1.0)
 
 
-def judge(bench: Bench, holdout: Holdout, deadline: float) -> Outcome:
-    """Delivers the best finalist within the budgets. Later ones are scored only until one is certified."""
-    study, trials, strict = bench.study, bench.study.trials(), bench.setup.terms.strict
-    planned = [trial for number in study.get("finalists", []) for trial in trials if trial.number == number]
-    repeated = bool(planned) and study.get("trials_when_judged") == len(trials)
-    fresh = [] if repeated else [trial for trial in bench.ranking(trials).shortlist() if trial not in planned]
-    ranking, again = _retimed(bench, planned + fresh)
-    if ranking.float_is_best:
-        return _float_outcome(bench, ranking, [], "the float model is within the limits")
-    finalists = [] if repeated else ranking.finalists(among=again)
-    finalists += [t for t in again[: len(planned)] if ranking.is_worthwhile(t) and t not in finalists]
-    finalists = finalists or ranking.finalists()
-    if finalists and not planned:
-        study.set("finalists", [trial.number for trial in finalists])
-        study.set("trials_when_judged", len(trials))
-    looks: list[Look] = []
+def _as_ranked(ranking: Ranking, trials: Sequence[Trial]) -> list[Trial]:
+    by_number = {trial.number: trial for trial in ranking.trials}
+    return [by_number[trial.number] for trial in trials]
+
+
+def _first_within_budget(
+    bench: Bench, holdout: Holdout, finalists: Sequence[Trial], deadline: float, looks: list[Look], seek_certified: bool
+) -> tuple[Look, nn.Module] | None:
+    """Adds to `looks`. With `seek_certified`, later finalists are scored too, until one is certified."""
     chosen, took = None, 0.0
     for trial in finalists:
         if chosen and time.monotonic() + took > deadline:
@@ -135,10 +130,62 @@ def judge(bench: Bench, holdout: Holdout, deadline: float) -> Outcome:
             continue
         looks.append(look)
         took, verdict = time.monotonic() - start, look.grade.verdict
-        if not chosen and (verdict == "certified" or (verdict == "observed" and not strict)):
+        if not chosen and (verdict == "certified" or (verdict == "observed" and not bench.setup.terms.strict)):
             chosen = look, model
-        if verdict == "certified" or (chosen and holdout.obstacles):
+        if verdict == "certified" or (chosen and not seek_certified):
             break
+    return chosen
+
+
+def _note_barred(bench: Bench, ranking: Ranking) -> None:
+    if ranking.barred:
+        bench.listener.note(
+            f"The stored trials {', '.join(map(str, sorted(ranking.barred)))} are not finalists: they take one range "
+            "for a whole batch, so a row's answer depends on the others. To have one anyway, deliver it by its number."
+        )
+
+
+def judge(bench: Bench, holdout: Holdout, deadline: float) -> Outcome:
+    """Delivers the best finalist within the budgets.
+
+    The finalists are planned before the holdout is first scored, and only they can be certified. A trial that an
+    extended search finds later can take the place of one that is observed, but not of one that is certified.
+    """
+    study, trials = bench.study, bench.study.trials()
+    stored = bench.ranking(trials)
+    _note_barred(bench, stored)
+    numbers = study.get("finalists", [])
+    earlier = [t for number in numbers for t in trials if t.number == number and number not in stored.barred]
+    repeated = bool(earlier) and study.get("trials_when_judged") == len(trials)
+    rivals = [] if repeated else [trial for trial in stored.shortlist() if trial not in earlier]
+    if (race := bench.kept_race()) is None:
+        bench.keep(race := _raced(bench, earlier + rivals))
+    ranking = bench.ranking_by(race)
+    if ranking.float_is_best:
+        return _float_outcome(bench, ranking, [], "the float model is within the limits")
+
+    planned = [trial for trial in _as_ranked(ranking, earlier) if ranking.is_worthwhile(trial)]
+    leaders = [] if repeated else ranking.finalists(among=_as_ranked(ranking, earlier + rivals))
+    if not (planned or leaders):
+        leaders = ranking.finalists()
+    if leaders and not numbers:
+        planned = leaders
+        study.set("finalists", [trial.number for trial in planned])
+        study.set("trials_when_judged", len(trials))
+
+    looks: list[Look] = []
+    chosen = _first_within_budget(bench, holdout, planned, deadline, looks, not holdout.obstacles)
+    latecomers = [trial for trial in leaders if trial not in planned]
+    if chosen:
+        latecomers = [trial for trial in latecomers if ranking.best([chosen[0].trial, trial]) is trial]
+    if latecomers and (bench.setup.terms.strict or (chosen and chosen[0].grade.verdict == "certified")):
+        bench.listener.note(
+            f"Trial {latecomers[0].number} looks better, at {latecomers[0].speedup:.2f}× eager float and "
+            f"{latecomers[0].size_mb:.3g} MB, but it came after the holdout was scored, and so cannot be certified "
+            "on it. To have it, deliver it by its number, and verify it on fresh rows."
+        )
+    else:
+        chosen = _first_within_budget(bench, holdout, latecomers, deadline, looks, False) or chosen
     if chosen is None:
         return _float_outcome(bench, ranking, looks, "no plan that improves on float kept the budget")
     return _outcome(bench, holdout, ranking, looks, *chosen)
@@ -146,8 +193,14 @@ def judge(bench: Bench, holdout: Holdout, deadline: float) -> Outcome:
 
 def judge_one(bench: Bench, holdout: Holdout, trial: Trial) -> Outcome:
     """Delivers the trial that the user picked, whatever its verdict."""
-    if is_float(trial.plan):
-        return _float_outcome(bench, bench.ranking(bench.study.trials()), [], "the float model was picked")
-    ranking, (trial,) = _retimed(bench, [trial])
-    look, model = _look(bench, holdout, trial)
-    return _outcome(bench, holdout, ranking, [look], look, model)
+    quantized = [] if is_float(trial.plan) else [trial]
+    race = bench.kept_race()
+    if race is None or (quantized and trial.number not in race.trials):
+        race = _raced(bench, quantized)
+    ranking = bench.ranking_by(race)
+    if not quantized:
+        outcome = _float_outcome(bench, ranking, [], "the float model was picked")
+    else:
+        look, model = _look(bench, holdout, _as_ranked(ranking, quantized)[0])
+        outcome = _outcome(bench, holdout, ranking, [look], look, model)
+    return replace(outcome, picked=True)

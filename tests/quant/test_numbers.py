@@ -1,7 +1,7 @@
 import pytest
 import small
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -45,6 +45,7 @@ def layers(draw):
 def test_a_layer_is_the_float_operation_on_dequantized_values(made, choice):
     layer, x = made
     quantized = autoq.quantize(layer, choice, [x])
+    assume(autoq.plan_of(quantized)[""].mode != "skip")  # as a layer too narrow to gain is
     geometry = quantized.geometry
     padded = x if geometry.pads_plainly else geometry.pad(x)
     parts = padded.split(1) if geometry.dims and quantized.choice.per_token else [padded]

@@ -1,5 +1,6 @@
 """Embedding tables: in 8 bits with a float scale and offset for each row, or in 4 bits as a linear layer's are."""
 
+import math
 from typing import Any
 
 import torch
@@ -73,6 +74,12 @@ class QuantEmbeddingBag(QuantEmbedding):
         )
 
 
+def _stored_bytes(table: Tensor, choice: Choice) -> int:
+    geometry = Geometry(*table.shape[::-1]).for_choice(choice)
+    floats_in_a_row = 1 if geometry.weight_group else 2  # a scale, and in 8 bits an offset
+    return math.prod(geometry.stored_shape) + 4 * floats_in_a_row * len(table)
+
+
 class EmbeddingHandler(LayerHandler):
     types = (nn.Embedding, nn.EmbeddingBag)
     modes = ("weight_only",)
@@ -81,8 +88,14 @@ class EmbeddingHandler(LayerHandler):
         return "max_norm rewrites its table as it runs" if source.max_norm is not None else None
 
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
-        four = {"weight_bits": 4, "group_size": choice.group_size} if choice.weight_bits == 4 else {}
-        return SKIP if choice.mode == "skip" else Choice("weight_only", per_channel=True, **four)  # type: ignore[arg-type]
+        """In a very narrow table the scales, or the padding of 4-bit rows, outweigh what the codes save."""
+        if choice.mode == "skip":
+            return SKIP
+        forms = [Choice("weight_only", per_channel=True)]
+        if choice.weight_bits == 4:
+            forms.insert(0, Choice("weight_only", per_channel=True, weight_bits=4, group_size=choice.group_size))
+        table = layer.source.weight
+        return next((form for form in forms if _stored_bytes(table, form) < table.nbytes), SKIP)
 
     def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantEmbedding:
         bag = isinstance(layer.source, nn.EmbeddingBag)

@@ -1,5 +1,6 @@
 """Quantizes linear layers and convolutions: smoothing, ranges and bias correction."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.quant.calibration.statistics import Statistics
-from autoq.quant.choice import INT8_MODES, SKIP, Choice, input_qmax
+from autoq.quant.choice import INT8_MODES, SKIP, Choice, eight_bit, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import registry as kernels
 from autoq.quant.layers.base import Layer, LayerHandler, inherit
@@ -38,6 +39,20 @@ def _times(weight: Tensor, window: Tensor) -> Tensor:
     return torch.bmm(weight.flatten(2), window.reshape(len(weight), -1, 1)).flatten()
 
 
+def _stored_bytes(layer: Layer, choice: Choice) -> int:
+    """Of the tensors that docs/saved-format.md lists for this choice."""
+    geometry = Geometry.of(layer.source).for_choice(choice)
+    weights = math.prod(geometry.stored_shape)
+    if choice.mode == "bf16":
+        return 2 * weights + 4 * geometry.outputs
+    floats = 2 * geometry.outputs  # a scale and an offset
+    if choice.smooth is not None:
+        floats += geometry.inputs
+    if choice.mode == "static":
+        floats += 2
+    return weights + 4 * floats
+
+
 class LinearHandler(LayerHandler):
     types = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     modes = ("static", "dynamic", "weight_only", "bf16")
@@ -58,6 +73,15 @@ class LinearHandler(LayerHandler):
         return ["torch", "onednn_float"] if choice == SKIP and packs else ["torch"]
 
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
+        """In a very narrow layer the scales, or the padding of 4-bit rows, outweigh what the codes save."""
+        float_bytes = sum(tensor.nbytes for tensor in (layer.source.weight, layer.source.bias) if tensor is not None)
+        for wanted in choice, eight_bit(choice):
+            resolved = self._with_defaults(layer, wanted)
+            if resolved == SKIP or _stored_bytes(layer, resolved) <= float_bytes:
+                return resolved
+        return SKIP
+
+    def _with_defaults(self, layer: Layer, choice: Choice) -> Choice:
         linear = isinstance(layer.source, nn.Linear)
         unset = "dynamic" if choice.per_token is not None or (linear and not choice.observer) else "static"
         mode, per_channel = choice.mode or unset, choice.per_channel is not False
@@ -74,7 +98,7 @@ class LinearHandler(LayerHandler):
             not four and (kernels.safe_range() if choice.reduce_range is None else choice.reduce_range),
             bool(choice.symmetric),
             per_channel,
-            None if mode == "static" else linear if choice.per_token is None else choice.per_token,
+            None if mode == "static" else choice.per_token is not False,
             choice.smooth,
             **weights,
         )
