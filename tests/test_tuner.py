@@ -205,7 +205,7 @@ def test_forward_and_a_per_example_metric():
 
 def test_without_labels_the_metric_is_closeness_to_float():
     result = autoq.Tuner(small.resnet(), **small.pictures(), objective="size", trials=6, tracking_uri=None).tune()
-    assert result.to_dict()["metric_name"] == "cosine" and result.verdict == "observed"
+    assert result.to_dict()["metric_name"] == "centred_cosine" and result.verdict == "observed"
     assert result.to_dict()["coverage"]["bytes"] > 0.9
 
 

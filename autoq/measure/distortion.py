@@ -1,12 +1,14 @@
 """How far a model's outputs are from the float model's. The measures add up over independent errors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoq.measure.outputs import answers_in, same_answer, scored_outputs
+from autoq.measure.spread import Spread
 
 _KEPT_VALUES = 2**16
 _KEPT_TOKENS = 32
@@ -34,10 +36,19 @@ class Distortion(ABC):
 
 
 class SquaredError(Distortion):
-    """The squared error over the float output's squared size."""
+    """The squared error over the float output's squared size. With `spreads`, parts on any scale count alike."""
+
+    def __init__(self, spreads: Sequence[Spread] = ()) -> None:
+        self._spreads = spreads
+
+    def _values(self, output: Any) -> list[Tensor]:
+        tensors = scored_outputs(output)
+        if len(tensors) != len(self._spreads) or not (len(tensors) > 1 or self._spreads[0].parts):
+            return tensors
+        return [spread.evened(tensor.float()) for spread, tensor in zip(self._spreads, tensors, strict=True)]
 
     def sketch(self, output: Any) -> list[Tensor]:
-        flat = [t.detach().flatten() for t in scored_outputs(output)]
+        flat = [t.detach().flatten() for t in self._values(output)]
         return [t[:: len(t) // _KEPT_VALUES | 1].to(torch.float32, copy=True) for t in flat]
 
     def compare(self, output: Any, sketch: list[Tensor]) -> tuple[float, float]:
@@ -52,7 +63,7 @@ class SquaredError(Distortion):
         return error, power
 
     def probe(self, output: Any, random: torch.Generator) -> tuple[Tensor, float]:
-        values = torch.cat([t.float().nan_to_num(0, 0, 0).flatten() for t in scored_outputs(output)])
+        values = torch.cat([t.float().nan_to_num(0, 0, 0).flatten() for t in self._values(output)])
         return (values * _signs(values, random)).sum(), float(values.detach().square().sum())
 
 

@@ -16,6 +16,7 @@ from autoq.errors import InputError
 from autoq.measure.bounds import Paired, drop_of
 from autoq.measure.distortion import Distortion, Divergence, Mismatch, SquaredError
 from autoq.measure.goals import Finding, Goal
+from autoq.measure.labels import WHERE
 from autoq.measure.metrics.continuous import Perplexity
 from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.sanity import Sanity
@@ -50,7 +51,7 @@ class Score:
 def distortion_for(scoring: Scoring) -> Distortion:
     if scoring.generates or isinstance(scoring, Perplexity):
         return Divergence()
-    return SquaredError() if scoring.head.outputs else Mismatch()
+    return SquaredError(scoring.spreads) if scoring.head.outputs else Mismatch()
 
 
 def _identities(entry: Entry, count: int) -> list[tuple[bytes, bytes]]:
@@ -120,7 +121,8 @@ class Reference:
                 own = decoder.references(batch) if decoder else batch
                 if goal.scoring.needs_labels and target_of(own) is None:
                     raise InputError(
-                        f'{name}: the metric "{goal.scoring.name}" needs labels; without any, use agreement or cosine'
+                        f'{name}: the metric "{goal.scoring.name}" needs labels: {WHERE}. '
+                        "Without any, use agreement or centred_cosine"
                     )
                 targets.append(goal.scoring.target(own, output))
                 rows[goal].append(slicer.float_rows(entry, own, output, targets[-1]))

@@ -39,7 +39,9 @@ class Sanity:
         found = [spots[0]] if all(spots) and spots[0] else []
         if 0 < self._judged < len(main.head.outputs):
             unread = ", ".join(main.head.outputs[self._judged :])
-            found.append(f"{main.name} does not read {unread}; add a check on cosine, or pick the output with forward=")
+            found.append(
+                f"{main.name} does not read {unread}; add a check on centred_cosine, or pick one with forward="
+            )
         return found
 
     def warnings(self, findings: Sequence[Finding]) -> list[str]:

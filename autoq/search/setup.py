@@ -1,10 +1,11 @@
 """A problem made ready to measure: a copy of its model, its goals, runtimes and spaces. Bad input stops here."""
 
 import hashlib
+import inspect
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch import nn
 
 from autoq.errors import InputError
 from autoq.measure.goals import BY_LABEL, Goal
+from autoq.measure.labels import check_labels, refuse_misplaced
 from autoq.measure.latency import threads
 from autoq.measure.metrics.registry import default_scoring, scoring_for
-from autoq.measure.outputs import head_of
+from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.outputs import Head, head_of
 from autoq.measure.reference import Reference
 from autoq.measure.splits import Batches
 from autoq.models.batches import target_of, tensors_in
@@ -31,6 +34,7 @@ from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.space import Space
 from autoq.storage import state
 
+_SAMPLE_ROWS = 64  # of validation, from which the form and the mean of the output are taken
 _SLICE_ROWS = 32  # the validation sample grows, up to eightfold, until each slice has this many
 
 
@@ -68,19 +72,41 @@ class Setup:
             name: Space.of(runtime, self.terms.rules, sized, limited, generates) for name, runtime in runtimes.items()
         }
 
+    def _default_scoring(self, head: Head) -> Scoring:
+        if target_of(first := self.splits.first) is None:
+            refuse_misplaced("validation", first, self._input_names, "If it holds no labels, name a metric.")
+        return default_scoring(first, head)
+
+    @property
+    def _input_names(self) -> set[str]:
+        """What a batch may hold that is not its labels."""
+        return {*inspect.signature(self.builder.float_model.forward).parameters, *self.problem.columns.inputs}
+
     @cached_property
     def goals(self) -> list[Goal]:
-        """The main budget, and then the checks."""
-        self.caller.check(self.builder.float_model, self.splits.first)
-        head = head_of(self.builder.float_model, self.splits.validation.sample(64)[0], self.caller)
-        main = (self.terms.scoring or default_scoring(self.splits.first, head)).reading(head)
+        """The main budget, the checks, and then the same again for each part of an output that needs its own."""
+        model, sample = self.builder.float_model, self.splits.validation.sample(_SAMPLE_ROWS)[0]
+        self.caller.check(model, self.splits.first)
+        head = head_of(model, sample, self.caller)
+
+        def reading(scoring: Scoring) -> Scoring:
+            return scoring.reading(head, ((batch, self.caller(model, batch)) for batch in sample))
+
+        main = reading(self.terms.scoring or self._default_scoring(head))
         found = [Goal(main.name, main, self.terms.budget)]
         for check in self.terms.checks:
-            own = main if check.metric == main.name else scoring_for(check.metric).reading(head)
+            own = main if check.metric == main.name else reading(scoring_for(check.metric))
             name = own.name + (f" by {check.by}" if check.by else "")
             taken = sum(goal.name.partition(" #")[0] == name for goal in found)
             found.append(Goal(f"{name} #{taken + 1}" if taken else name, own, check.budget, check.by))
-        return found
+        if any(goal.scoring.reads_labels for goal in found):
+            check_labels({"validation": self.splits.validation, "holdout": self.splits.holdout}, self._input_names)
+        parts = [
+            replace(goal, name=f"{goal.name} of {name}", scoring=scoring)
+            for goal in found
+            for name, scoring in goal.scoring.by_part(self.splits.first).items()
+        ]
+        return found + parts
 
     @property
     def generates(self) -> bool:

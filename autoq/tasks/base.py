@@ -65,7 +65,7 @@ class Task(ABC):
         metrics = [config.metric, *(check.metric for check in config.checks)]
         named = [METRICS.get(metric.lower()) if isinstance(metric, str) else None for metric in metrics]
         self.labelled = self.data.label is not None and any(
-            own is None or own.name not in ("agreement", "cosine", "perplexity") for own in named
+            own is None or own.name not in ("agreement", "cosine", "centred_cosine", "perplexity") for own in named
         )
 
     @property

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from autoq.config import Config
-from autoq.measure.metrics.continuous import Cosine
 from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.metrics.similarity import CentredCosine, Cosine
 from autoq.measure.outputs import scored_outputs
 from autoq.models.sentence_transformers import sentence_models, sentence_sources
 from autoq.tasks.base import Row, Template
@@ -37,6 +37,11 @@ class _EmbeddingCosine(Cosine):
         return len(self.head.outputs)  # a pooler's output is no part of the embedding
 
 
+class _CentredEmbeddingCosine(_EmbeddingCosine, CentredCosine):
+    def compared(self, batch: Any, output: Any) -> list[Tensor]:
+        return [_embedding(output, batch["attention_mask"])]
+
+
 class FeatureExtraction(TextClassification):
     model_class = "AutoModel"
     template = Template("text: text  # the column of texts")
@@ -50,10 +55,10 @@ class FeatureExtraction(TextClassification):
         self.labelled, self.answer_columns = False, [list_of(NUMBER)]
 
     def metric(self) -> str:
-        return "cosine"
+        return "centred_cosine"
 
     def own_metrics(self) -> dict[str, Scoring]:
-        return {"cosine": _EmbeddingCosine()}
+        return {"cosine": _EmbeddingCosine(), "centred_cosine": _CentredEmbeddingCosine()}
 
     def model(self) -> nn.Module:
         """A checkpoint of sentence-transformers brings its own pooling, default prompt and length."""

@@ -122,7 +122,7 @@ def test_the_tuner_takes_one_as_it_is(kind):
         original, **splits, budget=autoq.Budget(absolute=2), trials=2, space=[{"mode": "dynamic"}]
     ).tune()
     assert (result.to_dict()["metric_name"], result.to_dict()["holdout_rows"]) == (
-        "cosine" if kind == "texts" else "spearman",
+        "centred_cosine" if kind == "texts" else "spearman",
         16,
     )
     result.save("saved")

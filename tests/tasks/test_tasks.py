@@ -127,7 +127,7 @@ def test_a_revision_is_asked_of_the_hub(monkeypatch):
 def test_feature_extraction():
     with_tokenizer(small.bert().bert)
     facts, model = tuned()
-    assert facts["metric_name"] == "cosine" and 0 < facts["drop"] < 0.01
+    assert facts["metric_name"] == "centred_cosine" and 0 < facts["drop"] < 0.01
     assert model(**small.tokens(3, 11)).last_hidden_state.shape == (3, 11, 32)
 
 

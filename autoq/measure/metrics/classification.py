@@ -94,7 +94,7 @@ class Agreement(Accuracy):
     """The share of answers that are the float model's."""
 
     name = "agreement"
-    needs_labels = False
+    needs_labels = reads_labels = False
     exponent = 0.5
     reads_answers = True
 

@@ -1,5 +1,6 @@
-"""Metrics of numbers: losses, errors, correlations and closeness to the float model."""
+"""Metrics of numbers: losses, errors and correlations."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from autoq.errors import InputError
 from autoq.measure.metrics.scoring import IGNORED, Scoring, columns, paired_outputs
 from autoq.measure.outputs import first_output, scored_outputs
+from autoq.measure.spread import PART_RANGE, Part
 from autoq.models.batches import inputs_of, target_of, tensors_in
 
 
@@ -18,7 +20,7 @@ class Perplexity(Scoring):
 
     name = "perplexity"
     higher_is_better = False
-    needs_labels = False
+    needs_labels = reads_labels = False  # its labels are the text itself
 
     def target(self, batch: Any, float_output: Any) -> Any:
         args, kwargs = inputs_of(batch)
@@ -45,32 +47,54 @@ class Perplexity(Scoring):
         return 0.9 * first_output(output).shape[-1]
 
 
-def _aligned(output: Any, target: Any) -> list[tuple[Tensor, Tensor]]:
-    pairs = paired_outputs(scored_outputs(output), target)
-    for values, own in pairs:
-        if values.numel() != own.numel():
-            raise InputError(f"the target's shape {list(own.shape)} does not fit the output's {list(values.shape)}")
-    return [(values.double().reshape(own.shape), own.double()) for values, own in pairs]
+class _OfNumbers(Scoring):
+    """It pools all the numbers of a row, so a part on a small scale needs a budget of its own."""
+
+    reads_spreads = True
+    _part: tuple[int, Part] | None = None  # the output and the part of it that alone is read
+
+    def _aligned(self, output: Any, target: Any) -> list[tuple[Tensor, Tensor]]:
+        pairs = paired_outputs(scored_outputs(output), target)
+        for values, own in pairs:
+            if values.numel() != own.numel():
+                raise InputError(f"the target's shape {list(own.shape)} does not fit the output's {list(values.shape)}")
+        if self._part is None:
+            return [(values.double().reshape(own.shape), own.double()) for values, own in pairs]
+        place, part = self._part
+        values, own = pairs[place]
+        return [(part.of(values.double()), part.of(own.double().reshape(values.shape)))]
+
+    def by_part(self, batch: Any) -> dict[str, Scoring]:
+        spreads = self.spreads[: self.judged(target_of(batch))]
+        variances = [spread.whole.variance for spread in spreads]
+        if not any(spread.parts for spread in spreads) and max(variances) <= PART_RANGE**2 * min(variances):
+            return {}
+        found: dict[str, Scoring] = {}
+        for place, spread in enumerate(spreads):
+            for part in spread.parts or [spread.whole]:
+                found[part.name(self.head.outputs[place])] = scoring = copy.copy(self)
+                scoring._part = place, part
+        return found
 
 
-class MeanSquaredError(Scoring):
+class MeanSquaredError(_OfNumbers):
     name = "mse"
     higher_is_better = False
 
     def rows(self, output: Any, target: Any) -> np.ndarray:
-        return np.sum([columns((x - y).square(), torch.ones_like(x)) for x, y in _aligned(output, target)], 0)
+        return np.sum([columns((x - y).square(), torch.ones_like(x)) for x, y in self._aligned(output, target)], 0)
 
     def judged(self, target: Any) -> int:
         return len(target) if isinstance(target, tuple | list) and isinstance(target[0], Tensor) else 1
 
 
-class Correlation(Scoring):
+class Correlation(_OfNumbers):
     """Pearson's."""
 
     name = "correlation"
 
     def rows(self, output: Any, target: Any) -> np.ndarray:
-        x, y = _aligned(output, target)[0]
+        x, y = self._aligned(output, target)[0]
         return columns(torch.ones_like(x), x, y, x * x, y * y, x * y)
 
     def value(self, sums: np.ndarray) -> np.ndarray:
@@ -97,37 +121,3 @@ class RSquared(Correlation):
 
     def chance(self, output: Any) -> float:
         return 0.01
-
-
-def cosines(found: Tensor, expected: Tensor, rows: int) -> Tensor:
-    """One for each row. A tensor that is not laid out in those rows gives them all its own."""
-    if found.shape != expected.shape:
-        return torch.zeros(rows, dtype=torch.float64)  # such as a detector that found other objects
-    x, y = (t.double().reshape(rows if len(expected) == rows else 1, -1) for t in (found, expected))
-    x, y = (t.masked_fill(y.isinf() & (x == y), 0) for t in (x, y))  # masked logits
-    return torch.where((x == y).all(1), 1.0, F.cosine_similarity(x, y, eps=1e-30).clamp(-1, 1)).expand(rows)
-
-
-class Cosine(Scoring):
-    """Between each row of the output and the float model's. Of several outputs, the worst counts."""
-
-    name = "cosine"
-    needs_labels = False
-    bounds = (-1.0, 1.0)
-
-    def target(self, batch: Any, float_output: Any) -> Any:
-        return [tensor.clone() for tensor in scored_outputs(float_output)]
-
-    def rows(self, output: Any, target: Any) -> np.ndarray:
-        each = [cosines(*pair, len(target[0])) for pair in zip(scored_outputs(output), target, strict=True)]
-        return columns(torch.stack(each).amin(0), torch.ones(len(target[0])))
-
-    def judged(self, target: Any) -> int:
-        return len(target)
-
-    def blind_spot(self) -> str | None:
-        return (
-            "a cosine sees only the sign of an output that is one number; use r2 or agreement"
-            if self.head.scalar
-            else None
-        )

@@ -53,6 +53,7 @@ class _Own(Scoring):
     def __init__(self, metric: Metric) -> None:
         self.metric, self.name, self.higher_is_better = metric, metric.name, metric.higher_is_better
         self.bounds, self.evaluate = metric.bounds, metric.evaluate
+        self.reads_labels = metric.compute is not None  # the other two are told when there are none
 
     def judged(self, target: Any) -> int:
         return len(self.head.outputs)  # it is given the whole output, and what it reads is the user's choice

@@ -8,8 +8,9 @@ import torch
 from scipy.stats import spearmanr
 
 from autoq.errors import InputError
-from autoq.measure.metrics.classification import decided
+from autoq.measure.metrics.classification import compared
 from autoq.measure.metrics.custom import Computed, Metric
+from autoq.measure.metrics.scoring import IGNORED
 from autoq.measure.outputs import first_output
 from autoq.models.batches import PARTS, target_of
 
@@ -39,17 +40,23 @@ def _area(scores: np.ndarray, labels: np.ndarray) -> float:
     from sklearn.metrics import roc_auc_score  # it takes a second to import
 
     scores = scores.reshape(len(scores), -1)
-    has = (
-        labels.reshape(scores.shape) == 1
-        if labels.size == scores.size
-        else labels.reshape(-1, 1) == range(scores.shape[1])
-    )
-    mixed = np.flatnonzero(has.any(0) & ~has.all(0))[-1 if scores.shape[1] == 2 and labels.size < scores.size else 0 :]
-    return float(np.mean([roc_auc_score(has[:, own], scores[:, own]) for own in mixed])) if len(mixed) else np.nan
+    if labels.size == scores.size:
+        labels = labels.reshape(scores.shape)
+        has, classes = labels == 1, range(scores.shape[1])
+    else:
+        labels = labels.reshape(-1, 1)
+        has = labels == range(scores.shape[1])
+        classes = range(1, 2) if scores.shape[1] == 2 else range(scores.shape[1])
+    counted = np.broadcast_to(labels != IGNORED, has.shape)
+    columns = [(has[counted[:, place], place], scores[counted[:, place], place]) for place in classes]
+    areas = [roc_auc_score(truth, found) for truth, found in columns if truth.any() and not truth.all()]
+    return float(np.mean(areas)) if areas else np.nan
 
 
 class RocAuc(Computed):
     """Each class against the rest."""
+
+    needs_labels = True
 
     def __init__(self) -> None:
         super().__init__(Metric(compute=_area, name="roc_auc"))
@@ -63,8 +70,9 @@ class RocAuc(Computed):
         return list((scores if apart else scores.softmax(1)).numpy())
 
     def target(self, batch: Any, float_output: Any) -> Any:
-        labels = target_of(batch)
-        return decided(self.head, first_output(float_output)) if labels is None else torch.as_tensor(labels), None
+        labels = torch.as_tensor(target_of(batch))
+        compared(self.head, first_output(float_output), labels)  # refuses labels that are not its classes
+        return labels, None
 
     def chance(self, output: Any) -> float:
         return 0.55

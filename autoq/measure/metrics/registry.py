@@ -6,11 +6,12 @@ import torch
 
 from autoq.errors import InputError, nearest
 from autoq.measure.metrics.classification import F1, Accuracy, Agreement
-from autoq.measure.metrics.continuous import Correlation, Cosine, MeanSquaredError, Perplexity, RSquared
+from autoq.measure.metrics.continuous import Correlation, MeanSquaredError, Perplexity, RSquared
 from autoq.measure.metrics.custom import Metric, scoring_of
 from autoq.measure.metrics.entities import EntityF1
 from autoq.measure.metrics.ranks import RocAuc, Spearman
 from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.metrics.similarity import CentredCosine, Cosine
 from autoq.measure.metrics.texts import Chrf, Wer
 from autoq.measure.outputs import Head
 from autoq.models.batches import inputs_of, parts_of, target_of, tensors_in
@@ -19,7 +20,7 @@ METRICS: dict[str, Scoring] = {
     own.name: own
     for own in (
         *(Accuracy(), F1(), RocAuc(), EntityF1(), Agreement(), Perplexity(), Chrf(), Wer()),
-        *(MeanSquaredError(), Correlation(), Spearman(), RSquared(), Cosine()),
+        *(MeanSquaredError(), Correlation(), Spearman(), RSquared(), Cosine(), CentredCosine()),
     )
 }
 
@@ -45,7 +46,7 @@ def default_scoring(batch: Any, head: Head) -> Scoring:
     if (target := target_of(batch)) is None:
         if not head.outputs or head.multi_label or (head.probabilities and head.scalar):
             return METRICS["agreement"]
-        return METRICS["r2" if head.scalar and len(head.outputs) == 1 else "cosine"]
+        return METRICS["r2" if head.scalar and len(head.outputs) == 1 else "centred_cosine"]
     if not head.outputs or head.binary_targets:
         return METRICS["accuracy"]
     first = next(tensors_in(target), None)

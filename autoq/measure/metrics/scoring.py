@@ -1,7 +1,7 @@
 """How a metric is computed from rows, so that any subset or resample of them can be scored again."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError
-from autoq.measure.outputs import Head
+from autoq.measure.outputs import Head, scored_outputs
+from autoq.measure.spread import Spread, spreads_of
 from autoq.models.batches import target_of
 
 IGNORED = -100  # the label that torch and transformers leave out of a loss
@@ -27,6 +28,8 @@ class Scoring:
     name: str
     higher_is_better = True
     needs_labels = True
+    reads_labels = True  # where there are any
+    reads_spreads = False  # it needs `spreads`
     exponent = 1.0  # the drop grows about as this power of the distortion
     bounds: tuple[float, float] | None = None  # of what one thing that is counted can score
     evaluate: Callable[[nn.Module], float] | None = None  # a black box
@@ -35,12 +38,24 @@ class Scoring:
     reads_answers = False  # of an encoder-decoder model, it judges what that generates
     generates = False  # and so it does for this model
     head = Head()
+    spreads: Sequence[Spread] = ()  # of the float model's outputs
 
-    def reading(self, head: Head) -> Self:
+    def reading(self, head: Head, seen: Iterable[tuple[Any, Any]] = ()) -> Self:
+        """A copy for one model. `seen` has some batches, each with the float model's output."""
         own = copy.copy(self)
         own.generates = self.reads_answers and head.follows_labels
         own.head = replace(head, outputs=()) if own.generates else head
+        if self.reads_spreads:
+            own.spreads = spreads_of(own.compared(batch, output) for batch, output in seen)
         return own
+
+    def compared(self, batch: Any, output: Any) -> list[Tensor]:
+        """The tensors whose `spreads` it needs."""
+        return scored_outputs(output)
+
+    def by_part(self, batch: Any) -> dict[str, "Scoring"]:
+        """The same metric for each part of the output, by name, where it would otherwise see only the largest."""
+        return {}
 
     def target(self, batch: Any, float_output: Any) -> Any:
         """What `rows` compares an output with."""

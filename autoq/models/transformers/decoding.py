@@ -19,7 +19,7 @@ def can_generate(model: Any) -> bool:
 
 
 def generate(model: Any, batch: Any, **settings: Any) -> Tensor:
-    """By the model's own generation config, but never by sampling, since models are compared."""
+    """By the model's own generation config, but one answer a row and never by sampling, since models are compared."""
     args, kwargs = inputs_of(batch)
     kwargs = {name: value for name, value in kwargs.items() if not name.startswith("decoder_")}
     own = model.generation_config
@@ -27,7 +27,9 @@ def generate(model: Any, batch: Any, **settings: Any) -> Tensor:
         settings = {"max_new_tokens": _MOST_TOKENS} | settings
     # transformers warns on every call that has both kinds of limit.
     settings |= {f"{end}_length": None for end in ("min", "max") if f"{end}_new_tokens" in settings}
-    output = model.generate(*args, **kwargs | settings | {"do_sample": False, "use_cache": True})
+    output = model.generate(
+        *args, **kwargs | settings | {"do_sample": False, "num_return_sequences": 1, "use_cache": True}
+    )
     return getattr(output, "sequences", output)
 
 
