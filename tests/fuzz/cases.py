@@ -43,7 +43,7 @@ class Case:
     decorator: str | None
     choices: dict[str, autoq.Choice]  # by attribute
     options: dict[str, bool]
-    calibration: Call
+    calibration: tuple[Call, ...]
     calls: tuple[Call, ...]
 
     @property

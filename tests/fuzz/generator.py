@@ -23,7 +23,6 @@ _WIDTHS = [16, 16, 16, 8, 12, 24, 32, 32, 48, 64, 3, 5, 17, 70]
 _TRIAL_SIZES = [{"B": 2, "T": 7, "S": 7, "U": 6}, {"B": 3, "T": 9, "S": 9, "U": 5}]
 _MOST_VALUES = 30_000  # in one tensor of a trial
 _ATTEMPTS = 12
-_CALLS = 4
 
 _CHOICES = [
     *[autoq.Choice("weight_only")] * 4,
@@ -222,23 +221,24 @@ class _Calls:
     def ordinary(self, sizes):
         return self._call(sizes, ["ordinary"], ["padded"], ["below 8"])
 
-    def drawn(self):
-        """The first call is often a warm-up that shows little. The second differs from it only in its values."""
-        random, floats = self.random, [*inputs.FLOATS, "ordinary", "large", "spikes", "spikes", "spikes"]
+    def drawn(self, tame):
+        """The first call is often a warm-up that shows little. Later ones change values, sizes, and then anything."""
+        random, floats = self.random, ["ordinary"] if tame else [*inputs.FLOATS, "ordinary", "large"]
+        spiky = ["ordinary"] if tame else ["spikes", "large", "uneven"], ["padded"], ["below 8"]
         anything = floats, list(inputs.MASKS), ["below 8"]
         warm_up = ["ordinary"], ["ones"], ["below 2"]
-        sizes = self._sizes([1, 1, 1, 2, 3])
-        first = warm_up if random.random() < 0.7 else anything
-        calls = [self._call(sizes, *values, self.usual_mode, self.usual_layout) for values in (first, anything)]
-        while len(calls) < _CALLS:
-            sizes = self._sizes([1, 2, 2, 3, 3, 4, 5])
-            if random.random() < 0.04:
-                sizes[random.choice("BT")] = 0
-            mode = self.usual_mode if random.random() < 0.9 else self._mode()
-            values = ["ordinary"] if len(calls) == 2 else floats
-            strays = 0.0 if len(calls) == 2 else 0.3
-            calls.append(self._call(sizes, values, *anything[1:], mode, self.usual_layout, strays))
-        return tuple(calls)
+        usual = self.usual_mode, self.usual_layout
+        first_sizes, other_sizes, last_sizes = map(self._sizes, ([1, 1, 1, 2, 3], [2, 3, 4], [1, 2, 3, 5]))
+        if not tame and random.random() < 0.08:
+            last_sizes[random.choice("BT")] = 0
+        last_mode = self.usual_mode if random.random() < 0.8 else self._mode()
+        return (
+            self._call(first_sizes, *(warm_up if random.random() < 0.75 else anything), *usual),
+            self._call(first_sizes, *anything, *usual),
+            self._call(other_sizes, ["ordinary"], *anything[1:], *usual),
+            self._call(other_sizes, *spiky, *usual),
+            self._call(last_sizes, *anything, last_mode, self.usual_layout, strays=0.3),
+        )
 
 
 def fits(entry, seed):
@@ -255,12 +255,33 @@ def _draw_body(random, calls, required):
     entries = [(group, random.choice(group.entries)) for group in groups]
     entries.insert(random.randrange(2), required)
     for group, entry in entries:
+        if random.random() < group.near_misses:
+            body.add(random.choice(operations.EXTREMES))
         if random.random() < 0.15:
             body.add(random.choice(operations.PERMUTATIONS))
         body.add(entry, group.near_misses)
     if not any(map(_HAS_LAYER.search, body.members.values())) and not body.add("LINEAR(X)"):
         body.add("{LINEAR|<<CONV(C, M, 1)>>}(X)", subject="x")
     return body
+
+
+def _lossy_switch(random, body):
+    """Now and then, one of the plan's options that this module may give work to."""
+    if sum("Conv" in code for code in body.members.values()) > 2 and random.random() < 0.4:
+        return "int8_residuals"
+    if any("attention" in statement for statement in body.statements) and random.random() < 0.15:
+        return "int8_attention"
+    return None
+
+
+def _choices(random, body, switch):
+    layers = [name for name, code in body.members.items() if _HAS_LAYER.search(code)]
+    if switch == "int8_residuals":
+        return dict.fromkeys(layers, autoq.Choice("static", "minmax"))
+    choices = dict.fromkeys(layers, random.choice(_CHOICES))
+    if random.random() < 0.3:
+        choices |= {name: random.choice([*_CHOICES, *[autoq.Choice("skip")] * 6]) for name in layers[1:]}
+    return choices
 
 
 @torch.no_grad()
@@ -271,18 +292,17 @@ def draw(seed):
     calls = _Calls(random)
     with warnings.catch_warnings(action="ignore"):  # torch's, on odd sizes
         body = _draw_body(random, calls, ENTRIES[seed % len(ENTRIES)])
-    layers = [name for name, code in body.members.items() if _HAS_LAYER.search(code)]
-    choices = dict.fromkeys(layers, random.choice(_CHOICES))
-    if random.random() < 0.3:
-        choices |= {name: random.choice([*_CHOICES, *[autoq.Choice("skip")] * 6]) for name in layers[1:]}
+    # A switch that costs accuracy also clips what calibration has not seen, so its calls are tame, and are all seen.
+    switch = _lossy_switch(random, body)
+    drawn = calls.drawn(tame=bool(switch))
     return Case(
         seed=seed,
         members=body.members,
         statements=tuple(body.statements),
         outputs=body.outputs(),
-        decorator=random.choices([None, "inference_mode", "no_grad"], [15, 4, 1])[0],
-        choices=choices,
-        options={"int8_residuals": False},
-        calibration=calls.ordinary(_TRIAL_SIZES[1]),
-        calls=calls.drawn(),
+        decorator=random.choices([None, "inference_mode", "no_grad"], [13, 6, 1])[0],
+        choices=_choices(random, body, switch),
+        options={name: name == switch for name in ("int8_residuals", "int8_attention")},
+        calibration=(calls.ordinary(_TRIAL_SIZES[1]), *(drawn if switch else ())),
+        calls=drawn,
     )

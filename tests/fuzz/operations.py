@@ -25,7 +25,7 @@ class Group(NamedTuple):
 PHRASES = {
     "BOOL": "{True|False}",
     "EPS": "{1e-05|1e-05|1e-06|1e-12|0.001}",
-    "TINY": "{1e-07|1e-09|1e-12|1e-30}",
+    "TINY": "{1e-07|1e-09|1e-12|1e-20}",
     "NUMBER": "{2|0.5|-1.5|3|0.125|1|0|-1|1000.0|1e-06}",
     "LOWEST": "{-math.inf|torch.finfo(torch.float32).min|-1e9|-10000.0}",
     "LIMITED": "{clamp(-3, 3)|clamp(-3, 3)|clamp(-4, 4)|clamp(max=3)|clamp(-5, 5)}",
@@ -140,7 +140,8 @@ NORMS = [
     "STANDARDIZED; (n)AFFINE",
     "RMS; (n)AFFINE",
     "RMS; {n.type_as(X)|LINEAR(n)|ACTIVATION(n)|n * Y}",
-    "{STANDARDIZED|RMS}; n.LIMITED",
+    "STANDARDIZED; n.LIMITED",
+    "RMS; n.LIMITED",
     "CENTRED; c / {(X.std(-1, keepdim=True) + EPS)|torch.sqrt(X.var(-1, keepdim=True) + EPS)}",
     "s = X.square().mean(-1, keepdim=True); X / {(s.sqrt() + EPS)|s.clamp(min=EPS).sqrt()|s.sqrt()}",
     "c = X - X.mean(1, keepdim=True); c / torch.sqrt(c.pow(2).mean(1, keepdim=True) + EPS)",
@@ -184,7 +185,13 @@ ARITHMETIC = [
     "torch.cat([<<torch.randn(1, 1, N)>>.expand(X.shape[0], -1, -1), X], 1)",
     "F.pad(X, {(1, 2)|(0, 0)|(0, 0, 1, 0)|(-1, 1)}{||, value=2.0|, mode='replicate'})",
     "X.{roll(1, DIM)|flip(DIM)|tril()|repeat_interleave(2, DIM)|sort(DIM).values|index_select(-1, torch.arange(2))}",
-    "X * {1e-06|1e-12|10000.0|100000000.0}",
+]
+
+# These take values from near 1, where layers and norms leave them, to where formulas that are alike differ.
+EXTREMES = [
+    "X * {1e-06|1e-12|30.0|10000.0|100000000.0}",
+    "X * <<torch.ones(N).index_fill(0, torch.tensor(N // 2), 100.0)>>",
+    "X ** {3|5}",
 ]
 
 MASKS = [
@@ -244,8 +251,9 @@ WRITES = [
 
 # Each of these leaves a value that nothing reads, which is then one of the module's outputs.
 ALIASES = [
-    "a = PART.COPY; X * 1; X",
-    "a = SQUARE(X); b = a[{:, 0|..., :2|:, -1}].{contiguous()|flatten()|reshape(-1)}; c = a.view(a.shape); X",
+    "a = PART.COPY; b = X[...]; X",
+    "a = X.{select(DIM, 0)|narrow(1, 0, 1)|transpose(0, 1)}.contiguous(); b = X[...]; X",
+    "a = SQUARE(X); b = a[{:, 0|..., :2|:, -1}].{contiguous()|contiguous()|reshape(-1)}; c = a[...]; X",
     "a = X {+ 1|* 2}; b = X {+ 1|* 2}; X",
     "f = LINEAR; a = f(X); b = f(X); X",
     "a = {GAIN|<<torch.randn(N)>>|torch.ones(N)|x|mask}{|.COPY|.expand(2, -1).contiguous()}; X",
@@ -256,6 +264,7 @@ ALIASES = [
 # What these compute depends on a size or a layout, and on no value of the tensor that has it.
 SIZES = [
     "X * 2 if {(mask == 0)|(ids > 1)}.{nonzero().numel()|nonzero().shape[0]|argwhere().size(0)} > 0 else X",
+    "X / (1 + {KEEP|(mask == 0)}.{nonzero()|argwhere()|nonzero(as_tuple=True)[0]}.{numel()|size(0)})",
     "X * {ids.unique().numel()|len(mask.nonzero())|ids[KEEP].shape[0]|torch.where(KEEP)[0].numel()}",
     "X + {X.roll(1, 0)|X.repeat_interleave(2, 0)|F.interpolate(X, scale_factor=1.5)|X.diff(dim=1)}.shape[{0|1|-1}]",
     "X + 1 if {X.shape[0] == 1|X.shape[1] > 4|X.size(1) % 2|X.shape[0] == X.shape[1]|X.squeeze().dim() < 3} else X - 1",
@@ -276,12 +285,13 @@ GROUPS = [
     Group(2, ATTENTION, near_misses=0.3),
     Group(0.6, ROTATIONS, near_misses=0.3),
     Group(1.5, ARITHMETIC),
+    Group(0.3, EXTREMES),
     Group(1.5, MASKS),
     Group(1, CASTS),
     Group(2, VIEWS),
-    Group(0.8, WRITES),
+    Group(1.2, WRITES),
     Group(1, ALIASES),
-    Group(0.8, SIZES),
+    Group(1.2, SIZES),
 ]
 
 # A near miss puts one of these around a statement's value, or makes one of the replacements in it.

@@ -20,6 +20,7 @@ import autoq
 
 NOISE = 5e-6  # relative: forty times float32's epsilon
 _BF16_NOISE = 2.0**-7
+_CODE = 1 / 64  # of a tensor's largest value: a step of 7-bit codes that cover both its signs
 _MARGIN = 4  # times the furthest that any noisy run moved an element
 _MOST_RUNS = 48  # so a code that flips in every other run is missed once in 2**48
 _UNDERFLOW = 1e-33
@@ -41,8 +42,9 @@ def _is_float(value):
 
 
 class _Noise(TorchFunctionMode):
-    def __init__(self, seed):
+    def __init__(self, seed, coarse):
         super().__init__()
+        self.coarse = coarse
         self.generator = torch.Generator().manual_seed(seed)
 
     def _error(self, x, floor=0.0, share=NOISE):
@@ -50,13 +52,18 @@ class _Noise(TorchFunctionMode):
         size = size.masked_fill_(~(size < _LARGEST_MOVED), 0).add_(floor)
         return torch.empty_like(size).uniform_(-share, share, generator=self.generator).mul_(size)
 
+    def _moved(self, x, floor=0.0):
+        if self.coarse and x.numel():
+            return x + self._error(x, float(x.abs().nan_to_num(0, 0).max()), _CODE)
+        return x + self._error(x, floor)
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         full_name, kwargs = function.__name__, kwargs or {}
         name = full_name.strip("_")
         if _EXACT.fullmatch(name):
             return function(*args, **kwargs)
         if _SUMS.fullmatch(name):
-            args = [*(x + self._error(x) if _is_float(x) else x for x in args[:3]), *args[3:]]
+            args = [*(self._moved(x) if _is_float(x) else x for x in args[:3]), *args[3:]]
         result = function(*args, **kwargs)
         if not _is_float(result):
             return result
@@ -74,13 +81,16 @@ class _Noise(TorchFunctionMode):
             bias = float(layer.offset.abs().max()) if getattr(layer, "offset", None) is not None else 0.0
             if layer.choice.mode == "bf16":
                 return output + self._error(output, bias + float(output.abs().nanmedian()), _BF16_NOISE)
-            return output + self._error(output, bias)
+            return self._moved(output, bias)
 
 
 @contextmanager
-def noisy(model, seed):
-    """Within this, the unfused `model` rounds badly."""
-    noise = _Noise(seed)
+def noisy(model, seed, coarse=False):
+    """Within this, the unfused `model` rounds badly.
+
+    `coarse` is for `int8_residuals` and `int8_attention`, which round to codes where the unfused model does not.
+    """
+    noise = _Noise(seed, coarse)
     with ExitStack() as stack:
         for name, choice in autoq.plan_of(model).items():
             if choice.mode in ("static", "dynamic", "bf16"):

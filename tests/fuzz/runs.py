@@ -17,6 +17,7 @@ class Tally:
     fused_modules: int = 0
     calls: int = 0
     fused_calls: int = 0
+    excused_calls: int = 0
     failed_seeds: list[int] = field(default_factory=list)
     refusals: Counter = field(default_factory=Counter)
 
@@ -25,6 +26,7 @@ class Tally:
         self.fused_modules += bool(verdict.fused)
         self.calls += verdict.compared
         self.fused_calls += verdict.fused
+        self.excused_calls += verdict.excused
         self.refusals.update({re.sub(r" \(.*", "", reason, flags=re.DOTALL) for reason in verdict.refusals})
         if verdict.failure:
             self.failed_seeds.append(seed)
@@ -36,7 +38,8 @@ class Tally:
     def __str__(self):
         lines = [
             f"{self.modules} modules: {len(self.failed_seeds)} failed, {self.fused_modules} ran whole as programs",
-            f"{self.calls} calls compared: {self.fused_calls} were programs",
+            f"{self.calls} calls compared: {self.fused_calls} were programs, "
+            f"{self.excused_calls} differed with a NaN or an infinity behind a mask",
         ]
         lines += [
             f"{count:7} ran their own code on some call: {reason}" for reason, count in self.refusals.most_common()

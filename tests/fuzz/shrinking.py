@@ -74,18 +74,24 @@ def _plainer(case):
                 yield replace(case, calls=tuple(calls))
 
 
+def _first_failing(candidates, kind, tried):
+    for candidate in candidates:
+        if str(candidate) in tried:
+            continue
+        tried.add(str(candidate))
+        try:
+            failure = judge(candidate).failure
+        except Exception:  # what is left is no longer a module that calibration can run
+            continue
+        if failure and failure.kind == kind:
+            return candidate, failure
+    return None
+
+
 def shrunk(case, failure):
     """Returns the smaller case, and its failure."""
-    for candidates in _fewer_calls, _fewer_outputs, _fewer_statements, _plainer, _fewer_calls:
-        progress = True
-        while progress:
-            progress = False
-            for candidate in candidates(case):
-                try:
-                    found = judge(candidate).failure
-                except Exception:  # what is left is no longer a module that calibration can run
-                    continue
-                if found and found.kind == failure.kind:
-                    case, failure, progress = candidate, found, True
-                    break
+    tried = {str(case)}
+    for simpler in _fewer_calls, _fewer_outputs, _fewer_statements, _plainer, _fewer_calls:
+        while found := _first_failing(simpler(case), failure.kind, tried):
+            case, failure = found
     return case, failure

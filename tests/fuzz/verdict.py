@@ -9,6 +9,7 @@ import torch
 
 import autoq
 from autoq.capture.report import fusion_of
+from tests.fuzz.hidden import masks_a_nan
 from tests.fuzz.rounding import first_difference, noisy
 
 # A module may be refused for what it does. These reasons say that the fault is the compiler's.
@@ -32,6 +33,7 @@ class Verdict:
     failure: Failure | None = None
     compared: int = 0  # calls
     fused: int = 0  # calls that ran the whole module as a program with native code in it
+    excused: int = 0  # calls that differed with a NaN behind a mask
     refusals: set[str] = field(default_factory=set)
 
 
@@ -123,13 +125,15 @@ def _compare_call(case, call, fused, unfused, verdict):
 
     def rerun(seed):
         arguments = case.arguments(call)
-        with noisy(unfused.model, seed):
+        with noisy(unfused.model, seed, coarse=any(case.options.values())):
             return [*unfused.model(*arguments), *arguments]
 
     check_forms(found, expected)
     # The arguments count as further outputs, since a module may write into them.
     if difference := first_difference([*found, *ours], [*expected, *theirs], rerun):
-        raise Failure("values", difference)
+        if not masks_a_nan(unfused.model, case.arguments(call)):
+            raise Failure("values", difference)
+        verdict.excused += 1
     if extra := fused.aliases(found, ours) - unfused.aliases(expected, theirs):
         raise Failure("aliasing", min(extra))
 
@@ -138,7 +142,7 @@ def _models(case):
     module, plan = case.module(), case.plan()
     needs_data = any(choice.mode == "static" or choice.smooth for choice in plan.values())
     for fuse in True, False:
-        calibration = [tuple(case.arguments(case.calibration))] if needs_data else None
+        calibration = [tuple(case.arguments(call)) for call in case.calibration] if needs_data else None
         yield autoq.quantize(module, plan, calibration, forward=lambda model, batch: model(*batch), fuse=fuse)
 
 
