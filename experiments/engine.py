@@ -11,7 +11,7 @@ import psutil
 import torch
 import transformers
 
-from autoq.capture.script import TIMES
+from autoq.capture.times import TIMES
 from autoq.storage.saving import load
 
 if __name__ == "__main__":

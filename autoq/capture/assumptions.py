@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autoq.capture.graph import NotCaptured
+from autoq.capture.errors import NotCaptured
 from autoq.capture.versions import versions_of
-from autoq.engine.native.jobs import has_memory
+from autoq.quant.kernels.memory import has_memory
 from autoq.quant.layers.base import QuantLayer
 
 PLAIN = (bool, int, float, str, type(None))

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
-from autoq.capture.graph import NotCaptured
+from autoq.capture.errors import NotCaptured
 from autoq.capture.trees import Tree
-from autoq.engine.native.jobs import has_memory
 from autoq.models.swapped import is_capturing
+from autoq.quant.kernels.memory import has_memory
 from autoq.quant.layers.attention import zero_padding
 
 _COLLECTING = "transformers.utils.output_capturing"  # its hooks stay for good, and are idle unless a caller asks

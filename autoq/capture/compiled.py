@@ -3,20 +3,27 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
-from autoq.capture.graph import Call, Graph, NotCaptured
-from autoq.capture.layers import form_of
-from autoq.capture.passes import optimized
-from autoq.capture.passes.target import Target
-from autoq.capture.program import Program
+from autoq.capture.errors import Miss, NotCaptured
+from autoq.capture.executor import Executor
+from autoq.capture.layers import LayerDescriptions, form_of
 from autoq.capture.symbolic import settled
-from autoq.capture.torch_steps import Miss
-from autoq.capture.tracer import Tracer
+from autoq.capture.tracer import Recording, Tracer
+from autoq.capture.values import Externals
+from autoq.engine.ir.native_ops import Linear
+from autoq.engine.ir.ops import Elementwise, Op, Opaque
+from autoq.engine.passes import optimized
+from autoq.engine.passes.target import Target
+from autoq.engine.program.program import assemble
 from autoq.quant.kernels.engine import engine
 from autoq.quant.layers.base import QuantLayer
+
+Graph = Recording
+Program = Executor
 
 __all__ = ["Graph", "Miss", "NotCaptured", "Program", "Tracer", "settled"]
 
@@ -37,45 +44,71 @@ class Compiler:
     def __init__(self, module: nn.Module, name: str, settings: Settings) -> None:
         parts = module.named_modules(prefix=name)
         self.layers = {part_name: part for part_name, part in parts if part_name in settings.layers}
-        self._target = Target(self.layers, engine(), settings.int8_residuals, settings.int8_attention)
+        self._settings = settings
+        self._engine = engine()
+
+    @cached_property
+    def _described(self) -> LayerDescriptions:
+        return LayerDescriptions(self.layers, self._engine)
+
+    @property
+    def _target(self) -> Target:
+        settings = self._settings
+        return Target(self._described.layers, bool(self._engine), settings.int8_residuals, settings.int8_attention)
 
     @property
     def is_lossy(self) -> bool:
         """Whether its programs may round where the module's own code does not."""
-        return bool(self._target.int8_residuals or self._target.int8_attention)
+        return bool(self._settings.int8_residuals or self._settings.int8_attention)
 
-    def has_quantized_layer(self, graph: Graph) -> bool:
-        return any(isinstance(self.layers[name], QuantLayer) for step in graph.steps for name in step.layers)
+    def has_quantized_layer(self, recording: Recording) -> bool:
+        return any(isinstance(self.layers[name], QuantLayer) for op in recording.graph.ops for name in op.layers)
 
-    def program(self, graph: Graph) -> Program:
-        return Program(optimized(graph, self._target), self._target)
+    def _compiled(self, recording: Recording, target: Target) -> Executor:
+        declarations = self._engine.declarations if self._engine else None
+        program = assemble(optimized(recording.graph, target), declarations)
+        externals = Externals({**recording.weights, **self._described.weights}, recording.foreign, self.layers)
+        return Executor(program, externals, self._engine)
 
-    def exact_program(self, graph: Graph) -> Program:
+    def program(self, recording: Recording) -> Executor:
+        return self._compiled(recording, self._target)
+
+    def exact_program(self, recording: Recording) -> Executor:
         """One that rounds only where the module's own code does."""
-        target = replace(self._target, int8_residuals=(), int8_attention=False)
-        return Program(optimized(graph, target), target)
+        return self._compiled(recording, replace(self._target, int8_residuals=(), int8_attention=False))
 
-    def stepwise(self, graph: Graph, layers: Mapping[str, nn.Module]) -> Program:
-        """The captured steps one by one in torch, on other layers."""
-        return Program(graph, Target(layers, None))
+    def stepwise(self, recording: Recording, layers: Mapping[str, nn.Module]) -> Executor:
+        """The captured operations one by one in torch, on other layers."""
+        return Executor(assemble(recording.graph, None), Externals(recording.weights, recording.foreign, layers), None)
 
 
 def fixed_widths(layers: Mapping[str, nn.Module]) -> set[tuple[int, int]]:
     """The axis and size of each layer's input channels. An input's axis that matches one gets no symbol."""
-    geometries = [form.geometry for form in map(form_of, layers.values()) if form and form.geometry]
+    geometries = [form.geometry for form in map(form_of, layers.values()) if form and not form.is_table]
     return {(1 if geometry.dims else -1, geometry.inputs) for geometry in geometries}
 
 
-def constants_of(graph: Graph) -> Iterable[Tensor]:
+def constants_of(recording: Recording) -> Iterable[Tensor]:
     """The tensors that it reads besides its inputs and its layers' own."""
-    return graph.constants.values()
+    return recording.weights.values()
 
 
-def serves_any_plan(graph: Graph) -> bool:
-    """False if it decodes the weight of a quantized layer, and so is bound to that very layer."""
-    return not any(isinstance(step, Call) and step.name == "weight" for step in graph.steps)
+def serves_any_plan(recording: Recording) -> bool:
+    return not recording.decodes_weights
 
 
-def facts_of(program: Program) -> dict[str, Any]:
+def _name_in_report(op: Op, layers: Mapping[str, nn.Module]) -> str:
+    if isinstance(op, Linear):
+        return f"{op.layer.torch_kernel} kernel"
+    if op.layers:
+        return type(layers[op.layers[0]]).__name__
+    if isinstance(op, Opaque | Elementwise):
+        return str(op.function).partition("#")[0]
+    return type(op).__name__.lower()
+
+
+def facts_of(executor: Executor) -> dict[str, Any]:
     """For the report."""
-    return {"native_calls": len(program.scripts), "between_them": dict(Counter(program.interruptions))}
+    program = executor.program
+    between = Counter(_name_in_report(op, executor.externals.layers) for op in program.interruptions)
+    return {"native_calls": len(program.native_calls), "between_them": dict(between)}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autoq.capture.sizes import Guards, Int, Size, hint
+from autoq.engine.ir.sizes import Guards, Int, Size, hint
 
 
 class SymbolicInt(torch.SymInt):

@@ -1,154 +1,115 @@
-"""Runs the steps that are not native: calls of torch, and layers on another kernel."""
+"""Runs the operations that are not native: calls of torch, and layers on another kernel."""
 
 import time
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from autoq.capture.graph import Call, Step, leaves_in, views_in
-from autoq.capture.script import TIMES, note_time
-from autoq.capture.sizes import Size, evaluator, symbols_in
-from autoq.capture.steps import Linear, Normalize, Quantized
-from autoq.capture.views import Buffer, View
-from autoq.engine.native.jobs import has_memory
+from autoq.capture.errors import Miss
+from autoq.capture.times import TIMES, note_time
+from autoq.capture.torch_calls import torch_call
+from autoq.capture.values import Action, Externals, Values, reader, writer
+from autoq.engine.ir.layers import Quantization
+from autoq.engine.ir.native_ops import Codes, Linear, Matrix, Normalize
+from autoq.engine.ir.nesting import leaves_in
+from autoq.engine.ir.ops import NormParameters, Op, Opaque
+from autoq.engine.ir.views import Shape, View
 from autoq.quant.kernels.base import Epilogue
 from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.layers.int8 import Int8Linear
-from autoq.quant.quantizer import QuantizedTensor
-
-Values = dict[Buffer, Tensor]
-Action = Callable[[Values, list[int]], Any]
+from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 
-class Miss(Exception):
-    """This call is not of the kind that was captured."""
-
-
-def reader(value: Any, constants: Mapping[Buffer, Tensor]) -> Action:
-    """A function that gives any nesting of views and sizes as real tensors and numbers."""
-    if type(value) is View:
-        buffer, layout, constant = (
-            value.buffer,
-            evaluator((value.shape, value.strides, value.offset)),
-            constants.get(value.buffer),
-        )
-
-        def tensor(values: Values, symbols: list[int]) -> Tensor:
-            base, (shape, strides, offset) = values[buffer] if constant is None else constant, layout(symbols)
-            whole = not offset and base.shape == shape and base.stride() == strides
-            return base if whole else base.as_strided(shape, strides, base.storage_offset() + offset)
-
-        return tensor
-    if type(value) is Size:
-        size = evaluator(value)
-        return lambda _, symbols: size(symbols)
-    if isinstance(value, Mapping):
-        named = {key: reader(item, constants) for key, item in value.items()}
-        return lambda values, symbols: {key: read(values, symbols) for key, read in named.items()}
-    if isinstance(value, slice):
-        ends = reader((value.start, value.stop, value.step), constants)
-        return lambda values, symbols: slice(*ends(values, symbols))
-    if isinstance(value, tuple | list):
-        items = [reader(item, constants) for item in value]
-        make = list if isinstance(value, list) else getattr(value, "_make", tuple)
-        return lambda values, symbols: make([read(values, symbols) for read in items])
-    return lambda *_: value
-
-
-def writer(
-    views: list[View], binds: Mapping[int, tuple[int, int]], checked: bool = False
-) -> Callable[[Values, list[int], list[Any]], None]:
-    """A function that checks tensors against what the graph expects, and keeps them in the layout that it expects.
-
-    `binds` says which tensor's which axis gives a symbol its value. `checked` tensors are known to have memory.
-    """
-    layouts, orders = evaluator(tuple((view.shape, view.strides) for view in views)), [view.order for view in views]
-
-    def write(values: Values, symbols: list[int], tensors: list[Any]) -> None:
-        if len(tensors) != len(views):
-            raise Miss
-        for number, (place, axis) in binds.items():
-            symbols[number] = tensors[place].shape[axis]
-        for view, tensor, (shape, strides), order in zip(views, tensors, layouts(symbols), orders, strict=True):
-            if tensor.shape != shape or tensor.dtype is not view.buffer.dtype or not (checked or has_memory(tensor)):
-                raise Miss
-            if tensor.stride() != strides and not tensor.permute(order).is_contiguous():
-                tensor = tensor.new_empty_strided(shape, strides).copy_(tensor)
-            values[view.buffer] = tensor
-
-    return write
-
-
-def places_of(symbols: Any, views: list[View]) -> dict[int, tuple[int, int]]:
-    axes = {size: (place, axis) for place, view in enumerate(views) for axis, size in enumerate(view.shape)}
-    return {min(symbols_in(symbol)): axes[symbol] for symbol in symbols}
-
-
-def _call(call: Call, layers: Mapping[str, nn.Module], constants: Mapping[Buffer, Tensor]) -> Action:
-    function, views = call.function or layers[call.layers[0]].forward, views_in(call.out)
-    read, write = reader((call.args, call.kwargs), constants), writer(views, places_of(call.binds, views))
+def _call(op: Op, externals: Externals) -> Action:
+    function, args, kwargs = torch_call(op, externals)
+    read_args, read_kwargs = reader(args, externals), reader(kwargs, externals)
+    write = writer(op.results, op.binds if isinstance(op, Opaque) else ())
 
     def run(values: Values, symbols: list[int]) -> None:
-        args, kwargs = read(values, symbols)
-        if call.in_place:
-            function(result := args[0].clone(), *args[1:], **kwargs)
-        else:
-            result = function(*args, **kwargs)
-        if views:
-            write(values, symbols, leaves_in(result, Tensor))
-        elif result != call.expected:
+        result = function(*read_args(values, symbols), **read_kwargs(values, symbols))
+        write(values, symbols, (result,) if isinstance(result, Tensor) else leaves_in(result, Tensor))
+
+    def compare(values: Values, symbols: list[int]) -> None:
+        assert isinstance(op, Opaque)
+        if function(*read_args(values, symbols), **read_kwargs(values, symbols)) != op.expected:
             raise Miss
 
-    return run
+    return run if op.results else compare
 
 
-def _matrix(x: View | Quantized | None, shape: Any, constants: Mapping[Buffer, Tensor]) -> Action:
-    if not isinstance(x, Quantized):
-        read = reader((x, shape), constants)
-        return lambda values, symbols: x and Tensor.reshape(*read(values, symbols))
-    data, ends = _matrix(x.data, shape, constants), reader((x.scale, x.zero), constants)
-    return lambda values, symbols: QuantizedTensor(data(values, symbols), *ends(values, symbols))
+def _matrix_reader(x: Matrix | None, shape: Shape, externals: Externals) -> Action:
+    """It gives the matrix this shape, in which a kernel takes it."""
+    if x is None:
+        return lambda *_: None
+    if isinstance(x, View):
+        read = reader((x, shape), externals)
+        return lambda values, symbols: Tensor.reshape(*read(values, symbols))
+    read_data, read_range = _matrix_reader(x.data, shape, externals), reader((x.scale, x.zero), externals)
+    return lambda values, symbols: QuantizedTensor(read_data(values, symbols), *read_range(values, symbols))
 
 
-def _linear(step: Linear, constants: Mapping[Buffer, Tensor]) -> Action:
-    layer, out = step.layer, step.out
+def _quantizer(quantization: Quantization, externals: Externals) -> Quantizer:
+    weights = reader((quantization.factor, quantization.scale, quantization.zero), externals)({}, [])
+    return Quantizer(quantization.qmax, quantization.symmetric, quantization.per_token, *weights)
+
+
+def _with_batch_norm(scale: Tensor, bias: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+    gain = (norm.variance + norm.eps).rsqrt_()
+    if norm.weight is not None:
+        gain *= norm.weight
+    bias = (bias - norm.mean).mul_(gain)
+    if norm.bias is not None:
+        bias += norm.bias
+    return scale * gain, bias
+
+
+def _linear(op: Linear, externals: Externals) -> Action:
+    layer = externals.layers[op.layers[0]]
     assert isinstance(layer, Int8Linear)
-    x, other = (
-        _matrix(step.x, step.shape, constants),
-        _matrix(step.other, step.geometry.output_shape(step.shape), constants),
-    )
-    norm, quantizer = reader(step.norm, constants), out.quantizer if isinstance(out, Quantized) else None
+    read_x = _matrix_reader(op.x, op.shape, externals)
+    read_other = _matrix_reader(op.other, op.layer.dimensions.output_shape(op.shape), externals)
+    read_norm = reader(op.norm, externals)
+    quantizer = _quantizer(op.out.quantization, externals) if isinstance(op.out, Codes) else None
+    (buffer,) = op.writes
 
     def run(values: Values, symbols: list[int]) -> None:
         scale, bias = layer.scale, layer.offset
-        if own := norm(values, symbols):
-            gain = (own["variance"] + own["eps"]).rsqrt_()
-            gain = gain if own["weight"] is None else gain.mul_(own["weight"])
-            scale, bias = scale * gain, (bias - own["mean"]).mul_(gain).add_(0 if own["bias"] is None else own["bias"])
-        epilogue = Epilogue(other(values, symbols), step.activation, quantizer)
-        y = KERNELS[layer.kernel].run(layer.packed, x(values, symbols), scale, bias, epilogue)
-        values[step.writes[0]] = (y.values if isinstance(y, QuantizedTensor) else y).contiguous()
+        norm: NormParameters | None = read_norm(values, symbols)
+        if norm:
+            scale, bias = _with_batch_norm(scale, bias, norm)
+        epilogue = Epilogue(read_other(values, symbols), op.activation, quantizer)
+        y = KERNELS[layer.kernel].run(layer.packed, read_x(values, symbols), scale, bias, epilogue)
+        values[buffer] = (y.values if isinstance(y, QuantizedTensor) else y).contiguous()
 
     return run
 
 
-def _quantize(step: Normalize, constants: Mapping[Buffer, Tensor]) -> Action:
-    x, (to,) = reader(step.x, constants), step.codes
-    return lambda values, symbols: values.update(zip(step.writes, to.quantizer(x(values, symbols)), strict=False))
+def _quantize(op: Normalize, externals: Externals) -> Action:
+    (codes,) = op.codes
+    read, quantizer = reader(op.x, externals), _quantizer(codes.quantization, externals)
+
+    def run(values: Values, symbols: list[int]) -> None:
+        quantized = quantizer(read(values, symbols))
+        values[codes.data.buffer] = quantized.values.contiguous()
+        if not codes.quantization.is_static:
+            values[codes.scale.buffer] = quantized.scale
+            values[codes.zero.buffer] = quantized.zero
+
+    return run
 
 
-def action_for(step: Step, layers: Mapping[str, nn.Module], constants: Mapping[Buffer, Tensor]) -> Action:
-    if isinstance(step, Call):
-        run = _call(step, layers, constants)
+def torch_step(op: Op, externals: Externals) -> Action:
+    if isinstance(op, Linear):
+        run = _linear(op, externals)
+    elif isinstance(op, Normalize):
+        run = _quantize(op, externals)
     else:
-        run = _linear(step, constants) if isinstance(step, Linear) else _quantize(step, constants)  # type: ignore[arg-type]
+        run = _call(op, externals)
 
     def timed(values: Values, symbols: list[int]) -> None:
-        if (times := TIMES.get()) is None:
-            return run(values, symbols)
         start = time.perf_counter()
         run(values, symbols)
-        note_time(times, step.layers, "torch", time.perf_counter() - start)
+        if (times := TIMES.get()) is not None:
+            note_time(times, op.layers, "torch", time.perf_counter() - start)
 
-    return timed if step.layers else run
+    return timed if op.layers else run

@@ -1,48 +1,89 @@
-"""Turns each call of torch that a module's code makes into a step of a graph."""
+"""Turns each call of torch that a module's code makes into operations of a graph.
 
-import gc
-import re
-import weakref
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+A call is recorded only if it is known that a program can repeat it. Any other raises NotCaptured.
+"""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autoq.capture.assumptions import PLAIN, unnoticed
-from autoq.capture.graph import Call, Graph, NotCaptured, Step, leaves_in, mapped, pruned, views_in
+from autoq.capture.dtypes import ir_dtype
+from autoq.capture.effects import WithoutEffects, storage_of
+from autoq.capture.errors import NotCaptured
+from autoq.capture.graph_builder import GraphBuilder
 from autoq.capture.layers import form_of
-from autoq.capture.operations import TOKENS_FIRST, Operation, Operations
-from autoq.capture.reshaping import Reshaping
-from autoq.capture.sizes import Guards, Int, Size, hint, product, symbol
+from autoq.capture.outputs import Outputs
+from autoq.capture.rules import RULES, Context, Predicted
+from autoq.capture.shapes import input_views, predicted_view
 from autoq.capture.symbolic import concrete, size_of, wrapped
-from autoq.capture.views import Buffer, View, channels_last, order_of
-from autoq.engine.native.jobs import has_memory
+from autoq.capture.tensors import MadeTensors, Memory, Origin, Traced, TracedTensors
+from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.nesting import leaves_in, mapped
+from autoq.engine.ir.ops import ApplyLayer, Foreign, Opaque
+from autoq.engine.ir.sizes import Size, hint, product
+from autoq.engine.ir.views import Buffer, View, channels_last, dense_strides, views_in
 from autoq.models.swapped import LazyWeight
+from autoq.quant.kernels.memory import has_memory
 
-_FIXED_FACTS = re.compile(r"n?dim(ension)?|dtype|device|layout|requires_grad|element_size|itemsize|is_(?!nonzero)\w+")
-_READS_VALUES = {"bool", "item", "int", "index", "tolist", "equal", "allclose", "is_nonzero", "contains"}
-_RANDOM = re.compile(r"rand|bernoulli|binomial|multinomial|normal_?$|uniform|poisson|exponential|gumbel|rrelu|dropout")
+# What Python may learn of a tensor.
+_SIZES = {"shape", "size", "numel", "nelement", "len"}
+_RANKS = {"dim", "ndim", "ndimension"}
+_SAME_ON_EVERY_CALL = {
+    *("dtype", "device", "layout", "requires_grad", "element_size", "itemsize", "get_device"),
+    *("is_floating_point", "is_complex", "is_signed", "is_quantized", "is_nested", "is_sparse", "is_mkldnn"),
+    *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xla", "is_xpu"),
+}
+_TRUTHS = {"bool", "equal", "allclose", "is_nonzero", "contains"}
+_NUMBERS = {"item", "int", "index", "tolist"}
+
+_IN_PLACE_OPERATORS = {"iand", "ior", "ixor", "ilshift", "irshift", "ifloordiv", "imod", "setitem"}
+_DEPENDS_ON_LAYOUT = ("as_strided", "resize", "set_", "data")  # the starts of names; a program has layouts of its own
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
-_IN_PLACE = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior", "ixor", "setitem"}
-_ARGUMENTS = (*PLAIN, View, Size, torch.dtype, torch.device, torch.layout, torch.memory_format, type(...), range)
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_ARGUMENTS = (*PLAIN, *_TORCH_CONSTANTS, View, Size, type(...), range)
 _UNFIT = (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError)  # a rule met arguments of another kind
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A graph, and what it names."""
+
+    graph: Graph
+    weights: Mapping[str, Tensor]
+    foreign: Mapping[Foreign, Any]
+    decodes_weights: bool  # of a quantized layer, and so is bound to that very layer
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+class _Call(NamedTuple):
+    """With views and sizes for its arguments. A layer's has no function."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    in_place: bool = False
+    layers: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> list[View]:
+        return views_in((self.args, self.kwargs))
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that give the same. The text tells 1 from 1.0 and True."""
+        others = mapped((self.args, self.kwargs), lambda leaf: View if isinstance(leaf, View) else leaf)
+        return self.function, self.layers, repr(others), tuple(self.reads)
 
 
 def _name(function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
-    name = function.__self__.__name__ if name == "__get__" else name
+    if name == "__get__":  # a property
+        return getattr(function.__self__, "__name__", name)
     return name[2:-2] if name.startswith("__") else name
 
 
@@ -50,258 +91,293 @@ def _tensors(value: Any) -> list[Tensor]:
     return leaves_in(value, Tensor)
 
 
+def _real(value: Any) -> Any:
+    return value.decode() if isinstance(value, LazyWeight) else concrete(value)
+
+
 class Tracer(TorchFunctionMode):
-    def __init__(self, own: Mapping[int, Tensor]) -> None:
+    def __init__(self, own: Mapping[int, Tensor], names: Mapping[int, str] | None = None) -> None:
+        """By id, `own` has the tensors that the module's code may read, and `names` what some of them are called."""
         super().__init__()
-        self.guards, self.symbols = Guards(), 0
-        self.steps: list[Step] = []
-        self.constants: dict[Buffer, Tensor] = {}
-        self._made: list[weakref.ref[Tensor]] = []
-        self._own = own  # by id: the module's tensors, and those that its code turns out to read
-        self._known: dict[int, tuple[weakref.ref[Tensor], int, View]] = {}
-        self._protected: set[int] = set()  # the memory of inputs and constants
-        self._results: dict[Any, Any] = {}  # of the calls so far, by function and arguments
-        self._operation: dict[Buffer, str] = {}
-        self._computed: set[Buffer] = set()  # what depends on a layer's output
-        self._reshaping = Reshaping(self.guards, self.copy)
-        self._operations = Operations(self.guards, lambda view: self._operation.get(view.buffer, ""))
+        self._own = own
+        self._names = names or {}
+        self._graph = GraphBuilder()
+        self._guards = self._graph.guards
+        self._traced = TracedTensors()
+        self._made = MadeTensors()
+        self._existing: list[Traced] = []  # the inputs and weights
+        self._borrowed: set[Buffer] = set()
+        self._weights: dict[str, Tensor] = {}
+        self._foreign: dict[Any, Foreign] = {}
+        self._results: dict[Hashable, list[View]] = {}  # of the calls so far
+        self._decodes_weights = False
 
-    def _bind(self, tensor: Tensor, view: View) -> View:
-        self._known[id(tensor)] = weakref.ref(tensor), _version(tensor), view
-        return view
-
-    def _symbol(self, value: int) -> Size:
-        self.symbols += 1
-        found = symbol(self.symbols - 1, value)
-        self.guards.at_most(1, found)
-        return found
-
-    def add_inputs(self, tensors: Sequence[Tensor], widths: set[tuple[int, int]]) -> list[View]:
-        """Axes of one size share a symbol. `widths` are the axes and sizes that layers take, which stay fixed."""
-        symbols: dict[tuple[bool, int], Size] = {}
-        views = []
-        for tensor in tensors:
-            shape: list[Int] = list(tensor.shape)
-            for axis, size in enumerate(tensor.shape):
-                wide = tensor.is_floating_point() and {(axis, size), (axis - tensor.dim(), size)} & widths
-                if axis == 0 or not (size == 1 or wide):
-                    key = axis == 0, size
-                    shape[axis] = symbols[key] = symbols.get(key) or self._symbol(size)
-            order = None if tensor.is_contiguous() or 0 in tensor.stride() else order_of(tensor.stride())
-            if order and tensor.dim() == 4 and tensor.permute(TOKENS_FIRST).is_contiguous():
-                order = TOKENS_FIRST  # with a batch of one, the strides leave that open
-            views.append(self._bind(tensor, View.new(tensor.dtype, shape, order)))
-            self._protected.add(_storage(tensor))
+    def add_inputs(self, tensors: Sequence[Tensor], widths: Collection[tuple[int, int]]) -> list[View]:
+        views = input_views(self._graph, tensors, widths)
+        for tensor, view in zip(tensors, views, strict=True):
+            self._graph.add_input(view)
+            self._add_existing(tensor, view)
         return views
-
-    def view_of(self, tensor: Tensor) -> View:
-        if (known := self._known.get(id(tensor))) and known[0]() is tensor:
-            if known[1] != _version(tensor):
-                raise NotCaptured("it writes into a tensor through a view of it")
-            return known[2]
-        if isinstance(tensor, LazyWeight):
-            out = View.new(tensor.dtype, tensor.shape)
-            self.steps.append(Call(function=tensor.decode, name="weight", args=(), out=out))
-            return self._bind(tensor, out)
-        if id(tensor) not in self._own:
-            raise NotCaptured("it uses a tensor that was made outside torch")
-        view = View(Buffer(tensor.dtype, tuple(tensor.shape)), tuple(tensor.shape), tensor.stride())
-        self.constants[view.buffer] = tensor
-        self._protected.add(_storage(tensor))
-        return self._bind(tensor, view)
-
-    def _symbolic(self, value: Any) -> Any:
-        value = self.view_of(value) if isinstance(value, Tensor) else size_of(value)
-        if type(value) not in _ARGUMENTS and not isinstance(value, float):
-            raise NotCaptured(f"it passes a {type(value).__name__} to torch")
-        return value
-
-    def copy(self, view: View) -> View:
-        """A contiguous one."""
-        out = View.new(view.dtype, view.shape)
-        self._add(Call(function=Tensor.clone, name="clone", args=(view,), operation="copy", given={"a": view}, out=out))
-        return out
-
-    def _add(self, call: Call) -> None:
-        self.steps.append(call)
-        self._operation |= dict.fromkeys(call.writes, call.operation)
-        if call.function is None or any(view.buffer in self._computed for view in call.reads):
-            self._computed.update(call.writes)
-
-    def _guessed(self, result: Tensor, arguments: Any, binds: list[Size]) -> View:
-        """An unknown operation's shape is put together from its arguments' sizes, and checked on every call."""
-        items = leaves_in(arguments)
-        shapes = [item.shape for item in items if isinstance(item, View)]
-        anywhere = [size for item in items for size in (item.shape if isinstance(item, View) else [item])]
-        shape: list[Int] = []
-        for axis, size in enumerate(result.shape):
-            beside = [own[axis] for own in shapes if len(own) == result.dim()]
-            given = [item for item in items if isinstance(item, Size)]
-            options = beside + given + (anywhere if size > 1 or not (axis or beside) else [])
-            options = [option for option in options if type(option) in (int, Size) and hint(option) == size]
-            if not options and size > 1 and any(isinstance(option, Size) for option in anywhere):
-                binds.append(self._symbol(size))
-                options.append(binds[-1])
-            shape.append(next((o for o in options if o != 1), size))
-        plain = result.is_contiguous() or 0 in result.stride()
-        return View.new(result.dtype, shape, None if plain else order_of(result.stride()))
-
-    def _record(self, call: Call, known: Operation | None, result: Any) -> Any:
-        """Returns the result's views."""
-        key = call.function, call.layers, repr((call.args, call.kwargs)), tuple(view.buffer for view in call.reads)
-        if key not in self._results:
-            binds: list[Size] = []
-            if known and isinstance(result, Tensor) and tuple(map(hint, known.shape)) == result.shape:
-                out = View.new(result.dtype, known.shape, known.order)
-                call = replace(call, operation=known.name, given=known.given)
-                for size in known.shape:
-                    self.guards.at_most(1, size)
-            else:
-                guess = partial(self._guessed, arguments=(call.args, call.kwargs), binds=binds)
-                out = mapped(result, lambda item: guess(item) if isinstance(item, Tensor) else item)
-            self._add(replace(call, out=out, binds=tuple(binds)))
-            self._results[key] = out
-        return self._results[key]
-
-    def _keep(self, result: Any, out: Any) -> None:
-        for tensor, view in zip(_tensors(result), views_in(out), strict=True):
-            if not has_memory(tensor) or tensor.is_quantized:
-                raise NotCaptured("it uses a tensor that is not a plain one")
-            if id(tensor) not in self._own:
-                self._made.append(weakref.ref(tensor))
-                self._bind(tensor, view)
-
-    def _size(self, name: str, x: Tensor, dim: Any = None) -> Any:
-        shape = tuple(x.shape) if isinstance(x, LazyWeight) else self.view_of(x).shape
-        if name in ("numel", "nelement"):
-            return wrapped(product(shape), self.guards)
-        if name == "len":
-            return self.guards.fixed(shape[0])
-        sizes = torch.Size([wrapped(size, self.guards) for size in shape])
-        return sizes if dim is None else sizes[dim]
-
-    def _reshaped(self, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        rule = None if name.startswith("_") else getattr(self._reshaping, name, None)
-        try:
-            found = rule(*args, **kwargs) if rule else None
-        except _UNFIT:
-            return None
-        described = [(view.dtype, tuple(map(hint, view.shape))) for view in views_in(found)]
-        return found if described and described == [(t.dtype, t.shape) for t in _tensors(result)] else None
-
-    def _check(self, call: Call, result: Any) -> None:
-        """Python is about to branch on values, so a later call must find the same ones."""
-        if any(view.buffer in self._computed for view in call.reads):
-            raise NotCaptured("it branches on values that it computes")
-        if call.name not in ("bool", "equal", "allclose") and any(v.dtype.is_floating_point for v in call.reads):
-            raise NotCaptured("it takes a float out of a tensor")
-        self.steps.append(replace(call, expected=result))
-
-    def _trace(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, tensors = _name(function), _tensors((args, kwargs))
-        if name in ("shape", "size", "numel", "nelement", "len"):
-            return self._size(name, *args, **kwargs)
-        if _FIXED_FACTS.fullmatch(name):
-            return function(*args, **kwargs)
-        if torch.is_autocast_enabled("cpu"):
-            raise NotCaptured("it turns autocast on")
-        idle = "dropout" in name and not (kwargs.get("training", True) and kwargs.get("p", 1))
-        in_place = not idle and (name in _IN_PLACE or name.endswith("_") or kwargs.get("inplace") is True)
-        own_args, own_kwargs = mapped((args, kwargs), self._symbolic)
-        call = Call(function=function, name=name, args=own_args, kwargs=own_kwargs, in_place=in_place, out=None)
-        changed = [*_tensors(kwargs.get("out")), *tensors[:in_place], *tensors[1:3] * (kwargs.get("training") is True)]
-        if any(isinstance(tensor, LazyWeight) for tensor in changed):
-            raise NotCaptured("it writes into a weight")
-        if name in ("data", "set", "as_strided") or any(_storage(tensor) in self._protected for tensor in changed):
-            raise NotCaptured("it writes into its input or its own tensors" if changed else f"it uses Tensor.{name}")
-        drops = name == "scaled_dot_product_attention" and (kwargs.get("dropout_p") or any(args[4:5]))
-        if drops or (_RANDOM.search(name) and not idle):
-            raise NotCaptured("it draws random numbers")
-        versions = list(map(_version, tensors))
-        real_args, real_kwargs = mapped(
-            (args, kwargs), lambda x: x.decode() if isinstance(x, LazyWeight) else concrete(x)
-        )
-        result = function(*real_args, **real_kwargs)
-        if versions[in_place:] != list(map(_version, tensors))[in_place:]:
-            raise NotCaptured(f"{name}() writes into an argument")
-        made = tensors[0] if in_place else result
-        if not _tensors(made):
-            if tensors and name not in _READS_VALUES:
-                raise NotCaptured(f"it uses Tensor.{name}")
-            if tensors:
-                self._check(call, result)
-            return result
-        by_values = name in _SHAPED_BY_VALUES or (name == "where" and len(tensors) == 1 == len(args))
-        if by_values and any(view.buffer in self._computed for view in call.reads):
-            raise NotCaptured("its shapes depend on values that it computes")
-        out = self._reshaped(name, own_args, own_kwargs, made)
-        if out is None:
-            try:
-                known = self._operations.of(name[name in _IN_PLACE :].removesuffix("_"), own_args, dict(own_kwargs))
-            except _UNFIT:
-                known = None
-            out = self._record(call, known, made)
-        self._keep(made, out)
-        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with unnoticed():
             return self._trace(func, args, kwargs or {})
 
     def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """A layer is one operation whatever its choice, so that a capture serves every plan."""
         with torch._C.DisableTorchFunction(), unnoticed():
-            return self._trace_layer(name, layer, args, kwargs)
+            call = _Call(None, *mapped((args, kwargs), self._symbolic), layers=(name,))
+            real_args, real_kwargs = mapped((args, kwargs), _real)
+            result = layer.forward(*real_args, **real_kwargs)
+            if call.key not in self._results:
+                self._results[call.key] = self._apply_layer(call, layer, result) or self._opaque(call, result)
+            return self._bound(result, self._results[call.key], _tensors((args, kwargs)), may_copy=True)
 
-    def _trace_layer(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> Any:
-        """A layer is one step whatever its choice, so that a capture serves every plan."""
-        own_args, own_kwargs = mapped((args, kwargs), self._symbolic)
-        result, known = layer.forward(*args, **kwargs), None
-        if (form := form_of(layer)) and len(views := views_in((own_args, own_kwargs))) == 1:
-            x, g = views[0], form.geometry
-            if g is None:
-                known = Operation("lookup", (*x.shape, result.shape[-1]), None, {"x": x})
-            elif not g.dims and self.guards.equal(x.shape[-1], g.inputs):
-                known = Operation("linear", (*x.shape[:-1], g.outputs), None, {"x": x})
-            elif x.rank == g.dims + 2 and self.guards.equal(x.shape[1], g.inputs):
-                sizes = g.output_size(g.padded_size(x.shape[2:]))
-                known = Operation("linear", (x.shape[0], g.outputs, *sizes), channels_last(x.rank), {"x": x})
-        call = Call(
-            function=None, name=type(layer).__name__, args=own_args, kwargs=own_kwargs, layers=(name,), out=None
-        )
-        self._keep(result, self._record(call, known, result))
-        return result
+    def graph(self, inputs: list[View], results: Sequence[Tensor], held: Sequence[Tensor]) -> Recording:
+        """`held` are the tensors that the arguments hold after the call."""
+        caches = self._graph.caches([self._lookup(tensor).view for tensor in held], inputs)
+        traced = [self._lookup(tensor) for tensor in results]
+        outputs = Outputs(self._graph, self._existing, self._borrowed, {cache.new for cache in caches.values()})
+        graph = self._graph.graph(inputs, list(map(outputs.view_for, results, traced)), caches)
+        foreign = {name: value for value, name in self._foreign.items()}
+        return Recording(graph, self._weights, foreign, self._decodes_weights)
 
     def has_leaked(self) -> bool:
         """Whether something still holds a tensor that the call made."""
-        if any(tensor() is not None for tensor in self._made):
-            gc.collect()
-        return any(tensor() is not None for tensor in self._made)
+        return self._made.any_is_held()
 
-    def growing(self, tensors: Sequence[Tensor], inputs: Sequence[View]) -> dict[Buffer, tuple[View, Buffer]]:
-        """Those of these tensors that are an input with more tokens appended, each with its view and that input."""
-        views, found = set(map(self.view_of, tensors)), {}
-        for step in self.steps:
-            if isinstance(step, Call) and step.operation == "cat" and step.out in views:
-                (old, *new), axis = step.given.values()
-                if (len(new), step.out.rank, axis) == (1, 4, 2) and old in inputs and old not in views:
-                    found[step.out.buffer] = step.out, old.buffer
-        return found
+    # From torch's objects to the graph's.
 
-    def add_output(self, tensor: Tensor, others: dict[Buffer, int], growing: Collection[Buffer]) -> View:
-        """The caller gets a tensor of its own wherever the module gave one, and a contiguous one likewise."""
-        if (view := self.view_of(tensor)).buffer in growing:
-            return view
-        shared = view.buffer not in self._operation or others.setdefault(view.buffer, _storage(tensor)) != _storage(
-            tensor
-        )
-        lying = View.new(view.dtype, view.shape).strides
-        apart = any(size != 1 and a != b for size, a, b in zip(view.shape, view.strides, lying, strict=True))
-        own = shared and _storage(tensor) not in self._protected
-        return self.copy(view) if own or (apart and tensor.is_contiguous() and view.is_whole()) else view
+    def _add_existing(self, tensor: Tensor, view: View) -> Traced:
+        self._existing.append(self._traced.bind(tensor, Traced(view, Origin(Memory(is_callers=True)))))
+        return self._existing[-1]
 
-    def graph(self, inputs: list[View], results: Sequence[Tensor], held: Sequence[Tensor]) -> Graph:
-        """`held` are the tensors that the arguments hold after the call."""
-        growing = self.growing(held, inputs)
-        storages: dict[Buffer, int] = {}
-        outputs = [self.add_output(tensor, storages, growing) for tensor in results]
-        return Graph(inputs, pruned(self.steps, outputs), outputs, self.constants, self.guards, self.symbols, growing)
+    def _lookup(self, tensor: Tensor) -> Traced:
+        if traced := self._traced.get(tensor):
+            return traced
+        dtype, shape = ir_dtype(tensor.dtype), tuple(tensor.shape)
+        if isinstance(tensor, LazyWeight):
+            self._decodes_weights = True
+            view = View.new(dtype, shape)
+            self._graph.add(Opaque(function=self._foreign_name(tensor.decode, "weight"), out=(view,)))
+            self._borrowed.add(view.buffer)  # it may be the layer's own tensor
+            return self._traced.bind(tensor, Traced(view, Origin(Memory(is_callers=True))))
+        if id(tensor) not in self._own:
+            raise NotCaptured("it uses a tensor that was made outside torch")
+        name = self._names.get(id(tensor), f"<tensor {len(self._weights)}>")
+        self._weights[name] = tensor
+        return self._add_existing(tensor, View.of_weight(name, dtype, shape, tensor.stride()))
+
+    def _symbolic(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._lookup(value).view
+        if isinstance(value, float):
+            return float(value)
+        if type(value := size_of(value)) not in _ARGUMENTS:
+            raise NotCaptured(f"it passes a {type(value).__name__} to torch")
+        return value
+
+    def _foreign_name(self, value: Any, name: str) -> Foreign:
+        if value not in self._foreign:
+            namesakes = sum(other.name.partition("#")[0] == name for other in self._foreign.values())
+            self._foreign[value] = Foreign(f"{name}#{namesakes + 1}" if namesakes else name)
+        return self._foreign[value]
+
+    def _as_opaque(self, call: _Call, **fields: Any) -> Opaque:
+        def plain(leaf: Any) -> Any:
+            return self._foreign_name(leaf, str(leaf)) if isinstance(leaf, _TORCH_CONSTANTS) else leaf
+
+        function = None if call.layers else self._foreign_name(call.function, _name(call.function))
+        args, kwargs = mapped((call.args, call.kwargs), plain)
+        return Opaque(function=function, args=args, kwargs=kwargs, in_place=call.in_place, layers=call.layers, **fields)
+
+    # What Python learns of tensors.
+
+    def _size(self, name: str, input: Tensor, dim: Any = None) -> Any:
+        shape: Any = tuple(input.shape)
+        if not isinstance(input, LazyWeight):
+            view = self._lookup(input).view
+            self._graph.rely_on_shape(view)
+            shape = view.shape
+        if name in ("numel", "nelement"):
+            return wrapped(product(shape), self._guards)
+        if name == "len":
+            return self._guards.fixed(shape[0])
+        sizes = torch.Size([wrapped(size, self._guards) for size in shape])
+        return sizes if dim is None else sizes[dim]
+
+    def _guard_layout(self, view: View) -> None:
+        """torch's strides follow from the inputs' layouts, which a call's kind has, and from these equalities."""
+        self._graph.rely_on_shape(view)
+        for size, stride, dense in zip(view.shape, view.strides, dense_strides(view.shape), strict=True):
+            self._guards.equal(size, 1)
+            self._guards.equal(stride, dense)
+
+    def _guard_values(self, name: str, call: _Call, result: Any) -> None:
+        """Python is about to act on values, so a later call must find the same ones."""
+        if name not in _TRUTHS | _NUMBERS:
+            raise NotCaptured(f"it uses Tensor.{name}")
+        if self._graph.is_after_layers(call.reads):
+            raise NotCaptured("it branches on values that it computes")
+        if name in _NUMBERS and any(view.dtype.is_float for view in call.reads):
+            raise NotCaptured("it takes a float out of a tensor")
+        if not isinstance(result, bool) and self._graph.is_after_inputs(call.reads):
+            raise NotCaptured("it takes numbers out of its input")  # the program would serve that batch alone
+        expected = mapped(result, lambda leaf: leaf)  # the module's code may change a list that it gets
+        self._graph.add(self._as_opaque(call, out=(), expected=expected, is_guard=True))
+
+    # Calls.
+
+    def _trace(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = _name(function)
+        if name in _SIZES:
+            return self._size(name, *args, **kwargs)
+        if name in _RANKS and not isinstance(args[0], LazyWeight):
+            self._graph.rely_on_shape(self._lookup(args[0]).view)
+        if name == "is_contiguous":
+            self._guard_layout(self._lookup(args[0]).view)
+        if name in _SAME_ON_EVERY_CALL or name in _RANKS or name == "is_contiguous":
+            return function(*args, **kwargs)
+
+        tensors = _tensors((args, kwargs))
+        call = _Call(function, *mapped((args, kwargs), self._symbolic), in_place=_is_in_place(name, kwargs))
+        self._admit(name, call, tensors)
+        real_args, real_kwargs = mapped((args, kwargs), _real)
+        read_only = set(map(storage_of, _tensors((real_args, real_kwargs)))) - {0}
+        target = self._lookup(tensors[0]).origin if call.in_place else None
+        if target:
+            read_only.discard(storage_of(tensors[0]))
+        with WithoutEffects(name, read_only):
+            result = function(*real_args, **real_kwargs)
+
+        if target:
+            (view,) = self._recorded(name, call, tensors[0])
+            target.memory.writes += 1
+            self._traced.bind(tensors[0], Traced(view, target))
+        elif _tensors(result):
+            rule = RULES.get(function)
+            may_copy = rule is None or rule.may_copy or (name == "to" and "memory_format" in kwargs)
+            result = self._bound(result, self._recorded(name, call, result), tensors, may_copy)
+        elif tensors:
+            self._guard_values(name, call, result)
+        return result
+
+    def _admit(self, name: str, call: _Call, tensors: Sequence[Tensor]) -> None:
+        function = call.function
+        if isinstance(function, FunctionType) and function.__module__.partition(".")[0] != "torch":
+            raise NotCaptured(f"it calls {function.__qualname__}, whose code torch hides from the tracer")
+        if torch.is_autocast_enabled("cpu"):
+            raise NotCaptured("it turns autocast on")
+        if name.startswith(_DEPENDS_ON_LAYOUT):
+            raise NotCaptured(f"it uses Tensor.{name}")
+        if call.in_place and not (call.args and isinstance(call.args[0], View)):
+            raise NotCaptured(f"{name}() writes into an argument")
+        if call.in_place and self._lookup(tensors[0]).origin.memory.is_callers:
+            raise NotCaptured("it writes into its input or its own tensors")
+
+    def _recorded(self, name: str, call: _Call, result: Any) -> list[View]:
+        """The views of the result's tensors. A call that repeats an earlier one adds nothing."""
+        key = call.key
+        if key not in self._results:
+            is_nonzero = name == "where" and len(call.args) == 1 and not call.kwargs
+            if (name in _SHAPED_BY_VALUES or is_nonzero) and self._graph.is_after_layers(call.reads):
+                raise NotCaptured("its shapes depend on values that it computes")
+            self._results[key] = self._by_rule(call, result) or self._opaque(call, result)
+            if not isinstance(result, Tensor):  # Python sees how many there are
+                for view in (*call.reads, *self._results[key]):
+                    self._graph.rely_on_shape(view)
+        return self._results[key]
+
+    def _describe(self, views: Sequence[View], tensors: Sequence[Tensor]) -> bool:
+        """Whether the views have the tensors' types and shapes. No axis may then become empty."""
+        described = [(view.dtype, tuple(map(hint, view.shape))) for view in views]
+        if described != [(ir_dtype(tensor.dtype), tensor.shape) for tensor in tensors]:
+            return False
+        for view in views:
+            for size in view.shape:
+                self._guards.at_most(1, size)
+        return True
+
+    def _by_rule(self, call: _Call, result: Any) -> list[View] | None:
+        rule, tensors = RULES.get(call.function), _tensors(result)
+        if rule is None or not all(tensor.numel() for tensor in tensors):
+            return None
+        takes_empty = any(0 in map(hint, view.shape) for view in call.reads)
+        if takes_empty and _name(call.function) not in ("cat", "concat", "concatenate"):
+            return None
+        dtype = ir_dtype(tensors[0].dtype)
+        try:
+            answer = rule.apply(Context(self._graph, self._guards, dtype), *call.args, **call.kwargs)
+        except _UNFIT:
+            return None
+        views = [View.new(dtype, *answer)] if isinstance(answer, Predicted) else views_in(answer)
+        if not self._describe(views, tensors):
+            return None
+        if isinstance(answer, Predicted):
+            self._graph.add(self._as_opaque(call, out=tuple(views)))
+        return views
+
+    def _apply_layer(self, call: _Call, layer: nn.Module, result: Any) -> list[View] | None:
+        arguments = [*call.args, *call.kwargs.values()]
+        form = form_of(layer)
+        if not (form and isinstance(result, Tensor) and result.numel()):
+            return None
+        if len(arguments) != 1 or not isinstance(x := arguments[0], View):
+            return None
+        geometry, dtype = form.geometry, ir_dtype(result.dtype)
+        if form.is_table:
+            out = View.new(dtype, (*x.shape, result.shape[-1]))
+        elif not geometry.dims and self._guards.equal(x.shape[-1], geometry.inputs):
+            out = View.new(dtype, (*x.shape[:-1], geometry.outputs))
+        elif x.rank == geometry.dims + 2 and self._guards.equal(x.shape[1], geometry.inputs):
+            spatial = geometry.output_size(geometry.padded_size(x.shape[2:]))
+            out = View.new(dtype, (x.shape[0], geometry.outputs, *spatial), channels_last(x.rank))
+        else:
+            return None
+        if not self._describe([out], [result]):
+            return None
+        return [self._graph.add(ApplyLayer(x=x, layers=call.layers, out=out))]
+
+    def _opaque(self, call: _Call, result: Any) -> list[View]:
+        if any(leaf is not None and not isinstance(leaf, Tensor) for leaf in leaves_in(result)):
+            raise NotCaptured("it gets numbers along with tensors from one call")
+        self._require_plain(_tensors(result))
+        binds: list[Size] = []
+        views = [predicted_view(self._graph, tensor, (call.args, call.kwargs), binds) for tensor in _tensors(result)]
+        self._graph.add(self._as_opaque(call, out=tuple(views), binds=tuple(binds)))
+        return views
+
+    def _require_plain(self, tensors: Sequence[Tensor]) -> None:
+        if not all(has_memory(tensor) and not (tensor.is_quantized or tensor.is_conj()) for tensor in tensors):
+            raise NotCaptured("it uses a tensor that is not a plain one")
+
+    def _bound(self, result: Any, views: Sequence[View], arguments: Sequence[Tensor], may_copy: bool) -> Any:
+        """Gives each tensor of the result its view, and returns the result."""
+        self._require_plain(_tensors(result))
+        if may_copy and any(result is argument for argument in arguments):
+            result = result.view_as(result)  # another call may get a copy, so this must be an object of its own
+        for tensor, view in zip(_tensors(result), views, strict=True):
+            if not any(tensor is argument for argument in arguments):
+                self._made.add(tensor)
+                self._traced.bind(tensor, Traced(view, self._origin(tensor, view, arguments, may_copy)))
+        return result
+
+    def _origin(self, tensor: Tensor, view: View, arguments: Sequence[Tensor], may_copy: bool) -> Origin:
+        writer = self._graph.writer.get(view.buffer)
+        for argument in arguments:
+            source = self._lookup(argument)
+            shares_now = not isinstance(argument, LazyWeight) and storage_of(argument) == storage_of(tensor) != 0
+            is_new_result = source.view.buffer is not view.buffer and isinstance(writer, Opaque)
+            if shares_now and is_new_result:
+                self._borrowed.add(view.buffer)
+            if shares_now and not may_copy:
+                return source.origin
+            if shares_now or (may_copy and not is_new_result and not isinstance(writer, ApplyLayer)):
+                return Origin(source.origin.memory)
+        return Origin()
+
+
+def _is_in_place(name: str, kwargs: Mapping[str, Any]) -> bool:
+    if "dropout" in name and not (kwargs.get("training", True) and kwargs.get("p", 1)):
+        return False  # it does nothing
+    return name.endswith("_") or name in _IN_PLACE_OPERATORS or bool(kwargs.get("inplace"))

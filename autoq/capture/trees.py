@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoq.capture.graph import NotCaptured
+from autoq.capture.errors import NotCaptured
 
 _FIXED = (bool, int, float, str, type(None), torch.dtype, torch.device, Enum, type)
 _BUILT_IN = (object, tuple, list, dict, OrderedDict)

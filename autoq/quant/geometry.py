@@ -1,32 +1,20 @@
-"""The shape of a product of weights and inputs. A linear layer is a convolution with no spatial dimensions."""
+"""The dimensions of a linear layer or convolution, with what torch does for them."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from autoq.engine.ir.layers import Dimensions
 from autoq.quant import nibbles
 from autoq.quant.choice import Choice
 
 
 @dataclass(frozen=True)
-class Geometry:
-    inputs: int
-    outputs: int
-    size: tuple[int, ...] = ()
-    stride: tuple[int, ...] = ()
-    dilation: tuple[int, ...] = ()
-    before: tuple[int, ...] = ()
-    after: tuple[int, ...] = ()
-    padding_mode: str = "zeros"
-    groups: int = 1
-    weight_group: int = 0  # for a linear layer with 4-bit weights, the inputs that share a multiplier
-
+class Geometry(Dimensions):
     @classmethod
     def of(cls, layer: nn.Module) -> "Geometry":
         if isinstance(layer, nn.Linear):
@@ -40,14 +28,6 @@ class Geometry:
         before, after = tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals)
         channels = layer.in_channels, layer.out_channels
         return cls(*channels, size, tuple(layer.stride), dilation, before, after, layer.padding_mode, layer.groups)
-
-    @property
-    def dims(self) -> int:
-        return len(self.size)
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        return (self.outputs, self.inputs // self.groups, *self.size)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -66,38 +46,9 @@ class Geometry:
     def for_choice(self, choice: Choice) -> "Geometry":
         return replace(self, weight_group=nibbles.group_for(self.inputs, choice.group_size) * (choice.weight_bits == 4))
 
-    @property
-    def depth(self) -> int:
-        """How many weights one output has."""
-        return self.inputs // self.groups * math.prod(self.size)
-
-    @property
-    def pads_plainly(self) -> bool:
-        """Kernels pad with zeros, evenly. Any other padding is applied to the float input first."""
-        return self.before == self.after and (self.padding_mode == "zeros" or not any(self.before))
-
-    @property
-    def padding(self) -> tuple[int, ...]:
-        """What is left for a kernel to pad."""
-        return self.before if self.pads_plainly else (0,) * self.dims
-
     def pad(self, x: Tensor) -> Tensor:
         widths = [width for pair in zip(self.before[::-1], self.after[::-1], strict=True) for width in pair]
         return F.pad(x, widths, "constant" if self.padding_mode == "zeros" else self.padding_mode)
-
-    def padded_size(self, size: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(map(sum, zip(size, self.before, self.after, strict=True)))
-
-    def output_size(self, padded: tuple[Any, ...]) -> tuple[int, ...]:
-        spans = zip(padded, self.size, self.stride, self.dilation, strict=True)
-        return tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in spans)
-
-    def output_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        """For a channels-last input that lacks only the kernel's padding."""
-        if not self.dims:
-            return (*shape[:-1], self.outputs)
-        size = self.output_size(tuple(n + 2 * p for n, p in zip(shape[1:-1], self.padding, strict=True)))
-        return (shape[0], *size, self.outputs)
 
     def taps(self, x: Tensor) -> Iterator[Tensor]:
         """For each position in the window, what it reads at every output position: views of [..., inputs]."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from autoq.engine.native import jobs
 from autoq.engine.native.library import NotFinite
 from autoq.quant.calibration.observers import fit_range
+from autoq.quant.kernels import memory
 from autoq.quant.kernels.engine import engine
 
 
@@ -38,7 +39,7 @@ class Quantizer:
     def __call__(self, x: Tensor) -> QuantizedTensor:
         """Raises NotFinite rather than make up a code."""
         library, x = engine(), x.detach()
-        if library is None or not x.numel() or not jobs.has_memory(x):
+        if library is None or not x.numel() or not memory.has_memory(x):
             if x.numel() and not all(end.isfinite() for end in x.aminmax()):
                 raise NotFinite
             return self.portable(x)
@@ -49,7 +50,7 @@ class Quantizer:
             scale, zero = x.new_empty(count), x.new_empty(count, dtype=torch.int32)
         found = QuantizedTensor(torch.empty_like(x, dtype=torch.uint8), scale, zero)
         source = {"data": x, "stride": width}
-        to = self.matrix(found.values, jobs.vector(scale, count), jobs.vector(zero, count), width, count > 1)
+        to = self.matrix(found.values, memory.vector(scale, count), memory.vector(zero, count), width, count > 1)
         codes = {"to": to, "range": "measured" if self.scale is None and self.per_token else "given"}
         fields = {
             "rows": {"count": rows},
@@ -65,7 +66,7 @@ class Quantizer:
 
     def matrix(self, data: Any, scale: Any, zero: Any, width: int, group: Any) -> dict[str, Any]:
         """The Matrix struct through which native code writes these codes."""
-        own = {"factor": jobs.vector(self.factor, width), "qmax": self.qmax}
+        own = {"factor": memory.vector(self.factor, width), "qmax": self.qmax}
         return own | {"data": data, "scale": scale, "zero": zero, "stride": width, "group": group}
 
     def portable(self, x: Tensor) -> QuantizedTensor:

@@ -58,7 +58,7 @@ def check(folder):
         with warnings.catch_warnings(action="ignore"):
             model = autoq.load(folder / name, make())
         error = relative_error(model(known["x"]), known["y"])
-        assert len(model.forward.last.scripts) == 1 and error < 2e-3, error
+        assert len(model.forward.last.program.native_calls) == 1 and error < 2e-3, error
         assert integer_sums(model, known["codes"]).equal(known["sums"])
         print(f"{name} on {engine().name}: one native call, the same integer sums, and outputs within {error:.1g}")
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
-from autoq.capture.program import Program
+from autoq.capture.executor import Executor
 
 
 class Around(nn.Module):
@@ -26,12 +26,17 @@ def unfused(model, *args, **kwargs):
         return model(*args, **kwargs)
 
 
+def native_calls_of(model):
+    return model.forward.last.program.native_calls
+
+
 def steps_of(model):
     """Of the last call, which must have been one native call."""
     program = model.forward.last
-    assert isinstance(program, Program), program
-    assert len(program.scripts) == 1, program.interruptions
-    return program.scripts[0].steps
+    assert isinstance(program, Executor), program
+    (call, *others) = native_calls_of(model)
+    assert not others, program.program.interruptions
+    return call.ops
 
 
 def kinds_in(model):

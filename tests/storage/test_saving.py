@@ -136,7 +136,7 @@ def test_a_model_saved_in_format_1_still_opens():
 
     folder = small.ROOT / "tests/fixtures/format-1"
     found = (model := autoq.load(folder / "model", Mixed()))(*inputs())
-    assert model.forward.last.scripts or engine() is None
+    assert model.forward.last.program.native_calls or engine() is None
     torch.testing.assert_close(
         found, torch.tensor(json.loads((folder / "outputs.json").read_text())), atol=2e-3, rtol=0
     )

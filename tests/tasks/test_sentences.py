@@ -10,8 +10,8 @@ from sentence_transformers.cross_encoder.evaluation import CrossEncoderReranking
 from sentence_transformers.sentence_transformer import evaluation
 
 import autoq
+from autoq.capture.executor import Executor
 from autoq.capture.fused import fused_in
-from autoq.capture.program import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXTS = ["w1 w5 w9", "w20 w21 w22 w23 w24 w25", "w70"]
@@ -22,7 +22,7 @@ def near(found, expected):
 
 
 def runs_on_the_engine(model):
-    return any(isinstance(own.last, Program) and own.last.scripts for own in fused_in(model).values())
+    return any(isinstance(own.last, Executor) and own.last.program.native_calls for own in fused_in(model).values())
 
 
 def score(results, ending):

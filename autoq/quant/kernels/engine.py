@@ -8,9 +8,10 @@ from functools import cache
 import torch
 
 from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
-from autoq.engine.native.jobs import Declarations, Job, address, resolved
+from autoq.engine.native.jobs import Declarations, Job
 from autoq.engine.native.library import NO_OPENMP, Library, OpenMP, Unavailable
 from autoq.quant import machine
+from autoq.quant.kernels.memory import address, resolved
 
 _REVISION = 1  # raised when the engine's speed changes so much that stored timings mislead
 _CPU = torch.device("cpu")
@@ -55,7 +56,7 @@ class Engine:
     def __init__(self, library: Library) -> None:
         self.library = library
         self.name = library.name
-        self.declarations = Declarations(library.c)
+        self.declarations = Declarations(library)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=_CPU)

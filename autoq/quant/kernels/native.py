@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from autoq.engine.native import jobs
 from autoq.quant import nibbles
 from autoq.quant.geometry import Geometry
+from autoq.quant.kernels import memory
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
 from autoq.quant.kernels.engine import Engine, engine, load
 from autoq.quant.quantizer import QuantizedTensor
@@ -32,7 +33,7 @@ def _matrix(x: Tensor | QuantizedTensor, shape: tuple[int, ...]) -> dict[str, An
     if not isinstance(x, QuantizedTensor):
         return fields
     count = 1 if x.scale.numel() == 1 else math.prod(shape[:-1])
-    return fields | {"scale": jobs.vector(x.scale, count), "zero": jobs.vector(x.zero, count), "group": count > 1}
+    return fields | {"scale": memory.vector(x.scale, count), "zero": memory.vector(x.zero, count), "group": count > 1}
 
 
 def _nibble_panels(weight: Tensor, g: Geometry, columns: int) -> Tensor:
@@ -105,8 +106,8 @@ class Native(Kernel):
         fields["first_excess"] = rows.new_empty(panels + 1, dtype=torch.int64)
 
         def fill() -> int:
-            words = jobs.resolved(self._engine.declarations.words("Packed", fields))
-            return library.c.pack(words.buffer_info()[0], jobs.address(rows), geometry.depth, qmax)
+            words = memory.resolved(self._engine.declarations.words("Packed", fields))
+            return library.c.pack(words.buffer_info()[0], memory.address(rows), geometry.depth, qmax)
 
         if count := fill():
             fields["excess"] = rows.new_empty(count, 4 * columns)
@@ -122,7 +123,7 @@ class Native(Kernel):
         if g.weight_group:
             return torch.from_numpy(_nibble_rows(packed.panels, g, self._engine.library.constant("panel_outputs")))
         rows = np.empty((g.outputs, *g.size, g.inputs), np.int8)
-        words = jobs.resolved(self._engine.declarations.words("Packed", packed.fields))
+        words = memory.resolved(self._engine.declarations.words("Packed", packed.fields))
         self._engine.library.c.unpack(words.buffer_info()[0], rows.ctypes.data, g.depth)
         return torch.from_numpy(np.ascontiguousarray(np.moveaxis(rows, -1, 1)))
 
@@ -135,12 +136,16 @@ class Native(Kernel):
         if min(size) < 1 or (g.dims and x.scale.numel() > 1):
             raise RuntimeError(f"the input {list(shape[1:-1])} does not fit the convolution's window {list(g.size)}")
         out: Tensor | QuantizedTensor = self._engine.empty(size, torch.float32)
-        then = {"scale": jobs.vector(scale, g.outputs), "bias": jobs.vector(bias, g.outputs), "activation": activation}
+        then = {
+            "scale": memory.vector(scale, g.outputs),
+            "bias": memory.vector(bias, g.outputs),
+            "activation": activation,
+        }
         if quantizer and quantizer.scale is not None and quantizer.zero is not None:
             out = QuantizedTensor(x.values.new_empty(size), quantizer.scale, quantizer.zero)
-        writing = {"factor": jobs.vector(quantizer.factor, g.outputs), "qmax": quantizer.qmax} if quantizer else {}
+        writing = {"factor": memory.vector(quantizer.factor, g.outputs), "qmax": quantizer.qmax} if quantizer else {}
         fields = then | {"other": None if residual is None else _matrix(residual, size)}
         fields["out"] = _matrix(out, size) | writing
-        rows, spatial = {"count": math.prod(size[:-1])}, jobs.windows(g, shape[1:-1], size[1:-1], g.padding)
+        rows, spatial = {"count": math.prod(size[:-1])}, jobs.product_windows(g, shape[1:-1], size[1:-1], g.padding)
         self._engine.run_jobs([jobs.product(g, rows, _matrix(x, shape), spatial, packed.fields, fields)])
         return out

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from autoq.capture.script import TIMES
+from autoq.capture.times import TIMES
 from autoq.measure.latency import interleave
 from autoq.measure.workload import Workload
 from autoq.quant.builder import Builder, plan_of

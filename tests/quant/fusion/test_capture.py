@@ -6,7 +6,7 @@ import pickle
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -250,7 +250,10 @@ def test_a_wrong_call_raises_the_models_own_error_and_is_not_held_against_it():
 
 
 def test_a_program_that_changes_the_output_is_not_used(monkeypatch):
-    monkeypatch.setattr("autoq.capture.passes.epilogues._changes", lambda *_: {"activation": "tanh"})
+    monkeypatch.setattr(
+        "autoq.engine.passes.epilogues._merged",
+        lambda _, host, __, op: hasattr(op, "activation") and not op.layers and replace(host, activation="tanh"),
+    )
     model, x = autoq.quantize(small.mlp(), autoq.Choice("dynamic")), torch.randn(32, 16)
     with pytest.warns(UserWarning, match="runs unfused"):
         assert model(x).equal(unfused(model, x))

@@ -14,8 +14,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoq
-from autoq.capture import script
-from autoq.capture.steps import Linear, Quantized
+from autoq.capture import native_step
+from autoq.capture.executor import Executor
+from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.native_ops import Codes, Linear
+from autoq.engine.program.program import assemble
+from autoq.engine.program.schedule import phases
 from autoq.models.batches import relative_error
 from autoq.models.caller import Caller
 from autoq.quant.kernels.engine import engine
@@ -31,8 +35,8 @@ SPLIT = {"deberta-v2", "falcon", "mixtral", "swin", "wav2vec2"}  # these have st
 @pytest.fixture(autouse=True)
 def _scratch_memory_holds_nan(monkeypatch):
     """So that a step which reads a skipped token shows."""
-    scratch = script.Script._scratch
-    monkeypatch.setattr(script.Script, "_scratch", lambda *args: scratch(*args).fill_(255))
+    arena = native_step._arena
+    monkeypatch.setattr(native_step, "_arena", lambda *args: arena(*args).fill_(255))
     with torch.no_grad():
         yield
 
@@ -52,7 +56,7 @@ def test_an_architecture_runs_as_one_program(name, attention):
         inputs = batch(*shape)
         assert relative_error(quantized(**inputs), unfused(quantized, **inputs)) < 2e-4
         whole = quantized.model.layers[0].self_attn if name == "mixtral" else quantized  # its routing stays in Python
-        assert whole.forward.last.scripts if name in SPLIT else steps_of(quantized)
+        assert whole.forward.last.program.native_calls if name in SPLIT else steps_of(quantized)
 
 
 @pytest.mark.parametrize("name", ["encoder_layer_with_stubs", "encoder_with_padding", "decoder_layer"])
@@ -91,7 +95,7 @@ def test_a_hand_written_block_is_known_by_its_operations():
     smooth, static = (autoq.quantize(model, choice, [x]) for choice in (SMOOTH, STATIC))
     torch.testing.assert_close(smooth(x), unfused(smooth, x))
     assert relative_error(static(x), model(x)) < 0.02
-    assert kinds_in(static) == {"layer_norm": 1, "rms_norm": 1, "Attention": 1, "Linear": 5, "Select": 1}
+    assert kinds_in(static) == {"layer_norm": 1, "rms_norm": 1, "Attention": 1, "Linear": 5}
     assert linears(static)["gate"].activation == "gelu" and linears(static)["up"].gates
 
 
@@ -116,11 +120,11 @@ def test_a_residual_network_stays_in_int8_from_its_stem_to_its_last_block():
     quantized = autoq.quantize(model, STATIC, batches)
     assert relative_error(quantized(batches[0]), model(batches[0])) < 0.03
     assert kinds_in(quantized) == {"Map": 1, "Normalize": 2, "Linear": 9, "Pool": 1, "Sum": 1}
-    floats = [name for name, step in linears(quantized).items() if not isinstance(step.out, Quantized)]
+    floats = [name for name, step in linears(quantized).items() if not isinstance(step.out, Codes)]
     assert floats == ["4.second", "6.second", "9"]
     exact = autoq.quantize(model, autoq.Plan(autoq.plan_of(quantized), {"int8_residuals": False}), batches)
     assert relative_error(exact(batches[0]), unfused(exact, batches[0])) < 2e-3
-    assert not any(isinstance(step.other, Quantized) for step in linears(exact).values())
+    assert not any(isinstance(step.other, Codes) for step in linears(exact).values())
 
 
 def test_layers_that_read_one_tensor_share_its_codes_and_do_not_wait_for_each_other():
@@ -129,7 +133,7 @@ def test_layers_that_read_one_tensor_share_its_codes_and_do_not_wait_for_each_ot
     quantized(**batch)
     own = [linears(quantized)[f"bert.encoder.layer.0.attention.self.{name}"] for name in ("query", "key", "value")]
     assert len({step.x.data for step in own}) == 1
-    assert any(set(own) <= set(phase) for phase in script._phases(steps_of(quantized)))
+    assert any(set(own) <= set(phase) for phase in phases(steps_of(quantized)))
 
 
 @pytest.fixture
@@ -137,18 +141,18 @@ def rows_run():
     """Runs a model, and counts the rows that each layer worked on."""
 
     def count(model, **inputs):
-        model(**inputs)
-        program, found = model.forward.last, {}
-        old, steps = program.scripts[0], steps_of(model)
-        lists = {step.chosen.buffer for step in steps if step.chosen}
-
-        new = script.Script(steps, engine(), old.constants, {*old.outputs, *lists}, {})
-        program._actions[[action for action, _ in program._actions].index(old)] = (
-            lambda values, symbols: new(values, symbols) or found.update({b: int(values[b][0]) for b in lists}),
-            [],
-        )
         output = model(**inputs)
-        return output, {name: found[step.chosen.buffer] for name, step in linears(model).items() if step.chosen}
+        executor, chosen = model.forward.last, {name: op.chosen for name, op in linears(model).items() if op.chosen}
+        program = executor.program
+        ops = [
+            op
+            for action, _ in program.steps
+            if not isinstance(action, tuple)
+            for op in getattr(action, "ops", [action])
+        ]
+        graph = Graph(program.inputs, ops, list(chosen.values()), [None] * program.symbol_count)
+        lists = Executor(assemble(graph, engine().declarations), executor.externals, engine())(list(inputs.values()))
+        return output, {name: int(rows[0]) for name, rows in zip(chosen, lists, strict=True)}
 
     return count
 
@@ -214,7 +218,7 @@ def test_handing_codes_on_changes_no_digit(make, seed):
     quantized = autoq.quantize(model, {name: random.choice(MIXED) for name in names}, batches)
     for x in batches:
         found, expected = quantized(x), unfused(quantized, x)
-        assert quantized.forward.last.scripts and found.is_contiguous() == expected.is_contiguous()
+        assert quantized.forward.last.program.native_calls and found.is_contiguous() == expected.is_contiguous()
         assert found.equal(expected) if make is tapering else relative_error(found, expected) < 2e-3
 
 
@@ -228,7 +232,7 @@ def test_any_mix_of_choices_and_kernels_is_fused(name, library):
     with using(None if library == "none" else engine().name):
         quantized = autoq.quantize(model, autoq.Plan(choices, kernels=kernels), [inputs])
         found, stepwise, exact = quantized(**inputs), unfused(quantized, **inputs), model(**inputs)
-    assert bool(quantized.forward.last.scripts) == (library != "none")
+    assert bool(quantized.forward.last.program.native_calls) == (library != "none")
     assert relative_error(found, exact) < 1.5 * relative_error(stepwise, exact)
 
 

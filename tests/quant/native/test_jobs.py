@@ -22,7 +22,7 @@ THREADS = st.sampled_from([1, 1, 2, 3, 64])
 def _even_small_jobs_are_shared():
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr("autoq.quant.kernels.engine._SHARED_WORK", -1)
-        patch.setattr("autoq.capture.script._MOST_KEPT", 0)  # scratch memory then ends where a sanitizer sees it
+        patch.setattr("autoq.capture.native_step._MOST_KEPT", 0)  # scratch memory then ends where a sanitizer sees it
         yield
 
 

@@ -1,0 +1,62 @@
+"""Runs a program on tensors."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from autoq.capture.errors import Miss
+from autoq.capture.native_step import NativeStep
+from autoq.capture.torch_steps import torch_step
+from autoq.capture.values import Action, Externals, Values, reader, writer
+from autoq.engine.ir.sizes import Condition, evaluator
+from autoq.engine.ir.views import Buffer, View
+from autoq.engine.program.native_call import NativeCall
+from autoq.engine.program.program import Program
+from autoq.quant.kernels.engine import Engine
+
+
+def _guard(conditions: tuple[Condition, ...]) -> Action:
+    evaluate = evaluator(conditions)
+
+    def guard(values: Values, symbols: list[int]) -> None:
+        try:
+            holds = all(evaluate(symbols))
+        except ZeroDivisionError:
+            holds = False
+        if not holds:
+            raise Miss
+
+    return guard
+
+
+class Executor:
+    def __init__(self, program: Program, externals: Externals, engine: Engine | None) -> None:
+        self.program = program
+        self.externals = externals
+        input_sizes = [size for view in program.inputs for size in view.shape]
+        self._write_inputs = writer(program.inputs, input_sizes, have_memory=True)
+        self._actions: list[tuple[Action, tuple[Buffer, ...]]] = []
+        caches: set[View] = set()
+        for step, frees in program.steps:
+            action: Action
+            if isinstance(step, NativeCall):
+                assert engine
+                action = NativeStep(step, program, engine, externals)
+                caches.update(action.caches)
+            elif isinstance(step, tuple):
+                action = _guard(step)
+            else:
+                action = torch_step(step, externals)
+            self._actions.append((action, frees))
+        self._outputs = [view.buffer if view in caches else reader(view, externals) for view in program.outputs]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Raises Miss if the inputs do not fit. It changes nothing, so it can give up at any point."""
+        values: Values = {}
+        symbols = [0] * self.program.symbol_count
+        self._write_inputs(values, symbols, inputs)
+        for action, frees in self._actions:
+            action(values, symbols)
+            for buffer in frees:
+                del values[buffer]
+        return [values[output] if isinstance(output, Buffer) else output(values, symbols) for output in self._outputs]

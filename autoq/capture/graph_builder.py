@@ -1,0 +1,92 @@
+"""Collects the operations, symbols and guards of the graph that is being captured."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autoq.engine.ir.dtypes import DType
+from autoq.engine.ir.graph import Cache, Graph, pruned
+from autoq.engine.ir.nesting import leaves_in
+from autoq.engine.ir.ops import Cast, Concat, Copy, Op, Opaque
+from autoq.engine.ir.sizes import Guards, Size, symbol
+from autoq.engine.ir.views import Buffer, View
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self.guards = Guards()
+        self.writer: dict[Buffer, Op] = {}
+        self._ops: list[Op] = []
+        self._symbols: list[Size] = []
+        self._after_inputs: set[Buffer] = set()  # what depends on an input's values
+        self._after_layers: set[Buffer] = set()
+        self._shapes_relied_on: set[Buffer] = set()
+
+    def symbol(self, hint: int) -> Size:
+        """A new one, for a size of at least 1."""
+        size = symbol(len(self._symbols), hint)
+        self._symbols.append(size)
+        self.guards.at_most(1, size)
+        return size
+
+    def add_input(self, view: View) -> None:
+        self._after_inputs.add(view.buffer)
+
+    def add(self, op: Op) -> View:
+        """Returns its `out`."""
+        self._ops.append(op)
+        self.writer.update(dict.fromkeys(op.writes, op))
+        if op.layers or self.is_after_layers(op.reads):
+            self._after_layers.update(op.writes)
+        if self.is_after_inputs(op.reads):
+            self._after_inputs.update(op.writes)
+        return op.out
+
+    def is_after_inputs(self, views: Sequence[View]) -> bool:
+        return any(view.buffer in self._after_inputs for view in views)
+
+    def is_after_layers(self, views: Sequence[View]) -> bool:
+        return any(view.buffer in self._after_layers for view in views)
+
+    def copy(self, x: View) -> View:
+        """A contiguous one."""
+        return self.add(Copy(x=x, out=View.new(x.dtype, x.shape)))
+
+    def cast(self, x: View, dtype: DType) -> View:
+        """What is only repeated along an axis is converted once."""
+        if x.dtype == dtype:
+            return x
+        distinct = x.unbroadcast()
+        out = self.add(Cast(x=distinct, out=View.new(dtype, distinct.shape, distinct.order)))
+        return out.broadcast(x.shape, self.guards)
+
+    def rely_on_shape(self, view: View) -> None:
+        """The shape decides something, so the opaque operations whose predicted shapes it comes from become guards."""
+        buffers = [view.buffer]
+        while buffers:
+            buffer = buffers.pop()
+            op = self.writer.get(buffer)
+            if op and buffer not in self._shapes_relied_on:
+                self._shapes_relied_on.add(buffer)
+                if not isinstance(op, Opaque):
+                    buffers += [read.buffer for read in op.reads]
+
+    def _as_guard_if_needed(self, op: Op) -> Op:
+        if not isinstance(op, Opaque) or self._shapes_relied_on.isdisjoint(op.writes):
+            return op
+        can_vary = op.reads or leaves_in((op.args, op.kwargs), Size)
+        return replace(op, is_guard=True) if can_vary else op
+
+    def caches(self, held: Sequence[View], inputs: Sequence[View]) -> dict[Buffer, Cache]:
+        """Those of the `held` views that have taken the place of an input of [batch, heads, tokens, width]."""
+        caches = {}
+        for view in held:
+            op = self.writer.get(view.buffer)
+            if isinstance(op, Concat) and op.out == view and (len(op.parts), view.rank, op.axis) == (2, 4, 2):
+                old = op.parts[0]
+                if old in inputs and old not in held:
+                    caches[view.buffer] = Cache(view, old.buffer)
+        return caches
+
+    def graph(self, inputs: Sequence[View], outputs: Sequence[View], caches: dict[Buffer, Cache]) -> Graph:
+        ops = pruned([self._as_guard_if_needed(op) for op in self._ops], outputs)
+        return Graph(inputs, ops, outputs, self._symbols, self.guards, caches)

@@ -1,0 +1,245 @@
+"""Rules for norms, attention, products, reductions and pools."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch.nn import functional as F
+
+from autoq.capture.rules.registry import Context, Predicted, rule
+from autoq.engine.ir.dtypes import FLOAT32
+from autoq.engine.ir.ops import (
+    BatchNorm,
+    DotProductAttention,
+    Elementwise,
+    Function,
+    MatMul,
+    Norm,
+    NormKind,
+    NormParameters,
+    Pooling,
+    Reduce,
+    Softmax,
+    Window,
+)
+from autoq.engine.ir.sizes import Int, hint
+from autoq.engine.ir.views import View, broadcast_shape, channels_last, views_in
+
+_HEADS_SIDE_BY_SIDE = (0, 2, 1, 3)  # as the layer after attention takes them
+
+
+def _fit(context: Context, parameters: NormParameters, width: Int) -> bool:
+    vectors = all(context.guards.match(view.shape, [width]) for view in views_in(parameters))
+    return vectors and isinstance(parameters.eps, int | float) and context.dtype == FLOAT32
+
+
+def _norm(context: Context, kind: NormKind, x: View, shape: Sequence[Int], parameters: NormParameters) -> Any:
+    if not (context.guards.match(shape, x.shape[-1:]) and _fit(context, parameters, x.shape[-1])):
+        return Predicted(x.shape)
+    return context.graph.add(Norm(kind=kind, x=x, parameters=parameters, out=View.new(x.dtype, x.shape)))
+
+
+@rule(F.layer_norm)
+def _layer_norm(
+    context: Context, x: View, normalized_shape: Sequence[Int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    return _norm(context, "layer_norm", x, normalized_shape, NormParameters(eps, weight, bias))
+
+
+@rule(F.rms_norm)
+def _rms_norm(context: Context, x: View, normalized_shape: Sequence[Int], weight: Any = None, eps: Any = None) -> Any:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _norm(context, "rms_norm", x, normalized_shape, NormParameters(eps, weight))
+
+
+@rule(F.batch_norm)
+def _batch_norm(
+    context: Context,
+    x: View,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> View | Predicted:
+    parameters = NormParameters(eps, weight, bias, running_mean, running_var)
+    order = channels_last(x.rank)
+    if training or not _fit(context, parameters, x.shape[1]):
+        return Predicted(x.shape, order)
+    return context.graph.add(BatchNorm(x=x, parameters=parameters, out=View.new(x.dtype, x.shape, order)))
+
+
+@rule(F.scaled_dot_product_attention)
+def _attention(
+    context: Context,
+    query: View,
+    key: View,
+    value: View,
+    attn_mask: View | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> View | None:
+    q, k, v = query, key, value
+    if not q.rank == k.rank == v.rank in (3, 4) or dropout_p or (is_causal and attn_mask):
+        return None
+    if not (scale is None or (isinstance(scale, int | float) and scale > 0)):
+        return None
+    if any(hint(view.shape[0]) not in (1, hint(q.shape[0])) for view in (k, v)):
+        return None
+    if not context.guards.match(k.shape[-2:], (v.shape[-2], q.shape[-1])):
+        return None
+    out = View.new(q.dtype, (*q.shape[:-1], v.shape[-1]), _HEADS_SIDE_BY_SIDE if q.rank == 4 else None)
+    return context.graph.add(
+        DotProductAttention(q=q, k=k, v=v, mask=attn_mask, causal=is_causal, scale=scale, grouped=enable_gqa, out=out)
+    )
+
+
+@rule("softmax")
+def _softmax(context: Context, x: View, dim: Any = None, _stacklevel: Any = None, dtype: Any = None) -> Any:
+    if dim not in (-1, x.rank - 1):
+        return Predicted(x.shape)
+    x = context.graph.cast(x, context.dtype)
+    return context.graph.add(Softmax(x=x, out=View.new(x.dtype, x.shape)))
+
+
+@rule("matmul", "bmm")
+def _matmul(context: Context, a: View, b: View) -> View | None:
+    if min(a.rank, b.rank) < 2 or not context.guards.match(a.shape[-1:], b.shape[-2:-1]):
+        return None
+    shape = (*broadcast_shape([a.shape[:-2], b.shape[:-2]], context.guards), a.shape[-2], b.shape[-1])
+    attends = len(shape) == 4 and isinstance(context.graph.writer.get(a.buffer), Softmax)
+    return context.graph.add(MatMul(a=a, b=b, out=View.new(a.dtype, shape, _HEADS_SIDE_BY_SIDE if attends else None)))
+
+
+@rule(torch.einsum)
+def _einsum(context: Context, equation: str, a: View, b: View) -> View | None:
+    """Where it is a batched product of matrices, with the operands' axes in any order."""
+    operands, _, result = equation.replace(" ", "").partition("->")
+    left, right = operands.split(",")
+    summed = "".join(set(left) - set(result))
+    if len(summed) != 1 or len(set(result)) != len(result) or "." in equation:
+        return None
+    a_axes, b_axes = result[:-1] + summed, result[:-2] + summed + result[-1]
+    if sorted(left) != sorted(a_axes) or sorted(right) != sorted(b_axes):
+        return None
+    return _matmul(context, a.permuted([*map(left.index, a_axes)]), b.permuted([*map(right.index, b_axes)]))
+
+
+def _reduce(context: Context, kind: Any, x: View, dim: Any, keepdim: bool, takes_root: bool = False) -> Any:
+    """With no `kind`, only the shape is known."""
+    dims = dim if isinstance(dim, tuple | list) else [dim]
+    if not dims or not all(type(axis) is int for axis in dims):
+        return None
+    axes = tuple(sorted(axis % x.rank for axis in dims))
+    out = View.new(x.dtype, [1 if axis in axes else size for axis, size in enumerate(x.shape)], x.order)
+    kept = [axis for axis in range(x.rank) if keepdim or axis not in axes]
+    if kind is None or x.dtype != context.dtype:
+        return Predicted(out.permuted(kept).shape, out.permuted(kept).order)
+    context.graph.add(Reduce(kind=kind, x=x, axes=axes, out=out))
+    if takes_root:
+        root = View.new(out.dtype, out.shape, x.order)
+        out = context.graph.add(Elementwise(function=Function.SQRT, operands=(out,), out=root))
+    return out.permuted(kept)
+
+
+@rule("mean")
+def _mean(context: Context, x: View, dim: Any, keepdim: bool = False) -> Any:
+    return _reduce(context, "mean", x, dim, keepdim)
+
+
+@rule("sum")
+def _sum(context: Context, x: View, dim: Any, keepdim: bool = False) -> Any:
+    return _reduce(context, "sum", x, dim, keepdim)
+
+
+def _variance_kind(unbiased: bool, correction: Any) -> str | None:
+    return "variance" if correction == 0 or (correction is None and not unbiased) else None
+
+
+@rule("var")
+def _var(
+    context: Context, x: View, dim: Any, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Any:
+    return _reduce(context, _variance_kind(unbiased, correction), x, dim, keepdim)
+
+
+@rule("std")
+def _std(
+    context: Context, x: View, dim: Any, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Any:
+    return _reduce(context, _variance_kind(unbiased, correction), x, dim, keepdim, takes_root=True)
+
+
+def _each(value: Any, dims: int) -> tuple[int, ...]:
+    """torch takes one number for all spatial axes, or one for each."""
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values * (dims // len(values))
+
+
+@rule(F.adaptive_avg_pool1d)
+def _adaptive_average_1d(context: Context, x: View, output_size: Any) -> Any:
+    return _mean(context, x, -1, True) if _each(output_size, 1) == (1,) else None
+
+
+@rule(F.adaptive_avg_pool2d)
+def _adaptive_average_2d(context: Context, x: View, output_size: Any) -> Any:
+    return _mean(context, x, (-2, -1), True) if _each(output_size, 2) == (1, 1) else None
+
+
+def _pool(context: Context, reduction: Literal["maximum", "average"], x: View, given: Window) -> View | None:
+    settings = given.size, given.stride or given.size, given.padding, given.dilation
+    size, stride, padding, dilation = (_each(setting, x.rank - 2) for setting in settings)
+    if not all(type(number) is int for number in (*size, *stride, *padding, *dilation)):
+        return None
+    counts = []
+    for length, taps, step, pad, gap in zip(x.shape[2:], size, stride, padding, dilation, strict=True):
+        span = length + 2 * pad - gap * (taps - 1) - 1
+        count = (span + step - 1) // step + 1 if given.ceil_mode else span // step + 1
+        if given.ceil_mode and context.guards.at_most(length + pad, (count - 1) * step):
+            count -= 1  # that window would start in the padding
+        counts.append(count)
+    out = View.new(x.dtype, (x.shape[0], context.guards.fixed(x.shape[1]), *counts), channels_last(x.rank))
+    window = Window(size, stride, padding, dilation, given.ceil_mode)
+    return context.graph.add(Pooling(reduction=reduction, x=x, window=window, out=out))
+
+
+def _max_pool_window(
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Window:
+    return Window(kernel_size, stride, padding, dilation, ceil_mode)
+
+
+@rule("max_pool1d")
+def _max_pool_1d(context: Context, x: View, *args: Any, **kwargs: Any) -> View | None:
+    return _pool(context, "maximum", x, _max_pool_window(*args, **kwargs)) if x.rank == 3 else None
+
+
+@rule("max_pool2d")
+def _max_pool_2d(context: Context, x: View, *args: Any, **kwargs: Any) -> View | None:
+    return _pool(context, "maximum", x, _max_pool_window(*args, **kwargs)) if x.rank == 4 else None
+
+
+@rule(F.avg_pool2d)
+def _average_pool_2d(
+    context: Context,
+    x: View,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Any = None,
+) -> View | None:
+    skips_padding = any(_each(padding, 2)) and not count_include_pad
+    if x.rank != 4 or ceil_mode or divisor_override or skips_padding:
+        return None
+    return _pool(context, "average", x, Window(kernel_size, stride, padding, (1, 1)))

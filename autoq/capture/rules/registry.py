@@ -1,0 +1,63 @@
+"""Rules are found by the function itself, and never by its name.
+
+A rule has its function's signature, after a Context, and is given views and sizes for tensors and their sizes. It adds
+operations and returns their result, or returns None for a call that it does not cover. The tracer compares the result's
+types and shapes with what torch gave, and records the call as opaque if they differ.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from autoq.capture.graph_builder import GraphBuilder
+from autoq.engine.ir.dtypes import DType
+from autoq.engine.ir.sizes import Guards
+from autoq.engine.ir.views import Shape
+
+RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
+
+
+class Context(NamedTuple):
+    graph: GraphBuilder
+    guards: Guards
+    dtype: DType  # of what torch gave
+
+
+class Predicted(NamedTuple):
+    """A rule's answer for a call that stays opaque, but whose result is known to have this shape."""
+
+    shape: Shape
+    order: Sequence[int] | None = None
+
+
+class Rule(NamedTuple):
+    apply: Callable[..., Any]
+    may_copy: bool  # whether the result shares its argument's memory depends on the layout
+
+
+RULES: dict[Any, Rule] = {}
+
+
+def _functions(name: str) -> list[Any]:
+    """Those of this name in `torch`, `Tensor` and `torch.nn.functional`, with their in-place forms."""
+    names = [name] if name.startswith("__") else [name, f"{name}_"]
+    found = [getattr(namespace, each, None) for namespace in (torch, Tensor, F) for each in names]
+    functions = [function for function in found if callable(function)]
+    if not functions:
+        raise AttributeError(f"torch has no function {name}")
+    return functions
+
+
+def rule(*functions: Any, may_copy: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+    """Each of the functions is an object, or a name that means the same wherever torch has it."""
+
+    def register(apply: RuleFunction) -> RuleFunction:
+        for given in functions:
+            for function in _functions(given) if isinstance(given, str) else [given]:
+                RULES[function] = Rule(apply, may_copy)
+        return apply
+
+    return register

@@ -1,0 +1,269 @@
+"""Rules for the functions that only look at a tensor in another way, or put its values in other places."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from autoq.capture.rules.registry import Context, Predicted, rule
+from autoq.engine.ir.dtypes import INT32, INT64
+from autoq.engine.ir.ops import Arange, Concat, Gather, Pad
+from autoq.engine.ir.sizes import Guards, Int, Size, hint, product
+from autoq.engine.ir.views import Shape, View, dense_strides
+
+TOKENS_FIRST = (2, 0, 1, 3)  # a key-value cache in this order can grow in place
+
+
+def _listed(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    """torch takes sizes one by one, or in one sequence."""
+    if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
+        return tuple(sizes[0])
+    return tuple(sizes)
+
+
+def _are_sizes(values: Sequence[Any]) -> bool:
+    return all(type(value) in (int, Size) for value in values)
+
+
+def _completed(guards: Guards, sizes: Sequence[Int], total: Int) -> Shape:
+    """With the size that -1 stands for."""
+    if not _are_sizes(sizes):
+        raise TypeError
+    known = product(size for size in sizes if size != -1)
+    shape = tuple(total // known if size == -1 else size for size in sizes)
+    guards.equal(product(shape), total)
+    return shape
+
+
+@rule(Tensor.view)
+@rule("reshape", may_copy=True)
+def _reshape(context: Context, x: View, *sizes: Any, shape: Any = None) -> View:
+    wanted = _completed(context.guards, _listed(sizes or [shape]), product(x.shape))
+    return x.reshaped(wanted, context.guards) or View(context.graph.copy(x).buffer, wanted, dense_strides(wanted))
+
+
+@rule("view_as")
+@rule("reshape_as", may_copy=True)
+def _reshape_as(context: Context, x: View, other: View) -> View:
+    context.graph.rely_on_shape(other)
+    return _reshape(context, x, other.shape)
+
+
+@rule("flatten", "ravel", may_copy=True)
+def _flatten(context: Context, x: View, start_dim: int = 0, end_dim: int = -1) -> View:
+    start, stop = start_dim % x.rank, end_dim % x.rank + 1
+    return _reshape(context, x, (*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]))
+
+
+@rule("unflatten")
+def _unflatten(context: Context, x: View, dim: int, sizes: Sequence[Int]) -> View:
+    dim %= x.rank
+    return _reshape(context, x, (*x.shape[:dim], *_completed(context.guards, sizes, x.shape[dim]), *x.shape[dim + 1 :]))
+
+
+@rule(torch.unsqueeze, Tensor.unsqueeze)
+def _unsqueeze(context: Context, x: View, dim: int) -> View:
+    return x.with_axis(dim % (x.rank + 1))
+
+
+@rule(torch.squeeze, Tensor.squeeze)
+def _squeeze(context: Context, x: View, dim: int | None = None) -> View:
+    axes = range(x.rank) if dim is None else [dim % x.rank]
+    dropped = [axis for axis in axes if context.guards.equal(x.shape[axis], 1)]
+    return x.permuted([axis for axis in range(x.rank) if axis not in dropped])
+
+
+@rule("permute")
+def _permute(context: Context, x: View, *axes: Any, dims: Any = None) -> View:
+    return x.permuted(_listed(axes or [dims]))
+
+
+@rule("transpose", "swapaxes", "swapdims")
+def _transpose(context: Context, x: View, dim0: int, dim1: int) -> View:
+    axes = list(range(x.rank))
+    axes[dim0], axes[dim1] = axes[dim1], axes[dim0]
+    return x.permuted(axes)
+
+
+@rule("movedim", "moveaxis")
+def _movedim(context: Context, x: View, source: int, destination: int) -> View:
+    axes = list(range(x.rank))
+    axes.insert(destination % x.rank, axes.pop(source))
+    return x.permuted(axes)
+
+
+@rule("t", Tensor.T.__get__)  # type: ignore[attr-defined]
+def _reversed(context: Context, x: View) -> View:
+    return x.permuted(range(x.rank)[::-1])
+
+
+@rule(Tensor.mT.__get__)  # type: ignore[attr-defined]
+def _matrix_transpose(context: Context, x: View) -> View:
+    return _transpose(context, x, -2, -1)
+
+
+@rule("expand", "broadcast_to")
+def _expand(context: Context, x: View, *given: Any) -> View | None:
+    sizes = _listed(given)
+    if not _are_sizes(sizes):
+        return None
+    shape = [x.shape[axis] if sizes[axis] == -1 else sizes[axis] for axis in range(-len(sizes), 0)]
+    return x.broadcast(shape, context.guards)
+
+
+@rule("expand_as")
+def _expand_as(context: Context, x: View, other: View) -> View:
+    context.graph.rely_on_shape(other)
+    return x.broadcast(other.shape, context.guards)
+
+
+def _slice_end(guards: Guards, end: Int, size: Int) -> Int:
+    """As Python has it: from the back if it is negative, and within the size."""
+    if guards.at_most(0, end):
+        return end if guards.at_most(end, size) else size
+    return size + end if guards.at_most(0, size + end) else 0
+
+
+def _sliced(guards: Guards, x: View, axis: int, index: slice) -> View:
+    size, step = x.shape[axis], guards.fixed(1 if index.step is None else index.step)
+    start = 0 if index.start is None else _slice_end(guards, index.start, size)
+    stop = size if index.stop is None else _slice_end(guards, index.stop, size)
+    return x.narrowed(axis, start, (stop - start + step - 1) // step, step)
+
+
+def _selected(guards: Guards, x: View, axis: int, index: Int) -> View:
+    place = index if guards.at_most(0, index) else x.shape[axis] + index
+    guards.at_most(0, place)
+    guards.at_most(place + 1, x.shape[axis])
+    return x.narrowed(axis, place, 1).without(axis)
+
+
+def indexed(guards: Guards, x: View, index: Any) -> View | None:
+    """None unless the index is of numbers, slices, None and an ellipsis."""
+    items = index if isinstance(index, tuple) else (index,)
+    unnamed = x.rank - sum(item is not None and item is not ... for item in items)
+    axis = 0
+    for item in items:
+        if item is ...:
+            axis += unnamed
+        elif item is None:
+            x = x.with_axis(axis)
+            axis += 1
+        elif _are_sizes([item]):
+            x = _selected(guards, x, axis, item)
+        elif isinstance(item, slice) and _are_sizes([p for p in (item.start, item.stop, item.step) if p is not None]):
+            x = _sliced(guards, x, axis, item)
+            axis += 1
+        else:
+            return None
+    return x
+
+
+@rule(Tensor.__getitem__)
+def _getitem(context: Context, x: View, index: Any) -> View | None:
+    if not isinstance(index, View):
+        return indexed(context.guards, x, index)
+    if index.dtype not in (INT32, INT64) or index.rank == 0:
+        return None
+    return context.graph.add(Gather(x=x, indices=index, out=View.new(x.dtype, (*index.shape, *x.shape[1:]))))
+
+
+@rule("select")
+def _select(context: Context, x: View, dim: int, index: Int) -> View | None:
+    return _selected(context.guards, x, dim % x.rank, index) if _are_sizes([index]) else None
+
+
+@rule("narrow")
+def _narrow(context: Context, x: View, dim: int, start: Int, length: Int) -> View | None:
+    guards = context.guards
+    if not (_are_sizes([start, length]) and guards.at_most(0, start) and guards.at_most(start + length, x.shape[dim])):
+        return None
+    return x.narrowed(dim, start, length)
+
+
+@rule("split", "split_with_sizes")
+def _split(context: Context, x: View, split_size_or_sections: Any, dim: int = 0) -> list[View] | None:
+    sizes, total = split_size_or_sections, x.shape[dim]
+    if _are_sizes([sizes]):
+        count = context.guards.fixed((total + sizes - 1) // sizes)
+        sizes = [sizes] * (count - 1) + [total - sizes * (count - 1)]
+    if not (_are_sizes(sizes) and context.guards.equal(sum(sizes), total)):
+        return None
+    return [x.narrowed(dim, sum(sizes[:place]), size) for place, size in enumerate(sizes)]
+
+
+@rule("chunk")
+def _chunk(context: Context, x: View, chunks: int, dim: int = 0) -> list[View] | None:
+    return _split(context, x, (x.shape[dim] + chunks - 1) // chunks, dim)
+
+
+@rule("unbind")
+def _unbind(context: Context, x: View, dim: int = 0) -> list[View]:
+    count = context.guards.fixed(x.shape[dim])
+    return [x.narrowed(dim, place, 1).without(dim % x.rank) for place in range(count)]
+
+
+@rule("contiguous", may_copy=True)
+@rule("clone", "detach", "cpu", "to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool")
+def _convert(context: Context, x: View, *args: Any, **kwargs: Any) -> View:
+    """Only the type matters: no operation changes a buffer, and the compiler picks the layouts."""
+    return context.graph.cast(x, context.dtype)
+
+
+@rule(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
+def _dropout(context: Context, x: View, p: float = 0.5, training: bool = True, inplace: bool = False) -> View | None:
+    return None if training and p else x
+
+
+@rule("cat", "concat", "concatenate")
+def _cat(context: Context, tensors: Sequence[View], dim: int = 0) -> View | None:
+    guards = context.guards
+    parts = []
+    for part in tensors:
+        if part.shape == (0,) or guards.equal(part.shape[dim], 0):
+            context.graph.rely_on_shape(part)
+        else:
+            parts.append(part)
+    if any(part.dtype != context.dtype for part in parts):
+        return None
+    axis = dim % parts[0].rank
+    for part in parts[1:]:
+        guards.match(part.without(axis).shape, parts[0].without(axis).shape)
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    order: Sequence[int] | None = None if parts[-1].is_broadcast() else parts[-1].order
+    if (len(parts), len(shape), axis) == (2, 4, 2):
+        order = TOKENS_FIRST
+    return context.graph.add(Concat(parts=tuple(parts), axis=axis, out=View.new(context.dtype, shape, order)))
+
+
+@rule(F.pad)
+def _pad(context: Context, x: View, pad: Sequence[Int], mode: str = "constant", value: Any = None) -> Any:
+    if not _are_sizes(pad):
+        return None
+    if context.guards.match(pad, [0] * len(pad)):
+        return x
+    before, after = tuple(pad[0::2][::-1]), tuple(pad[1::2][::-1])
+    kept = x.rank - len(before)
+    shape = (*x.shape[:kept], *map(sum, zip(x.shape[kept:], before, after, strict=True)))
+    if mode != "constant" or value or min(map(hint, pad)) < 0:
+        return Predicted(shape)
+    for width in pad:
+        context.guards.at_most(0, width)
+    return context.graph.add(Pad(x=x, before=before, after=after, out=View.new(x.dtype, shape)))
+
+
+@rule(torch.arange)
+def _arange(context: Context, *bounds: Int, dtype: Any = None, device: Any = None) -> View | Predicted | None:
+    if not _are_sizes(bounds):
+        return None
+    start, stop = bounds[:2] if len(bounds) > 1 else (0, bounds[0])
+    step = context.guards.fixed(bounds[2]) if len(bounds) == 3 else 1
+    if step < 1:
+        return None
+    shape = ((stop - start + step - 1) // step,)
+    if context.dtype != INT64:
+        return Predicted(shape)
+    return context.graph.add(Arange(start=start, step=step, out=View.new(INT64, shape)))

@@ -1,0 +1,180 @@
+"""What each of the IR's operations is in torch. That defines its meaning, and runs it where no pass has lowered it."""
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import singledispatch
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from autoq.capture.dtypes import torch_dtype
+from autoq.capture.values import Externals
+from autoq.engine.ir import ops
+from autoq.engine.ir.ops import Function
+from autoq.quant.kernels.base import ACTIVATIONS
+
+
+class TorchCall(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = MappingProxyType({})
+
+
+_FUNCTIONS: Mapping[Function, Callable[..., Any]] = {
+    Function.ADD: operator.add,
+    Function.SUBTRACT: operator.sub,
+    Function.MULTIPLY: operator.mul,
+    Function.DIVIDE: operator.truediv,
+    Function.POWER: operator.pow,
+    Function.NEGATE: torch.neg,
+    Function.ABS: torch.abs,
+    Function.SQRT: torch.sqrt,
+    Function.RSQRT: torch.rsqrt,
+    Function.RECIPROCAL: torch.reciprocal,
+    Function.EXP: torch.exp,
+    Function.ERF: torch.erf,
+    Function.SIN: torch.sin,
+    Function.COS: torch.cos,
+    Function.CLAMP: torch.clamp,
+    Function.AND: operator.and_,
+    Function.OR: operator.or_,
+    Function.NOT: operator.invert,
+    Function.EQUAL: operator.eq,
+    Function.NOT_EQUAL: operator.ne,
+    Function.LESS: operator.lt,
+    Function.LESS_EQUAL: operator.le,
+    Function.GREATER: operator.gt,
+    Function.GREATER_EQUAL: operator.ge,
+}
+
+
+@singledispatch
+def torch_call(op: ops.Op, externals: Externals) -> TorchCall:
+    raise TypeError(f"no torch call is registered for {type(op).__name__}")
+
+
+@torch_call.register
+def _opaque(op: ops.Opaque, externals: Externals) -> TorchCall:
+    function = externals.foreign[op.function] if op.function else externals.layers[op.layers[0]].forward
+    if not op.in_place:
+        return TorchCall(function, op.args, op.kwargs)
+
+    def on_a_copy(first: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        copy = first.clone()
+        function(copy, *args, **kwargs)
+        return copy
+
+    return TorchCall(on_a_copy, op.args, op.kwargs)
+
+
+@torch_call.register
+def _apply_layer(op: ops.ApplyLayer, externals: Externals) -> TorchCall:
+    return TorchCall(externals.layers[op.layers[0]].forward, (op.x,))
+
+
+@torch_call.register
+def _copy(op: ops.Copy, externals: Externals) -> TorchCall:
+    layout = torch.contiguous_format if op.out.is_contiguous() else torch.preserve_format
+    return TorchCall(Tensor.clone, (op.x,), {"memory_format": layout})
+
+
+@torch_call.register
+def _cast(op: ops.Cast, externals: Externals) -> TorchCall:
+    return TorchCall(Tensor.to, (op.x, torch_dtype(op.out.dtype)))
+
+
+@torch_call.register
+def _elementwise(op: ops.Elementwise, externals: Externals) -> TorchCall:
+    return TorchCall(_FUNCTIONS[op.function], op.operands)
+
+
+@torch_call.register
+def _activate(op: ops.Activate, externals: Externals) -> TorchCall:
+    return TorchCall(ACTIVATIONS[op.activation], (op.x,))
+
+
+@torch_call.register
+def _where(op: ops.Where, externals: Externals) -> TorchCall:
+    return TorchCall(torch.where, (op.mask, op.if_true, op.if_false))
+
+
+@torch_call.register
+def _arange(op: ops.Arange, externals: Externals) -> TorchCall:
+    stop = op.start + op.out.shape[0] * op.step
+    return TorchCall(torch.arange, (op.start, stop, op.step), {"device": torch.device("cpu")})
+
+
+@torch_call.register
+def _gather(op: ops.Gather, externals: Externals) -> TorchCall:
+    return TorchCall(operator.getitem, (op.x, op.indices))
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+@torch_call.register
+def _rotate(op: ops.Rotate, externals: Externals) -> TorchCall:
+    return TorchCall(_rotated, (op.x, op.cos, op.sin))
+
+
+@torch_call.register
+def _norm(op: ops.Norm, externals: Externals) -> TorchCall:
+    norm, width = op.parameters, op.x.shape[-1:]
+    if op.kind == "rms_norm":
+        return TorchCall(F.rms_norm, (op.x, width, norm.weight, norm.eps))
+    return TorchCall(F.layer_norm, (op.x, width, norm.weight, norm.bias, norm.eps))
+
+
+@torch_call.register
+def _batch_norm(op: ops.BatchNorm, externals: Externals) -> TorchCall:
+    norm = op.parameters
+    return TorchCall(F.batch_norm, (op.x, norm.mean, norm.variance, norm.weight, norm.bias), {"eps": norm.eps})
+
+
+@torch_call.register
+def _softmax(op: ops.Softmax, externals: Externals) -> TorchCall:
+    return TorchCall(torch.softmax, (op.x, -1))
+
+
+@torch_call.register
+def _matmul(op: ops.MatMul, externals: Externals) -> TorchCall:
+    return TorchCall(torch.matmul, (op.a, op.b))
+
+
+@torch_call.register
+def _attention(op: ops.DotProductAttention, externals: Externals) -> TorchCall:
+    options = {"is_causal": op.causal, "scale": op.scale, "enable_gqa": op.grouped}
+    return TorchCall(F.scaled_dot_product_attention, (op.q, op.k, op.v, op.mask), options)
+
+
+@torch_call.register
+def _concat(op: ops.Concat, externals: Externals) -> TorchCall:
+    return TorchCall(torch.cat, (op.parts, op.axis))
+
+
+@torch_call.register
+def _pad(op: ops.Pad, externals: Externals) -> TorchCall:
+    last_axis_first = zip(op.before[::-1], op.after[::-1], strict=True)
+    widths = [width for pair in last_axis_first for width in pair]
+    return TorchCall(F.pad, (op.x, widths, "constant" if op.mode == "zeros" else op.mode))
+
+
+@torch_call.register
+def _reduce(op: ops.Reduce, externals: Externals) -> TorchCall:
+    if op.kind == "variance":
+        return TorchCall(torch.var, (op.x, op.axes), {"keepdim": True, "correction": 0})
+    return TorchCall(torch.mean if op.kind == "mean" else torch.sum, (op.x, op.axes, True))
+
+
+@torch_call.register
+def _pooling(op: ops.Pooling, externals: Externals) -> TorchCall:
+    window = op.window
+    args = op.x, window.size, window.stride, window.padding
+    if op.reduction == "average":
+        return TorchCall(F.avg_pool2d, args)
+    return TorchCall(F.max_pool1d if op.x.rank == 3 else F.max_pool2d, (*args, window.dilation, window.ceil_mode))

@@ -1,0 +1,1 @@
+"""The typed graph that capture records and the passes rewrite."""

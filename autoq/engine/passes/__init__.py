@@ -1,0 +1,49 @@
+"""Rewrites a captured graph into native operations. A pass is a function from a graph to its new operations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from autoq.engine.ir.graph import Graph, pruned
+from autoq.engine.ir.ops import Op
+from autoq.engine.ir.sizes import Guards
+from autoq.engine.ir.verify import Verifier
+from autoq.engine.passes.attention import lower_attention
+from autoq.engine.passes.elementwise import lower_elementwise
+from autoq.engine.passes.epilogues import fold_epilogues
+from autoq.engine.passes.formulas import find_formulas
+from autoq.engine.passes.lowering import lower_layers
+from autoq.engine.passes.preludes import leave_preludes
+from autoq.engine.passes.quantization import add_quantizers, hand_codes_on, merge_quantizers
+from autoq.engine.passes.rotations import find_rotations
+from autoq.engine.passes.rows import skip_unread_rows
+from autoq.engine.passes.target import Target
+
+Pass = Callable[[Graph, Target], Sequence[Op]]
+
+PASSES: tuple[Pass, ...] = (
+    find_formulas,
+    find_rotations,
+    lower_attention,
+    leave_preludes,
+    lower_layers,
+    fold_epilogues,
+    lower_elementwise,
+    fold_epilogues,
+    add_quantizers,
+    hand_codes_on,
+    merge_quantizers,
+    skip_unread_rows,
+)
+
+
+def optimized(graph: Graph, target: Target, passes: Sequence[Pass] = PASSES) -> Graph:
+    """Raises InvalidGraph, with the name of the pass, if one breaks a rule. The given graph stays as it is."""
+    graph = replace(graph, ops=pruned(graph.ops, graph.outputs), guards=Guards(graph.guards.conditions))
+    verify = Verifier()
+    verify(graph, "capture")
+    for rewrite in passes:
+        ops = rewrite(graph, target)
+        if list(ops) != list(graph.ops):
+            graph = replace(graph, ops=pruned(ops, graph.outputs))
+            verify(graph, rewrite.__name__)
+    return graph

@@ -1,0 +1,87 @@
+"""Moves what follows an operation into it, so that its values are finished while they are in the cache."""
+
+from dataclasses import replace
+
+from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.native_ops import Linear, Map, Normalize, matrix_shape
+from autoq.engine.ir.ops import Activate, BatchNorm, Elementwise, Function, Op
+from autoq.engine.ir.views import View, channels_last
+from autoq.engine.passes.elementwise import has_native_parameters
+from autoq.engine.passes.target import Target
+
+Host = Linear | Normalize | Map
+
+
+def _keeps_places(result: View, follower: Op) -> bool:
+    """Whether each value of the follower's goes to the place in memory that it came from in the result."""
+    views = [view for view in follower.reads if view.buffer is result.buffer]
+    if len(views) != 1 or views[0].shape != follower.out.shape:
+        return False
+    return views[0].permuted(follower.out.order).is_flat()
+
+
+def _other_operand(graph: Graph, result: View, follower: Elementwise) -> View | None:
+    """As a matrix of the result's shape."""
+    others = [view for view in follower.reads if view.buffer is not result.buffer]
+    if not others:
+        return None
+    in_order = others[0].broadcast(follower.out.shape, graph.guards).permuted(follower.out.order)
+    matrix = in_order.reshaped(matrix_shape(result))
+    return matrix if matrix and matrix.has_adjacent_columns() else None
+
+
+def _with_batch_norm(host: Linear, follower: BatchNorm) -> Linear | None:
+    by_channel = follower.out.permuted(channels_last(follower.out.rank))
+    fits = by_channel.is_flat() and by_channel.shape[-1] == host.layer.dimensions.outputs
+    if host.norm or host.other or not (fits and has_native_parameters(follower)):
+        return None
+    return replace(host, norm=follower.parameters)
+
+
+def _with_operand(host: Linear | Normalize, other: View, multiplies: bool) -> Host | None:
+    if isinstance(host, Linear):
+        if host.other or (multiplies and host.in_torch):
+            return None
+        return replace(host, other=other, gates=multiplies)
+    # A norm takes a weight and then a bias, which all rows share.
+    norm = host.norm
+    if norm is None or host.kind == "batch_norm" or norm.bias or other.strides[0] != 0:
+        return None
+    if not multiplies:
+        return replace(host, norm=norm._replace(bias=other.without(0)))
+    return None if norm.weight else replace(host, norm=norm._replace(weight=other.without(0)))
+
+
+def _merged(graph: Graph, host: Host, result: View, follower: Op) -> Host | None:
+    """The host with the follower's work added, still writing its own result."""
+    if not isinstance(follower, Activate | BatchNorm | Elementwise) or follower.in_torch:
+        return None
+    if host.activation or not _keeps_places(result, follower):
+        return None
+    if isinstance(host, Map) and (host.transposes or not isinstance(follower, Activate)):
+        return None
+    if isinstance(follower, Activate):
+        return replace(host, activation=follower.activation)
+    if isinstance(follower, BatchNorm):
+        return _with_batch_norm(host, follower) if isinstance(host, Linear) else None
+    if isinstance(host, Map) or follower.function not in (Function.ADD, Function.MULTIPLY):
+        return None
+    other = _other_operand(graph, result, follower)
+    return _with_operand(host, other, follower.function is Function.MULTIPLY) if other else None
+
+
+def fold_epilogues(graph: Graph, target: Target) -> list[Op]:
+    """A host moves down to the last operation that it takes in. Of two hosts that could take one, the later does."""
+    at: dict[Op, Op | None] = {op: op for op in graph.ops}  # what stands in each operation's place
+    for place in reversed(graph.ops):
+        host = place
+        while isinstance(host, Host) and isinstance(result := host.out, View):
+            follower, *other_readers = graph.readers[result.buffer]
+            if other_readers or follower is None or at[follower] is not follower:
+                break
+            if not (merged := _merged(graph, host, result, follower)):
+                break
+            host = replace(merged, out=replace(result, buffer=follower.out.buffer))
+            at[place], at[follower] = None, host
+            place = follower
+    return [op for op in at.values() if op]

@@ -1,0 +1,154 @@
+"""Finds activations and norms that are written out, by the structure of their formulas."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from autoq.engine.ir.dtypes import FLOAT32
+from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.ops import (
+    Activate,
+    Activation,
+    Copy,
+    Elementwise,
+    Function,
+    Norm,
+    NormKind,
+    NormParameters,
+    Op,
+    Reduce,
+)
+from autoq.engine.ir.sizes import Size
+from autoq.engine.ir.views import View
+from autoq.engine.passes.algebra import Formula, NoNormalForm
+from autoq.engine.passes.target import Target
+
+_MOST_OPS = 12  # the longest formula, GELU by tanh, takes nine
+
+X = Formula.atom("x")
+clamp = partial(Formula.atom, "clamp")
+erf = partial(Formula.atom, "erf")
+exp = partial(Formula.atom, "exp")
+mean = partial(Formula.atom, "mean")
+sigmoid = partial(Formula.atom, "sigmoid")
+tanh = partial(Formula.atom, "tanh")
+
+# Each activation's definition, and then its other usual forms.
+_ACTIVATIONS: Mapping[Activation, Sequence[Callable[[Formula], Formula]]] = {
+    Activation.RELU: [lambda x: clamp(x, 0, math.inf)],
+    Activation.RELU6: [lambda x: clamp(x, 0, 6)],
+    Activation.GELU: [lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2)))],
+    Activation.GELU_TANH: [lambda x: 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))],
+    Activation.QUICK_GELU: [lambda x: x * sigmoid(1.702 * x)],
+    Activation.SILU: [lambda x: x * sigmoid(x), lambda x: x / (1 + exp(-x))],
+    Activation.SIGMOID: [sigmoid, lambda x: 1 / (1 + exp(-x))],
+    Activation.TANH: [tanh],
+    Activation.HARDSWISH: [lambda x: x * clamp(x + 3, 0, 6) / 6, lambda x: x * clamp(x / 6 + 0.5, 0, 1)],
+    Activation.HARDSIGMOID: [lambda x: clamp(x + 3, 0, 6) / 6, lambda x: clamp(x / 6 + 0.5, 0, 1)],
+}
+_ACTIVATION_OF: Mapping[Hashable, Activation] = {
+    form(X).key: activation for activation, forms in _ACTIVATIONS.items() for form in forms
+}
+_FUNCTIONS: Mapping[Function, Callable[..., Formula]] = {
+    Function.ADD: operator.add,
+    Function.SUBTRACT: operator.sub,
+    Function.MULTIPLY: operator.mul,
+    Function.DIVIDE: operator.truediv,
+    Function.POWER: operator.pow,
+    Function.NEGATE: operator.neg,
+    Function.SQRT: lambda x: x**0.5,
+    Function.RSQRT: lambda x: x**-0.5,
+    Function.RECIPROCAL: lambda x: x**-1,
+    Function.EXP: exp,
+    Function.ERF: erf,
+    Function.CLAMP: clamp,
+}
+
+
+def _can_be_part(op: Op | None) -> bool:
+    """Whether it is a function of each row by itself, in float, that formulas have."""
+    if isinstance(op, Elementwise):
+        has_size = any(isinstance(operand, Size) for operand in op.operands)
+        raises_number = op.function is Function.POWER and not isinstance(op.operands[0], View)
+        return op.function in _FUNCTIONS and op.out.dtype == FLOAT32 and not has_size and not raises_number
+    if isinstance(op, Reduce):
+        known_count = op.kind != "sum" or isinstance(op.x.shape[-1], int)
+        return op.out.dtype == FLOAT32 and op.axes == (op.x.rank - 1,) and known_count
+    return isinstance(op, Activate) and op.out.dtype == FLOAT32
+
+
+def _chains(graph: Graph, last: Op, place_of: Mapping[Op, int]) -> Iterator[tuple[View, list[Op]]]:
+    """Ever longer runs of operations that end in `last` and read a single view, each with that view."""
+    chain = [last]
+    needed = set(last.reads)
+    while len(chain) <= _MOST_OPS:
+        if len(needed) == 1:
+            yield next(iter(needed)), sorted(chain, key=place_of.__getitem__)
+        sources = [op for view in needed if (op := graph.source(view, Op)) and _can_be_part(op)]  # type: ignore[type-abstract]
+        if not sources:
+            return
+        latest = max(sources, key=place_of.__getitem__)
+        chain.append(latest)
+        needed = (needed - {latest.out}) | set(latest.reads)
+
+
+def _variance(x: Formula) -> Formula:
+    return mean((x - mean(x)) ** 2)
+
+
+def _applied(op: Any, values: Mapping[View, Formula]) -> Formula:
+    if isinstance(op, Elementwise):
+        operands = [values[operand] if isinstance(operand, View) else operand for operand in op.operands]
+        return _FUNCTIONS[op.function](*operands)
+    x = values[op.x]
+    if isinstance(op, Activate):
+        return _ACTIVATIONS[op.activation][0](x)
+    if op.kind == "variance":
+        return _variance(x)
+    return mean(x) * op.x.shape[-1] if op.kind == "sum" else mean(x)
+
+
+def _as_norm(formula: Formula, parts: Sequence[Formula]) -> tuple[NormKind, float] | None:
+    """Its kind and its epsilon, which is the constant term of one of the formula's parts."""
+    for eps in {part.constant for part in parts if part.constant >= 0}:
+        if formula.key == (X * (mean(X**2) + eps) ** -0.5).key:
+            return "rms_norm", eps
+        if formula.key == ((X - mean(X)) * (_variance(X) + eps) ** -0.5).key:
+            return "layer_norm", eps
+    return None
+
+
+def _replacement(x: View, chain: Sequence[Op]) -> list[Op] | None:
+    out = chain[-1].out
+    values = {x: X}
+    try:
+        for op in chain:
+            values[op.out] = _applied(op, values)
+    except NoNormalForm:
+        return None
+    if not any(isinstance(op, Reduce) for op in chain):
+        activation = _ACTIVATION_OF.get(values[out].key)
+        return [Activate(activation=activation, x=x, out=out)] if activation else None
+    if not (found := _as_norm(values[out], list(values.values()))):
+        return None
+    norm = partial(Norm, kind=found[0], x=x, parameters=NormParameters(eps=found[1]))
+    if out.has_adjacent_columns():
+        return [norm(out=out)]
+    in_rows = View.new(FLOAT32, out.shape)
+    return [norm(out=in_rows), Copy(x=in_rows, out=out)]
+
+
+def find_formulas(graph: Graph, target: Target) -> list[Op]:
+    """The last operation of the longest formula is replaced. The others go unless something else reads them."""
+    place_of = {op: place for place, op in enumerate(graph.ops)}
+    ops: list[Op] = []
+    for last in graph.ops:
+        replacement = [last]
+        if isinstance(last, Elementwise) and _can_be_part(last):
+            for x, chain in _chains(graph, last, place_of):
+                if x.shape == last.out.shape:
+                    replacement = _replacement(x, chain) or replacement
+        ops += replacement
+    return ops

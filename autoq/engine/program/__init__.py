@@ -1,0 +1,1 @@
+"""From an optimized graph to a program: plain data that says what to run, in what order and in which memory."""

@@ -1,0 +1,59 @@
+"""Orders a graph's operations so that torch and native code take as few turns as can be."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.native_ops import NativeOp
+from autoq.engine.ir.ops import Op, Opaque
+from autoq.engine.ir.sizes import symbols_in
+from autoq.engine.ir.views import Buffer
+
+
+class Stage(NamedTuple):
+    is_native: bool
+    ops: list[Op]
+
+
+def symbols_bound_by(op: Op) -> frozenset[int]:
+    return symbols_in(op.binds) if isinstance(op, Opaque) else frozenset()
+
+
+def stages(graph: Graph) -> list[Stage]:
+    """Each operation runs in the first stage of its kind that comes after all it needs. torch has the even stages."""
+    stage_of_buffer: dict[Buffer, int] = {}
+    stage_of_symbol: dict[int, int] = {}  # only those that no input gives
+    ops_in: dict[int, list[Op]] = defaultdict(list)
+    for op in graph.ops:
+        needed = [stage_of_buffer.get(view.buffer, 0) for view in op.reads]
+        if stage_of_symbol:
+            needed += [stage_of_symbol.get(number, 0) for number in op.symbols]
+        stage = max(needed, default=0)
+        runs_natively = isinstance(op, NativeOp) and not op.in_torch
+        if _is_native(stage) != runs_natively:
+            stage += 1
+        ops_in[stage].append(op)
+        stage_of_buffer.update(dict.fromkeys(op.writes, stage))
+        stage_of_symbol.update(dict.fromkeys(symbols_bound_by(op), stage))
+    return [Stage(_is_native(stage), ops_in[stage]) for stage in sorted(ops_in)]
+
+
+def _is_native(stage: int) -> bool:
+    return stage % 2 == 1
+
+
+def phases(ops: Sequence[Op]) -> list[list[Op]]:
+    """Runs of operations that do not need each other, such as the query, key and value layers.
+
+    Threads wait for each other only between phases.
+    """
+    runs: list[list[Op]] = []
+    written: set[Buffer] = set()
+    for op in ops:
+        if not runs or any(view.buffer in written for view in op.reads):
+            runs.append([])
+            written.clear()
+        runs[-1].append(op)
+        written.update(op.writes)
+    return runs
