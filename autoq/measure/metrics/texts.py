@@ -7,8 +7,11 @@ import numpy as np
 
 from autoq.errors import InputError, require
 from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.metrics.writing import characters_of, words_of
 from autoq.measure.outputs import Head, answers_in
 from autoq.models.batches import target_of
+
+_LONGEST_WORD = 24  # characters. A whole text of more, with no space, is a code or a sequence.
 
 
 class TextScoring(Scoring):
@@ -63,18 +66,34 @@ class Chrf(TextScoring):
 
 
 class Wer(TextScoring):
-    """The word error rate, in lower case and without punctuation."""
+    """The word error rate, in lower case and without punctuation. Text without spaces is scored by characters."""
 
     name = "wer"
     higher_is_better = False
 
+    def _units(self, wanted: str, heard: str) -> tuple[list[str], list[str]]:
+        words = words_of(wanted)
+        split = characters_of if len(words) == 1 and len(words[0]) > _LONGEST_WORD else words_of
+        return split(wanted), split(heard)
+
     def rows(self, output: Any, target: Any) -> np.ndarray:
-        jiwer = require("jiwer", "tasks")
-        plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.wer_default])
-        pairs = zip(target, self.texts(output), strict=True)
-        found = [jiwer.process_words(wanted, heard, plain, plain) for wanted, heard in pairs]
-        missed = [(own.substitutions + own.deletions, own) for own in found]
-        return np.array([(count + own.insertions, count + own.hits) for count, own in missed], float)
+        """A row has its errors, and the length of its right text."""
+        jiwer, rows = require("jiwer", "tasks"), []
+        plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
+        for wanted, heard in zip(target, self.texts(output), strict=True):
+            units = self._units(plain(wanted), plain(heard))
+            edits = jiwer.process_words(*(" ".join(unit.replace(" ", "_") for unit in side) for side in units))
+            rows.append((edits.substitutions + edits.deletions + edits.insertions, len(units[0])))
+        return np.array(rows, float)
 
     def extremes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.array([0, rows[:, 1].max()]), np.full(2, rows[:, 1].max())
+
+
+class Cer(Wer):
+    """The character error rate, in lower case and without punctuation."""
+
+    name = "cer"
+
+    def _units(self, wanted: str, heard: str) -> tuple[list[str], list[str]]:
+        return characters_of(wanted), characters_of(heard)
