@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from autoq.errors import InputError
 from autoq.models.batches import PARTS, ROWS, column, target_of
 
+_RAW = "raw_hidden_states"  # the output of forward, under a name that no metric reads
 _PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}  # as encode_query and its kin look
 
 
@@ -24,15 +25,39 @@ def scores_pairs(model: Any) -> bool:
     return hasattr(model, "predict")
 
 
+def _output_name(model: Any) -> str:
+    return "scores" if scores_pairs(model) else "sentence_embedding"
+
+
+def finished(model: Any, output: Tensor) -> Tensor:
+    """What `encode` or `predict` makes of the output of `forward`. It is that same tensor if they change nothing."""
+    if scores_pairs(model):
+        return output if model.activation_fn is None else model.activation_fn(output)
+    width = getattr(model, "truncate_dim", None)
+    return output[..., :width] if width and width < output.shape[-1] else output
+
+
 def call(model: nn.Module, features: Mapping[str, Any]) -> dict[str, Tensor]:
-    name = "scores" if scores_pairs(model) else "sentence_embedding"
-    return {name: model(dict(features))[name]}
+    """The embeddings of `encode`, or the scores of `predict`."""
+    name, role = _output_name(model), {"task": features["task"]} if "task" in features else {}
+    raw = model(dict(features), **role)[name]
+    output = finished(model, raw)
+    return {name: output} if output is raw else {name: output, _RAW: raw}
 
 
-def features_of(model: Any, texts: Sequence[Any], role: str | None = None) -> dict[str, Any]:
-    """With the prompt that the model has for that role, or else its default one."""
+def as_forward_gives(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of an exported `call`, for `encode` or `predict` to finish as their caller asks."""
+    name = "scores" if "scores" in outputs else "sentence_embedding"
+    return {name: outputs[_RAW] if _RAW in outputs else outputs[name]}
+
+
+def features_of(model: Any, texts: Sequence[Any], role: str | None = None, prompt: str | None = None) -> dict[str, Any]:
+    """Unless a prompt is given, with the one that the model has for that role, or else its default one."""
     name = next((own for own in _PROMPTS.get(role or "", ()) if own in model.prompts), model.default_prompt_name)
-    found = dict(model.preprocess(list(texts), prompt=model.prompts.get(name), **({"task": role} if role else {})))
+    prompt = model.prompts.get(name) if prompt is None else prompt
+    found = dict(model.preprocess(list(texts), prompt=prompt, **({"task": role} if role else {})))
+    if role and "task" in model.get_model_kwargs():
+        found["task"] = role
     # What changes nothing is left out, since an exported model takes only tensors.
     if found.get("modality") == "text":
         del found["modality"]

@@ -12,15 +12,31 @@ from torch import nn
 
 from autoq.errors import InputError, one_line, require
 from autoq.models.files import files_of, is_inside, write_files
+from autoq.models.sentence_transformers import sentence_models
 from autoq.models.transformers import companions
 
 KEY = "sentence_transformers"
 _CLASSES = ("SentenceTransformer", "CrossEncoder")
 
 
+def _is_restored(activation: Any) -> bool:
+    """The library saves only an activation's class, and loads only torch's. Any other would come back as a sigmoid."""
+    kind = type(activation)
+    try:
+        return (
+            isinstance(activation, nn.Module)
+            and kind.__module__.startswith("torch.")
+            and repr(kind()) == repr(activation)
+        )
+    except TypeError:  # it takes arguments
+        return False
+
+
 def described(model: Any, with_head: bool = False) -> tuple[dict[str, Any], dict[str, bytes]]:
     """A source and its files. `with_head` keeps the weights of the modules that follow the transformer."""
     if type(model).__name__ not in _CLASSES or not type(model).__module__.startswith(KEY):
+        return {}, {}
+    if sentence_models.scores_pairs(model) and not _is_restored(model.activation_fn):
         return {}, {}
     root, headers = [], {}
 
@@ -76,16 +92,18 @@ class EmbeddingHead:
 
     def __init__(self, model: nn.Sequential, prompt_length: int | None) -> None:
         self.modules, self.prompt_length = [part.requires_grad_(False) for part in list(model)[1:]], prompt_length
+        self.width = getattr(model, "truncate_dim", None)
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
         if not isinstance(output, Mapping):
             return output
         mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
-        given = {"attention_mask": mask, "prompt_length": self.prompt_length}
+        ids = kwargs.get("input_ids", args[0] if args else None)
+        given = {"input_ids": ids, "attention_mask": mask, "prompt_length": self.prompt_length}
         features = {"token_embeddings": output["last_hidden_state"]} | {k: v for k, v in given.items() if v is not None}
         for part in self.modules:
             features = part(features)
-        output["sentence_embedding"] = features["sentence_embedding"]  # type: ignore[index]
+        output["sentence_embedding"] = features["sentence_embedding"][..., : self.width]  # type: ignore[index]
         return output
 
 
