@@ -80,9 +80,9 @@ class Data(Section):
     text: str | Annotated[list[str], Field(min_length=1, max_length=2)] = "text"
     """The column of texts, or two columns for pairs."""
     image: str = "image"
-    """The column of image paths."""
+    """The column of images, or of their paths."""
     audio: str = "audio"
-    """The column of audio paths."""
+    """The column of sounds, or of their paths."""
     prefix: str = ""
     """For text-to-text: what comes before each text, such as "translate English to German: "."""
     unanswerable: bool = False
@@ -91,6 +91,8 @@ class Data(Section):
     """For reranking without labels: a query's own passages and those most like it in words, this many in all."""
     label: str | None = "label"
     """The column of labels; null to tune against the float model's own outputs."""
+    classes: list[str] | dict[str, str] | None = None
+    """The model's class name for each label: a list by id, or a mapping. It also names a model's unnamed classes."""
     group: str | None = None
     """A column, or a factory's key. Rows with the same value are not independent."""
     limit: dict[Split, PositiveInt] = {}

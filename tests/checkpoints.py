@@ -1,14 +1,20 @@
 """Tiny checkpoints in the folder "float", and a run on them from `autoq init` to a model that loads by itself."""
 
+import json
 import random
 import shutil
 from pathlib import Path
 
 import pandas as pd
+import pyarrow
 import small
 import transformers as hf
+from pyarrow import parquet
 
 import autoq
+from autoq.config import Config
+from autoq.tasks.base import task_class
+from autoq.tasks.hub import Checkpoint
 from autoq.tasks.serving import _load_pyfunc
 
 WORDS = [f"w{number}" for number in range(95)]
@@ -61,6 +67,23 @@ def tuned(*settings, task=None):
     facts = small.cli_json("tune", "config.yaml", *overrides(*settings))
     shutil.rmtree("float")
     return facts, autoq.load("out/model")
+
+
+def task_for(name, file, **data):
+    """The task by itself, with one file for every split."""
+    data = {"task": name, **dict.fromkeys(SPLITS, file), **data}
+    config = Config.model_validate({"model": {"huggingface": "float"}, "data": data})
+    return task_class(name)(config, Checkpoint("float"))
+
+
+def write_hub_parquet(file, columns, **features):
+    """With the description of its columns that the datasets library stores."""
+    description = json.dumps({"info": {"features": features}})
+    parquet.write_table(pyarrow.table(columns).replace_schema_metadata({"huggingface": description}), file)
+
+
+def class_label(*names):
+    return {"names": names, "_type": "ClassLabel"}
 
 
 def refusal(*settings):

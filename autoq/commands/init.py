@@ -67,7 +67,7 @@ def _for_hub(name: str, folder: Path, trust_remote_code: bool) -> tuple[dict[str
         fields = {"data": _FACTORY.format('"data.py:data"'), "budget": "{relative: 0.01}", "latency": _ROWS}
         advice = f"No built-in task fits {checkpoint.architecture}, so write data.py with a function data(). "
         return fields | {"source": source}, advice
-    own, tokens = task_class(task).template_for(checkpoint), getattr(checkpoint.config, "max_position_embeddings", 128)
+    own, tokens = task_class(task).template_for(checkpoint), checkpoint.positions
     data = (_FILES.format(task=task, ending=own.suffix, kinds=own.kinds) + indent(own.columns, "  ")).rstrip()
     latency = own.latency.replace("TOKENS", str(min(128, tokens))).replace("HALF", str(min(64, tokens // 2)))
     fields = {"source": source, "data": data, "budget": own.budget, "latency": latency}

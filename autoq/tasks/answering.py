@@ -1,10 +1,10 @@
 """Extractive question answering, scored as SQuAD is."""
 
-import json
 import re
 import string
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +12,16 @@ import torch
 
 from autoq.errors import InputError, one_line
 from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.metrics.writing import words_of
 from autoq.models.batches import OWN, PARTS, ROWS, column
-from autoq.tasks.base import Row, Template
+from autoq.tasks.base import Row, Template, as_key
+from autoq.tasks.cells import structure_in
 from autoq.tasks.signatures import PLACE, TEXT, named
-from autoq.tasks.tables import as_list, read_text
+from autoq.tasks.tables import json_in
 from autoq.tasks.tokens import RowTask
 
 _QUESTIONS = OWN + "questions"
+_PUNCTUATION = f"[{re.escape(string.punctuation)}、。〈-】！（），：；？]"
 _WINDOW, _OVERLAP, _LONGEST_ANSWER = 384, 128, 30  # in tokens, as SQuAD models are usually run
 
 
@@ -30,8 +33,9 @@ class _Question(NamedTuple):
 
 
 def _words(text: str) -> list[str]:
-    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-    return re.sub(r"\b(?:a|an|the)\b", " ", bare).split()
+    """As SQuAD's script has them. A character of a script without spaces is a word, as in MLQA's."""
+    bare = re.sub(_PUNCTUATION, "", text.lower())
+    return words_of(re.sub(r"\b(?:a|an|the)\b", " ", bare))
 
 
 def overlap(found: str, wanted: str) -> float:
@@ -82,17 +86,35 @@ class _AnswerF1(Scoring):
         return 2
 
 
-def _answers(given: Any) -> tuple[str, ...]:
+def _answers(given: Any, where: str) -> tuple[str, ...]:
     """A text, a list of them, or SQuAD's own forms. None at all is the empty answer."""
-    items = given.get("text", ()) if isinstance(given, dict) else given
-    items = [items] if isinstance(items, str) else items
-    return tuple(str(item["text"] if isinstance(item, dict) else item) for item in items) or ("",)
+    items = given.get("text") if isinstance(given, dict) else given
+    items = items if isinstance(items, list) else [items]
+    texts = [item.get("text") if isinstance(item, dict) else item for item in items]
+    if not all(isinstance(text, str | int | float) for text in texts):
+        raise InputError(f'{where}: expected an answer, a list of them, or "text" that has them, found {given!r:.60}')
+    return tuple(map(str, texts)) or ("",)
+
+
+def _squad_questions(path: Path) -> list[dict[str, Any]] | None:
+    """Each with the keys of its paragraph and article. None if the file is a table."""
+    whole = json_in(path) if path.suffix.lower() == ".json" else None
+    articles = whole.get("data") if isinstance(whole, dict) else None
+    if not isinstance(articles, list) or not any(isinstance(item, dict) and "paragraphs" in item for item in articles):
+        return None
+    try:
+        paragraphs = [article | paragraph for article in articles for paragraph in article["paragraphs"]]
+        return [paragraph | question for paragraph in paragraphs for question in paragraph["qas"]]
+    except (KeyError, TypeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else one_line(error)
+        raise InputError(f"{path} is not in SQuAD's format ({cause})") from None
 
 
 class QuestionAnswering(RowTask):
     model_class = "AutoModelForQuestionAnswering"
     endings = ("ForQuestionAnswering",)
     batch_size = 8
+    structured_labels = True
     answer_columns = named(answer=TEXT, start=PLACE, end=PLACE)
     texts = "two columns, such as [question, context]"
     grouped = True  # by context
@@ -102,11 +124,10 @@ class QuestionAnswering(RowTask):
         kinds="SQuAD JSON, or tables",
     )
 
-    def has_own_format(self) -> bool:
-        return all(self.path(name).suffix.lower() == ".json" for name in self.splits() if getattr(self.data, name))
-
-    def request_columns(self) -> list[str]:
-        return self.input_columns() if len(self.input_columns()) == 2 else ["question", "context"]
+    def input_columns(self) -> list[str]:
+        files = [self.path(name) for name in self.splits() if getattr(self.data, name)]
+        needs_no_names = isinstance(self.data.text, str) and all(file.suffix.lower() == ".json" for file in files)
+        return ["question", "context"] if needs_no_names else super().input_columns()
 
     def metric(self) -> str:
         return "answer_f1"
@@ -114,36 +135,34 @@ class QuestionAnswering(RowTask):
     def own_metrics(self) -> dict[str, Scoring]:
         return {"answer_f1": _AnswerF1(self)}
 
-    def _squad(self, split: str, labelled: bool) -> list[Row]:
-        path, text = self.path(split), read_text(self.path(split))
-        try:
-            found = [
-                (article | paragraph | own) for article in json.loads(text)["data"]
-                for paragraph in article["paragraphs"] for own in paragraph["qas"]
-            ]  # fmt: skip
-            return [
-                Row(
-                    f"{path}, question {number}",
-                    (own["question"].strip(), str(own["context"])),
-                    _answers(own["answers"]) if labelled else None,
-                    {name: str(own[name]) for name in self.columns(split)},
-                )
-                for number, own in enumerate(found, 1)
-            ]
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else one_line(error)
-            raise InputError(f"{path} is not in SQuAD's format ({cause})") from None
+    def _from_squad(self, split: str, question: dict[str, Any], where: str, labelled: bool) -> Row:
+        for key in "question", "context":
+            if not isinstance(question.get(key), str) or not question[key].strip():
+                raise InputError(f'{where}: "{key}" is empty, or no text')
+        for key in self.columns(split):
+            if question.get(key) is None:
+                raise InputError(f'{where}: "{key}" is empty')
+        return Row(
+            where,
+            (question["question"].strip(), question["context"]),
+            _answers(question.get("answers"), where) if labelled else None,
+            {name: as_key(question[name]) for name in self.columns(split)},
+        )
+
+    def _from_table(self, row: Row) -> Row:
+        if row.label is None:
+            return row
+        listed = structure_in(row.label, row.where)
+        return row._replace(label=_answers(row.label if listed is None else listed, row.where))
 
     def read(self, split: str) -> list[Row]:
-        labelled = self.labelled and split != "calibration"
-        if self.path(split).suffix.lower() == ".json":
-            rows = self._squad(split, labelled)
+        path, labelled = self.path(split), self.labelled and split != "calibration"
+        if (questions := _squad_questions(path)) is None:
+            rows = [*map(self._from_table, self.table(split, labelled, blank_labels=True))]
         else:
-            rows = self.table(split, labelled, blank_labels=True)
-            lists = [row.label and as_list(row.label) for row in rows]
             rows = [
-                row._replace(label=_answers(row.label if own is None else own)) if labelled else row
-                for row, own in zip(rows, lists, strict=True)
+                self._from_squad(split, question, f"{path}, question {number}", labelled)
+                for number, question in enumerate(questions, 1)
             ]
         if not rows:
             raise InputError(f"{self.path(split)} has no questions")

@@ -1,6 +1,7 @@
 """What a built-in task is."""
 
 import importlib
+import json
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -15,8 +16,9 @@ from autoq.errors import InputError
 from autoq.measure.metrics.registry import METRICS
 from autoq.measure.metrics.scoring import Scoring
 from autoq.tasks import signatures
+from autoq.tasks.classes import Classes, are_unnamed
 from autoq.tasks.hub import Checkpoint
-from autoq.tasks.tables import read_table
+from autoq.tasks.tables import class_names, read_table
 
 Item = TypeVar("Item")
 
@@ -46,6 +48,7 @@ class Task(ABC):
     template: ClassVar[Template]
     endings: ClassVar[tuple[str, ...]] = ()  # of the names of the architectures that it is for
     answer_columns: Sequence[signatures.Column] = (signatures.TEXT,)  # what `answer` gives for each row
+    structured_inputs = structured_labels = False  # whether their cells may hold lists, mappings or bytes
     processor: Any  # its tokenizer or the like
 
     @classmethod
@@ -62,6 +65,8 @@ class Task(ABC):
         self.source: dict[str, Any] = {}  # what the model itself does not tell of how to make it again
         self.files: dict[str, bytes] = {}
         self.conventions: dict[str, Any] = {}  # of the data, by which the served model reads a request
+        if isinstance(self.data.classes, list):
+            self.name_classes(self.data.classes)
         metrics = [config.metric, *(check.metric for check in config.checks)]
         named = [METRICS.get(metric.lower()) if isinstance(metric, str) else None for metric in metrics]
         self.labelled = self.data.label is not None and any(
@@ -72,9 +77,21 @@ class Task(ABC):
     def model_config(self) -> Any:
         return self.checkpoint.config
 
+    def name_classes(self, names: Sequence[str]) -> None:
+        """A model whose classes have no names takes these."""
+        config = self.model_config
+        if len(names) == config.num_labels and are_unnamed([name for _, name in sorted(config.id2label.items())]):
+            config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
+
+    def classes(self, split: str) -> Classes:
+        """The model's, with what the config or else the file says that the split's labels mean."""
+        given = self.data.classes or class_names(self.path(split), str(self.data.label))
+        meanings = given if isinstance(given, dict) else {str(index): name for index, name in enumerate(given)}
+        return Classes(self.model_config.id2label, meanings)
+
     def model(self) -> nn.Module:
         model, missing = self.checkpoint.model(self.model_class)
-        if untrained := [key for key in missing if "pooler" not in key]:
+        if untrained := [key for key in missing if self.model_class != "AutoModel" or "pooler" not in key]:
             raise InputError(
                 f'model.huggingface: "{self.checkpoint.name}" has no weights for {untrained[0]}, '
                 f"so it was not trained for {self.data.task}"
@@ -123,16 +140,22 @@ class Task(ABC):
     def table(self, split: str, labelled: bool, blank_labels: bool = False, optional_label: bool = False) -> list[Row]:
         """All rows of the split's file, as text."""
         inputs, label, path = self.input_columns(), str(self.data.label), self.path(split)
-        wanted, optional = [*inputs, *[label] * (labelled and not optional_label)], [label] * labelled * optional_label
-        table = read_table(path, wanted + self.columns(split), [label] * blank_labels, optional)
+        wanted, optional, structured = [*inputs, *self.columns(split)], [], self.columns(split)
+        if labelled:
+            (optional if optional_label else wanted).append(label)
+        if self.structured_inputs:
+            structured += inputs
+        if self.structured_labels:
+            structured.append(label)
+        table = read_table(path, wanted, [label] if blank_labels else [], optional, structured)
         return [
             Row(
                 f"{path}, row {place}",
-                tuple(own[name] for name in inputs),
-                own.get(label) if labelled else None,
-                {name: own[name] for name in self.columns(split)},
+                tuple(cells[name] for name in inputs),
+                cells.get(label) if labelled else None,
+                {name: as_key(cells[name]) for name in self.columns(split)},
             )
-            for place, own in zip(table.index, table.to_dict("records"), strict=True)
+            for place, cells in zip(table.index, table.to_dict("records"), strict=True)
         ]
 
     def drawn(self, rows: Sequence[Item]) -> list[list[Item]]:
@@ -172,6 +195,11 @@ class Task(ABC):
     @abstractmethod
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
         """To raw inputs, in plain values."""
+
+
+def as_key(cell: Any) -> str:
+    """The name of a row's slice or group."""
+    return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else str(cell)
 
 
 def columns_of(rows: Sequence[Row]) -> dict[str, list[str]]:

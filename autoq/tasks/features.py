@@ -1,8 +1,6 @@
 """Label-free tuning of a transformers model's text embeddings."""
 
-import warnings
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -65,13 +63,12 @@ class FeatureExtraction(TextClassification):
         model = super().model()
         if self.checkpoint.sentence_class != "SentenceTransformer":
             return model
-        if not find_spec(sentence_sources.KEY):
-            warnings.warn("without sentence-transformers, the embedding is taken to be the tokens' mean", stacklevel=2)
-            return model
         whole = self.checkpoint.sentence_model("SentenceTransformer")
-        own = {"prefix": whole.prompts.get(whole.default_prompt_name) or ""}
-        self.data = self.data.model_copy(update=own | {"max_length": self.data.max_length or whole.max_seq_length})
-        length = sentence_models.features_of(whole, ["a"]).get("prompt_length")
+        prefix = self.data.prefix or whole.prompts.get(whole.default_prompt_name) or ""
+        longest = self.data.max_length or whole.max_seq_length
+        self.data = self.data.model_copy(update={"prefix": prefix, "max_length": longest})
+        self.conventions = {"lower_case": bool(getattr(whole[0], "do_lower_case", False))}
+        length = sentence_models.features_of(whole, ["a"], prompt=prefix).get("prompt_length")
         self.source, self.files = sentence_sources.described(whole, with_head=True)
         self.source["prompt_length"] = length
         model.register_forward_hook(sentence_sources.EmbeddingHead(whole, length), with_kwargs=True)
@@ -79,6 +76,8 @@ class FeatureExtraction(TextClassification):
 
     def _encode(self, rows: Sequence[Row], **options: Any) -> dict[str, Any]:
         rows = [row._replace(inputs=(self.data.prefix + row.inputs[0], *row.inputs[1:])) for row in rows]
+        if self.conventions.get("lower_case"):
+            rows = [row._replace(inputs=tuple(text.lower() for text in row.inputs)) for row in rows]
         return super()._encode(rows, **options)
 
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:

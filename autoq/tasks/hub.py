@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import nn
 
 from autoq.errors import InputError, one_line, require
+from autoq.tasks.adapters import Adapter
 
-_HEADS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")  # with a row for each class
+_LIMITS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
+_UNLIMITED = 2**31
 
 
 class Checkpoint:
@@ -22,6 +23,7 @@ class Checkpoint:
         self._transformers.logging.disable_progress_bar()
         if revision and Path(name).is_dir():
             raise InputError(f"model.revision: {name} is a folder, which has no revisions")
+        self._revision, self._trusted = revision, trust_remote_code
         self._options = {"revision": revision, "trust_remote_code": trust_remote_code}
 
     @contextmanager
@@ -41,7 +43,7 @@ class Checkpoint:
     def file(self, name: str) -> Path | None:
         with self._loading():
             quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-            found = self._transformers.utils.cached_file(self.name, name, revision=self._options["revision"], **quiet)
+            found = self._transformers.utils.cached_file(self.name, name, revision=self._revision, **quiet)
         return found and Path(found)
 
     def settings(self, name: str) -> Any:
@@ -50,16 +52,20 @@ class Checkpoint:
             return (path := self.file(name)) and json.loads(path.read_bytes())
 
     @cached_property
-    def _adapter(self) -> dict[str, Any] | None:
-        return self.settings("adapter_config.json")
+    def _adapter(self) -> Adapter | None:
+        settings = self.settings("adapter_config.json")
+        return Adapter(self.name, self._revision, settings) if settings else None
 
     @cached_property
     def _base(self) -> "Checkpoint":
         if not self._adapter:
             return self
-        if not (name := self._adapter.get("base_model_name_or_path")):
-            raise InputError(f'model.huggingface: the adapter "{self.name}" names no base_model_name_or_path')
-        return Checkpoint(name, self._adapter.get("revision"), bool(self._options["trust_remote_code"]))
+        base = Checkpoint(str(self._adapter.base), self._adapter.base_revision, self._trusted)
+        try:
+            _ = base.config
+        except InputError as error:
+            raise InputError(f'{error}. It is the base_model_name_or_path of the adapter "{self.name}"') from None
+        return base
 
     def _pretrained(self, cls: str, **options: Any) -> Any:
         with self._loading():
@@ -71,22 +77,25 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Any:
-        if not self._adapter or self.file("config.json"):
+        if not self._adapter:
             return self._pretrained("AutoConfig")
-        config = self._base.config
-        if weights := self.file("adapter_model.safetensors"):  # it may bring a head with other classes
-            with self._loading(), safe_open(weights, "pt") as file:
-                sizes = [file.get_slice(key).get_shape()[0] for key in file.keys() if key.endswith(_HEADS)]  # noqa: SIM118
-            config.num_labels = sizes[-1] if sizes else config.num_labels
+        config = (self if self.file("config.json") else self._base)._pretrained("AutoConfig")
+        with self._loading():
+            if (count := self._adapter.count_classes(config, self._trusted)) != config.num_labels:
+                config.num_labels, config.problem_type = count, None
         return config
 
     @cached_property
     def architecture(self) -> str:
         """The name of its class, or at least how that ends."""
-        endings = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
-        endings |= {"QUESTION_ANS": "ForQuestionAnswering", "CAUSAL_LM": "ForCausalLM"}
-        own = endings.get((self._adapter or {}).get("task_type") or "")
-        return f"AutoModel{own}" if own else (self.config.architectures or ["AutoModel"])[0]
+        return (self._adapter and self._adapter.architecture) or (self.config.architectures or ["AutoModel"])[0]
+
+    @cached_property
+    def positions(self) -> int:
+        """The most tokens that it takes. A model without a limit says nothing, or -1."""
+        config = self.config.get_text_config()
+        limits = [getattr(config, key, None) for key in _LIMITS]
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), _UNLIMITED)
 
     @cached_property
     def share(self) -> float:
@@ -108,14 +117,7 @@ class Checkpoint:
         missing = sorted({*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])})
         if self._adapter:
             with self._loading():
-                adapted = require("peft", "peft").PeftModel.from_pretrained(
-                    model, self.name, revision=self._options["revision"]
-                )
-                if adapted.active_peft_config.is_prompt_learning:
-                    raise InputError(f'model.huggingface: "{self.name}" learnt a prompt, which cannot be merged')
-                saved = adapted.active_peft_config.modules_to_save or ()
-                model = adapted.merge_and_unload().eval()
-            missing = [name for name in missing if not any(f"{own}." in name for own in saved)]
+                model, missing = self._adapter.merged(model), self._adapter.lacks(missing)
         return model, missing
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Image classification, from a table of paths and labels or from a folder for each class."""
+"""Image classification, from a table of images and labels or from a folder for each class."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
@@ -7,20 +7,21 @@ from typing import Any
 import torch
 
 from autoq.config import Config
-from autoq.errors import InputError, one_line, require
-from autoq.tasks import labels, media
+from autoq.errors import InputError, one_line
+from autoq.tasks import labels, media, pictures
 from autoq.tasks.base import Row, Task, Template, columns_of
+from autoq.tasks.class_folders import files_under
 from autoq.tasks.hub import Checkpoint
-
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx"}  # what file managers leave, besides hidden files
+from autoq.tasks.tables import is_table
 
 
 class ImageClassification(Task):
     model_class = "AutoModelForImageClassification"
     endings = ("ForImageClassification",)
     batch_size = 4
+    structured_inputs = True
     template = Template(
-        "image: image  # the column of paths\nlabel: label  # ids or class names; null if you have none",
+        "image: image  # the column of images or paths\nlabel: label  # ids or class names; null if you have none",
         latency="{batch_size: 1}",
         kinds="tables, or folders of class folders",
     )
@@ -31,6 +32,18 @@ class ImageClassification(Task):
             raise InputError("latency.sequence_length: images have none")
         self.processor = checkpoint.processor("AutoImageProcessor")
         self.answer_columns = labels.classified_columns(self.model_config)
+        self.structured_labels = labels.is_multi_label(self.model_config)
+        self.channels = getattr(getattr(self.model_config, "vision_config", self.model_config), "num_channels", 3)
+        if self.channels not in pictures.MODES:
+            raise InputError(
+                f'model.huggingface: "{checkpoint.name}" takes {self.channels} channels, '
+                "but an image file has 1, 3 or 4; use data.factory"
+            )
+        if getattr(self.processor, "do_rescale", False) and self.processor.rescale_factor < 1 / 1000:
+            raise InputError(
+                f'model.huggingface: the image processor of "{checkpoint.name}" takes pixels of more than 8 bits; '
+                "use data.factory"
+            )
 
     def input_columns(self) -> list[str]:
         return [self.data.image]
@@ -42,8 +55,7 @@ class ImageClassification(Task):
         path = self.path(split)
         if self.columns(split):
             raise InputError(f'{path} is a folder, so it has no column "{self.columns(split)[0]}"; use a table')
-        inside = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
-        inside = [f for f in inside if not any(part.startswith(".") or part.lower() in _LITTER for part in f.parts)]
+        inside = [file.relative_to(path) for file in files_under(path)]
         if not inside:
             raise InputError(f"{path} holds no images")
         if labelled and (loose := [file for file in inside if len(file.parts) == 1]):
@@ -52,26 +64,27 @@ class ImageClassification(Task):
 
     def rows(self, split: str) -> list[Row]:
         path, labelled = self.path(split), self.labelled and split != "calibration"
-        if path.is_dir():
+        in_folders = path.is_dir() and not is_table(path)
+        if in_folders:
             rows = self._in_folders(split, labelled)
         else:
-            rows = [
-                media.beside(path, row) for row in self.table(split, labelled, labels.is_multi_label(self.model_config))
-            ]
-        return self.pick(split, labels.with_classes(rows, self.model_config))
+            rows = self.table(split, labelled, blank_labels=labels.is_multi_label(self.model_config))
+        if labelled:
+            rows = labels.with_classes(rows, self.model_config, self.classes(split), are_names=in_folders)
+        rows = self.pick(split, rows)
+        rows = rows if in_folders else [media.located(path, row) for row in rows]
+        pictures.check_depth(rows)
+        return rows
 
     def _inputs(self, rows: Sequence[Row]) -> dict[str, Any]:
-        pillow, operations = require("PIL.Image", "transformers"), require("PIL.ImageOps", "transformers")
-        images = []
-        for row, file in zip(rows, [*map(media.opened, rows)], strict=True):
-            try:
-                with pillow.open(file) as image:
-                    images.append(operations.exif_transpose(image).convert("RGB"))
-            except (OSError, ValueError, pillow.DecompressionBombError) as error:
-                raise InputError(
-                    f"{row.where}: cannot read the image{media.name_of(row)} ({one_line(error)})"
-                ) from None
-        return dict(self.processor(images, return_tensors="pt"))
+        images = [pictures.picture(row, self.channels) for row in rows]
+        options = {"do_convert_rgb": False} if self.channels != 3 else {}
+        try:
+            return dict(self.processor(images, return_tensors="pt", **options))
+        except (ValueError, RuntimeError) as error:
+            raise InputError(
+                f"{rows[0].where}: the model's image processor cannot take these images ({one_line(error)})"
+            ) from None
 
     def batches(self, split: str) -> Iterator[dict[str, Any]]:
         for rows in self.chunks(self.rows(split)):

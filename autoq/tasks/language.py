@@ -1,6 +1,7 @@
 """Causal language modelling: perplexity over windows of one long text."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from autoq.config import Config
 from autoq.errors import InputError
 from autoq.models.transformers.decoding import generate
 from autoq.tasks.base import Row, Template
+from autoq.tasks.delimited import read_text
 from autoq.tasks.hub import Checkpoint
-from autoq.tasks.tables import is_table, read_table, read_text
+from autoq.tasks.tables import is_table, read_table
 from autoq.tasks.tokens import TokenTask
 
 
@@ -24,6 +26,13 @@ class CausalLanguageModelling(TokenTask):
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
         self.window = self.data.max_length or min(128, self.longest)
+        # A model attends to BOS throughout, and has its largest activations there.
+        marked = self.tokenizer("a", return_special_tokens_mask=True)
+        leading = takewhile(lambda pair: pair[1], zip(marked["input_ids"], marked["special_tokens_mask"], strict=True))
+        self._opening = torch.tensor([token for token, _ in leading], dtype=torch.long)
+        self._stride = self.window - len(self._opening)
+        if self.window < 2 or self._stride < 1:
+            raise InputError(f"data.max_length: a window of {self.window} leaves no token to predict")
         self._documents: dict[Any, list[tuple[dict[str, str], Tensor]]] = {}
 
     def _read(self, split: str) -> list[tuple[dict[str, str], Tensor]]:
@@ -41,18 +50,17 @@ class CausalLanguageModelling(TokenTask):
                 texts = [({}, read_text(path))]
             ids = self.tokenizer([text for _, text in texts], add_special_tokens=False, verbose=False)["input_ids"]
             self.check_tokens([token for own in ids for token in own[:10_000]], split)
-            if (longest := max(map(len, ids))) < self.window:
-                raise InputError(f"{path} has {longest} tokens, fewer than one window of {self.window}")
+            if (longest := max(map(len, ids))) < self._stride:
+                raise InputError(f"{path} has {longest} tokens, fewer than the {self._stride} of one window")
             self._documents[path, *names] = [
                 (own, torch.tensor(tokens)) for (own, _), tokens in zip(texts, ids, strict=True)
             ]
         return self._documents[path, *names]
 
     def rows(self, split: str) -> list[tuple[dict[str, str], Tensor]]:
-        long = [(own, tokens) for own, tokens in self._read(split) if len(tokens) >= self.window]
-        return self.pick(
-            split, [(own, window) for own, tokens in long for window in tokens.unfold(0, self.window, self.window)]
-        )
+        long = [(slices, tokens) for slices, tokens in self._read(split) if len(tokens) >= self._stride]
+        parts = [(slices, part) for slices, tokens in long for part in tokens.unfold(0, self._stride, self._stride)]
+        return [(slices, torch.cat([self._opening, part])) for slices, part in self.pick(split, parts)]
 
     def batches(self, split: str) -> list[dict[str, Any]]:
         found = []
@@ -77,8 +85,9 @@ class CausalLanguageModelling(TokenTask):
 
     def example(self) -> dict[str, Any]:
         tokens, latency = torch.cat([own for _, own in self._read("validation")]), self.config.latency
-        shape = latency.batch_size or 1, latency.sequence_length or latency.prompt_tokens or self.window
-        return {"input_ids": tokens[torch.arange(shape[0] * shape[1]) % len(tokens)].reshape(shape)}
+        count, length = latency.batch_size or 1, latency.sequence_length or latency.prompt_tokens or self.window
+        texts = tokens[torch.arange(count * length) % len(tokens)].reshape(count, length)
+        return {"input_ids": torch.cat([self._opening.expand(count, -1), texts], 1)[:, :length].contiguous()}
 
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
         """What follows each text."""

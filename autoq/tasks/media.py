@@ -1,17 +1,31 @@
-"""Images and sounds: in a file that a table names, or in a request."""
+"""Images and sounds: in a file that a table names, in the table itself, or in a request."""
 
 import base64
 import io
+import os
 from pathlib import Path
 from typing import Any
 
 from autoq.errors import InputError
 from autoq.tasks.base import Row
+from autoq.tasks.cells import structure_in
 
 
-def beside(table: Path, row: Row) -> Row:
-    """A table's paths start from its own folder."""
-    return row._replace(inputs=(table.parent / row.inputs[0].strip().replace("\\", "/"),))
+def located(table: Path, row: Row) -> Row:
+    """With a file's bytes or its path as its input. A table's paths start from its own folder."""
+    given = row.inputs[0]
+    if isinstance(given, str) and given.lstrip().startswith(("{'", '{"')):
+        given = structure_in(given, row.where)
+    if isinstance(given, dict):  # as the datasets library stores a file
+        given = given.get("bytes") or given.get("path")
+    if isinstance(given, bytes):
+        return row._replace(inputs=(given,))
+    if not isinstance(given, str):
+        raise InputError(f'{row.where}: expected a path, a file\'s bytes, or a mapping with "bytes" or "path"')
+    path = table.parent / given.strip().replace("\\", "/")
+    if not os.path.isfile(path):
+        raise InputError(f"{row.where}: there is no file {str(path)[:300]}")
+    return row._replace(inputs=(path,))
 
 
 def opened(row: Row) -> Any:

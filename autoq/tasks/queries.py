@@ -12,7 +12,7 @@ from autoq.errors import InputError
 from autoq.measure.metrics.scoring import Scoring
 from autoq.tasks.base import Row, Template
 from autoq.tasks.hub import Checkpoint
-from autoq.tasks.labels import read_labels
+from autoq.tasks.labels import with_numbers
 from autoq.tasks.sentences import SentenceTask
 
 TOP = 10
@@ -60,8 +60,7 @@ class QueryTask(SentenceTask):
         self.graded[split] = rows[0].label is not None
         if not self.graded[split]:
             return [row._replace(label=1.0) for row in rows]
-        grades = read_labels([row.label for row in rows], {0: "relevance"}, lambda place: rows[place].where)
-        return [row._replace(label=max(0.0, grade)) for row, grade in zip(rows, grades, strict=True)]
+        return [row._replace(label=max(0.0, row.label)) for row in with_numbers(rows)]
 
     def picked(self, split: str) -> list[Row]:
         """A range counts the file's rows, and a limit its queries."""

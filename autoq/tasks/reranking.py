@@ -9,6 +9,7 @@ from torch import nn
 
 from autoq.errors import InputError
 from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.metrics.writing import UNSPACED
 from autoq.measure.outputs import first_output
 from autoq.models.batches import OWN, PARTS, ROWS, column
 from autoq.models.sentence_transformers.sentence_models import features_of
@@ -65,7 +66,7 @@ class Reranking(QueryTask):
     def _with_candidates(self, rows: list[Row], most: int) -> Iterator[Row]:
         """Other passages are added as a search by words would find them."""
         corpus = self.passages_of(rows)
-        words = TfidfVectorizer(token_pattern=r"\w+|\S", sublinear_tf=True)
+        words = TfidfVectorizer(token_pattern=rf"{UNSPACED}|(?:(?!{UNSPACED})\w)+|\S", sublinear_tf=True)
         passages = words.fit_transform(corpus)
         for row in rows:
             nearest = np.argsort(-(passages @ words.transform(row.inputs[:1]).T).toarray()[:, 0], kind="stable")

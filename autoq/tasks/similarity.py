@@ -7,7 +7,7 @@ import torch
 
 from autoq.models.sentence_transformers.sentence_models import pairs_batch
 from autoq.tasks.base import Row, Template
-from autoq.tasks.labels import read_labels
+from autoq.tasks.labels import with_numbers
 from autoq.tasks.sentences import SentenceTask
 
 
@@ -20,10 +20,7 @@ class SentenceSimilarity(SentenceTask):
 
     def read(self, split: str) -> list[Row]:
         rows = self.table(split, self.labelled and split != "calibration")
-        if rows[0].label is None:
-            return rows
-        scores = read_labels([row.label for row in rows], {0: "score"}, lambda place: rows[place].where)
-        return [row._replace(label=score) for row, score in zip(rows, scores, strict=True)]
+        return rows if rows[0].label is None else with_numbers(rows)
 
     def batch(self, rows: Sequence[Row], split: str) -> dict[str, Any]:
         batch = pairs_batch(self.encoder, [row.inputs for row in rows])

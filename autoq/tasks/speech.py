@@ -1,5 +1,6 @@
 """Speech recognition, by a model that generates its text or by one with a CTC head."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from scipy.signal import resample_poly
 from autoq.config import Config
 from autoq.errors import InputError, one_line, require
 from autoq.measure.metrics.scoring import Scoring
-from autoq.measure.metrics.texts import Wer
+from autoq.measure.metrics.texts import Cer, Wer
 from autoq.models.batches import REFERENCES, column
 from autoq.models.transformers.decoding import generate
 from autoq.tasks import media
@@ -19,12 +20,21 @@ from autoq.tasks.text_to_text import label_ids
 from autoq.tasks.tokens import RowTask
 
 
+def _transcripts(tokenizer: Any, output: Any) -> list[str]:
+    """Of a model with a CTC head."""
+    return [tokenizer.decode(row) for row in output["logits"].argmax(-1)]
+
+
 class _CtcWer(Wer):
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     def texts(self, output: Any) -> list[str]:
-        return [self._tokenizer.decode(row) for row in output["logits"].argmax(-1)]
+        return _transcripts(self._tokenizer, output)
+
+
+class _CtcCer(_CtcWer, Cer):
+    pass
 
 
 def _has_ctc(checkpoint: Checkpoint) -> bool:
@@ -35,8 +45,9 @@ class SpeechRecognition(RowTask):
     processor_class = "AutoProcessor"
     endings = ("ForCTC", "ForSpeechToText")
     batch_size = 4
+    structured_inputs = True
     template = Template(
-        "audio: audio  # the column of paths\nlabel: label  # what is said; null if you have none",
+        "audio: audio  # the column of sounds or their paths\nlabel: label  # what is said; null if you have none",
         latency="{batch_size: 1, new_tokens: 16}",
     )
 
@@ -69,17 +80,19 @@ class SpeechRecognition(RowTask):
         return "wer"
 
     def own_metrics(self) -> dict[str, Scoring]:
-        return {"wer": _CtcWer(self.tokenizer)} if self.ctc else {}
+        return {"wer": _CtcWer(self.tokenizer), "cer": _CtcCer(self.tokenizer)} if self.ctc else {}
 
     def read(self, split: str) -> list[Row]:
         rows = self.table(split, self.data.label is not None, optional_label=split == "calibration")
-        rows = [media.beside(self.path(split), row) for row in rows]
-        if missing := [row for row in rows if not row.inputs[0].is_file()]:
-            raise InputError(f"{missing[0].where}: there is no file {missing[0].inputs[0]}")
-        return rows
+        return [media.located(self.path(split), row) for row in rows]
+
+    def group_of(self, row: Row) -> str:
+        if isinstance(sound := row.inputs[0], bytes):
+            row = row._replace(inputs=(hashlib.sha256(sound).hexdigest(),))
+        return super().group_of(row)
 
     def length(self, row: Row) -> Any:
-        return row.inputs[0].stat().st_size
+        return len(sound) if isinstance(sound := row.inputs[0], bytes) else sound.stat().st_size
 
     def text_of(self, row: Row) -> str:
         return "" if self.ctc else row.label or ""
@@ -117,6 +130,6 @@ class SpeechRecognition(RowTask):
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
         batches = map(self._heard, self.chunks(rows))
         if self.ctc:
-            return [text for own in batches for text in _CtcWer(self.tokenizer).texts(model(**own))]
+            return [text for own in batches for text in _transcripts(self.tokenizer, model(**own))]
         ids = [row for own in batches for row in generate(model, own)]
         return [self.tokenizer.decode(own, skip_special_tokens=True).strip() for own in ids]

@@ -1,171 +1,162 @@
-"""Reads CSV, TSV, JSONL and Parquet into columns of text, with each row's place in its file."""
+"""Reads CSV, TSV, JSON and Parquet into columns, with each row's place in its file."""
 
-import ast
-import csv
-import io
 import json
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from autoq.errors import InputError, nearest, one_line
-
-_SEPARATORS = "\t,;|"
-_HEADER_WITHIN = 20  # lines; a title or notes may stand above the header
-
-
-def _plain(name: object) -> str:
-    return str(name).strip().casefold()
+from autoq.errors import InputError, one_line, require
+from autoq.tasks.cells import structure_in
+from autoq.tasks.delimited import no_such_column, plain, read_delimited, read_text
 
 
-def read_text(path: Path, newline: str | None = None) -> str:
-    try:
-        with path.open(encoding="utf-8-sig", newline=newline) as file:
-            return file.read()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+def _frame(path: Path, records: dict[int, Any]) -> pd.DataFrame:
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, row {number}: expected a JSON object")
+    return pd.DataFrame(list(records.values()), index=list(records), dtype=object)
 
 
-def _missing(path: Path, wanted: Sequence[str], present: Sequence[object]) -> InputError:
-    absent = next(name for name in wanted if _plain(name) not in map(_plain, present))
-    return InputError(f'{path} has no column "{absent}"{nearest(absent, map(str, present))}')
-
-
-def _header(path: Path, lines: list[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The header's line, its separator and its names."""
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
-    readings = [
-        (number, separator, next(csv.reader([line[:100_000]], delimiter=separator), []))
-        for number, line in enumerate(lines[:_HEADER_WITHIN])
-        for separator in usual + _SEPARATORS
-    ]
-    if not any(names for _, _, names in readings):
-        raise InputError(f"{path} is empty")
-    best = max(readings, key=lambda r: (len(set(map(_plain, wanted)) & set(map(_plain, r[2]))), -r[0] if r[2] else -99))
-    if not set(map(_plain, wanted)) <= set(map(_plain, best[2])):
-        raise _missing(path, wanted, best[2])
-    return best
-
-
-def _parsed(lines: list[str], separator: str, width: int) -> list[tuple[int, list[str]]] | None:
-    """The rows as the csv library reads them, each with its first line's place. None if they are not well formed."""
-    reader, found, start = csv.reader(lines, delimiter=separator, strict=True), [], 0
-    limit = csv.field_size_limit(2**31 - 1)
-    try:
-        for cells in reader:
-            found.append((start, cells))
-            start = reader.line_num
-    except csv.Error:
-        return None
-    finally:
-        csv.field_size_limit(limit)
-    return None if any("".join(cells[width:]).strip() for _, cells in found) else found
-
-
-def _records(lines: list[str], separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
-    """A file that is not well formed was written without quoting. Each of its lines is a row, with its quote marks."""
-    if (whole := _parsed(lines, separator, width)) is not None:
-        yield from whole
-        return
-    for place, line in enumerate(lines):
-        own = _parsed([line], separator, width)
-        yield place, own[0][1] if own and len(own[0][1]) >= width else line.rstrip("\r\n").split(separator)
-
-
-def _delimited(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
-    # pandas' own parser would let a lone quote mark join rows, and it does not keep line numbers.
-    lines = io.StringIO(read_text(path, newline=""), newline="").readlines()
-    number, separator, names = _header(path, lines, wanted)
-    rows = {}
-    for place, cells in _records(lines[number + 1 :], separator, len(names)):
-        line = number + 2 + place
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise InputError(
-                f"{path}, row {line}: {len(cells)} fields, but the header has {len(names)}; quote the text"
-            )
-        if any(cell.strip() for cell in cells):
-            rows[line] = (cells + [""] * len(names))[: len(names)]
-    return pd.DataFrame(list(rows.values()), index=list(rows), columns=names, dtype=object)
-
-
-def _json_lines(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
-    rows = {}
+def _json_lines(path: Path) -> pd.DataFrame:
+    records = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             try:
-                rows[number] = json.loads(line)
+                records[number] = json.loads(line)
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{path}, row {number}: not valid JSON ({error})") from None
-            if not isinstance(rows[number], dict):
-                raise InputError(f"{path}, row {number}: expected a JSON object")
-    return pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+    return _frame(path, records)
+
+
+def json_in(path: Path) -> Any:
+    """What a .json file holds. None if that is a value on each line, as the datasets library writes."""
+    try:
+        return json.loads(read_text(path))
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", None) == "Extra data":
+            return None
+        raise InputError(f"{path} is not valid JSON ({error})") from None
+
+
+def _json(path: Path) -> pd.DataFrame:
+    """A list of rows, alone or under the key "data"."""
+    if (whole := json_in(path)) is None:
+        return _json_lines(path)
+    records = whole.get("data", [whole]) if isinstance(whole, dict) else whole
+    return _frame(path, dict(enumerate(records if isinstance(records, list) else [records], 1)))
+
+
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
+    if not path.exists():
+        raise InputError(f"{path}: No such file or directory")
+    errors = OSError, require("pyarrow", "tasks").ArrowException
+    try:
+        yield require("pyarrow.parquet", "tasks").ParquetDataset(path.absolute())
+    except errors as error:
+        raise InputError(f"{path} cannot be read as Parquet ({one_line(error)})") from None
 
 
 def _parquet(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
+    """Only the wanted columns are read, since another may hold gigabytes of images."""
+    heads = {plain(part) for name in wanted for part in (name, name.partition(".")[0])}
+    with _parquet_file(path) as file:
+        names = file.schema.names
+        table = file.read([name for name in names if plain(name) in heads])
+    index = range(1, table.num_rows + 1)
+    columns = {name: pd.Series(values, index, dtype=object) for name, values in table.to_pydict().items()}
+    return pd.DataFrame(columns, index).reindex(columns=names)
+
+
+def class_names(path: Path, column: str) -> list[str]:
+    """The name of each id in a column of labels, or of lists of labels, where the datasets library stored them."""
+    if path.suffix.lower() != ".parquet":
+        return []
+    with _parquet_file(path) as file:
+        stored = (file.schema.metadata or {}).get(b"huggingface", b"{}")
     try:
-        table = pd.read_parquet(path)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read as Parquet ({one_line(error)})") from None
-    return table.set_axis(range(1, len(table) + 1)).astype(object)
-
-
-_READERS = {
-    ".csv": _delimited,
-    ".tsv": _delimited,
-    ".txt": _delimited,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".parquet": _parquet,
-}
+        features = json.loads(stored).get("info", {}).get("features") or {}
+        feature = features.get(column) or {plain(name): kind for name, kind in features.items()}.get(plain(column), {})
+        item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return [str(name) for name in item["names"]] if item.get("_type") == "ClassLabel" else []
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        raise InputError(f"{path}: its description of its columns is damaged ({one_line(error)})") from None
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _READERS.keys() - {".txt"}
+    return path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 
 
-def _as_text(cell: object) -> str:
-    if isinstance(cell, list | dict | np.ndarray):
-        return json.dumps(cell, default=lambda own: own.tolist(), ensure_ascii=False)
-    return str(cell)
+def _read(path: Path, wanted: Sequence[str], optional: Sequence[str]) -> pd.DataFrame:
+    match path.suffix.lower():
+        case ".csv" | ".tsv" | ".txt":
+            return read_delimited(path, wanted)
+        case ".jsonl" | ".ndjson":
+            return _json_lines(path)
+        case ".json":
+            return _json(path)
+        case ".parquet":
+            return _parquet(path, [*wanted, *optional])
+    raise InputError(f"{path}: expected a .csv, .tsv, .jsonl, .json or .parquet file")
 
 
-def as_list(cell: str) -> Any:
-    """What a cell holds if it is a list or a mapping, in JSON or as pandas writes one. Else None."""
-    for read in (json.loads, ast.literal_eval) if cell.strip().startswith(("[", "{")) else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(found := read(cell.strip()), list | dict):
-                return found
-    return None
+def _column(path: Path, table: pd.DataFrame, name: str) -> list[Any] | None:
+    """A name such as translation.de, if no column has it, is a field of the column translation."""
+    places = [place for place, found in enumerate(table.columns) if found == name]
+    places = places or [place for place, found in enumerate(table.columns) if plain(found) == plain(name)]
+    if len(places) > 1:
+        raise InputError(f'{path} has {len(places)} columns named "{name}"')
+    if places:
+        column = table.iloc[:, places[0]]
+        return [cell if filled else None for cell, filled in zip(column, column.notna(), strict=True)]
+    head, _, field = name.rpartition(".")
+    if not head or (cells := _column(path, table, head)) is None:
+        return None
+    records = [structure_in(cell, f"{path}, row {row}") for row, cell in zip(table.index, cells, strict=True)]
+    values = [record.get(field) if isinstance(record, dict) else None for record in records]
+    return None if all(value is None for value in values) else values
+
+
+def _text(cell: Any, where: str, name: str) -> str:
+    if isinstance(cell, dict):
+        raise InputError(
+            f'{where}: "{name}" has the fields {list(cell)}; name one, as in "{name}.{min(cell, default="")}"'
+        )
+    if isinstance(cell, list):
+        raise InputError(f'{where}: "{name}" holds a list, but this model takes one value there')
+    try:
+        return cell.decode() if isinstance(cell, bytes) else str(cell)
+    except UnicodeError:
+        raise InputError(f'{where}: "{name}" holds bytes that are not UTF-8 text') from None
 
 
 def read_table(
-    path: Path, wanted: Sequence[str], may_be_blank: Collection[str] = (), optional: Sequence[str] = ()
+    path: Path,
+    wanted: Sequence[str],
+    may_be_blank: Collection[str] = (),
+    optional: Sequence[str] = (),
+    structured: Collection[str] = (),
 ) -> pd.DataFrame:
-    """The `wanted` columns as text, indexed by row. Only wholly empty rows are passed over."""
-    if path.suffix.lower() not in _READERS:
-        raise InputError(f"{path}: expected a .csv, .tsv, .jsonl or .parquet file")
-    table = _READERS[path.suffix.lower()](path, wanted)
-    if table.empty:
+    """Columns as text, indexed by row. The `structured` ones keep their lists, mappings and bytes."""
+    table = _read(path, wanted, optional)
+    if not len(table):
         raise InputError(f"{path} has no rows")
     columns = {}
-    for name in (*wanted, *(own for own in optional if _plain(own) in map(_plain, table.columns))):
-        places = [i for i, found in enumerate(table.columns) if found == name]
-        places = places or [i for i, found in enumerate(table.columns) if _plain(found) == _plain(name)]
-        if len(places) != 1:
-            raise (
-                InputError(f'{path} has {len(places)} columns named "{name}"')
-                if places
-                else _missing(path, [name], table.columns)
-            )
-        column = table.iloc[:, places[0]]
-        columns[name] = column.where(column.notna(), "").map(_as_text)
-        empty = columns[name].str.strip() == ""
-        if empty.any() and name not in may_be_blank:
-            raise InputError(f'{path}, row {empty.idxmax()}: "{name}" is empty')
+    for name in (*wanted, *optional):
+        if (cells := _column(path, table, name)) is None:
+            if name in wanted:
+                raise no_such_column(path, name, table.columns)
+            continue
+        for place, (row, cell) in enumerate(zip(table.index, cells, strict=True)):
+            if name in structured and isinstance(cell, list | dict | bytes):
+                continue
+            cells[place] = "" if cell is None else _text(cell, f"{path}, row {row}", name)
+            if not cells[place].strip() and name not in may_be_blank:
+                raise InputError(f'{path}, row {row}: "{name}" is empty')
+        columns[name] = pd.Series(cells, table.index, dtype=object)
     return pd.DataFrame(columns)

@@ -27,6 +27,7 @@ class TextClassification(TokenTask):
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
         self.answer_columns = labels.classified_columns(self.model_config)
+        self.structured_labels = labels.is_multi_label(self.model_config)
 
     def request_widths(self) -> tuple[int, ...]:
         return (2,) if len(self.request_columns()) == 2 else (1, 2)
@@ -62,8 +63,9 @@ class TextClassification(TokenTask):
         self.size = self.size if self.pads else 1
 
     def rows(self, split: str) -> list[Row]:
-        rows = self.table(split, self.labelled and split != "calibration", labels.is_multi_label(self.model_config))
-        return self.pick(split, labels.with_classes(rows, self.model_config))
+        labelled = self.labelled and split != "calibration"
+        rows = self.table(split, labelled, blank_labels=labels.is_multi_label(self.model_config))
+        return self.pick(split, labels.with_classes(rows, self.model_config, self.classes(split)) if labelled else rows)
 
     def _encode(self, rows: Sequence[Row], **options: Any) -> dict[str, Any]:
         return dict(self.tokenizer(*map(list, zip(*(row.inputs for row in rows), strict=True)), **self.cut | options))

@@ -24,9 +24,7 @@ class TokenTask(Task):
         super().__init__(config, checkpoint)
         self.processor = checkpoint.processor(self.processor_class)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        self.longest = min(
-            self.tokenizer.model_max_length, getattr(self.model_config, "max_position_embeddings", 2**31)
-        )
+        self.longest = int(min(self.tokenizer.model_max_length, checkpoint.positions))
         self._check_lengths()
 
     @property
@@ -72,14 +70,10 @@ class RowTask(TokenTask):
 
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
-        if len(self.input_columns()) != (1 if self.texts == RowTask.texts else 2) and not self.has_own_format():
+        if len(self.input_columns()) != (1 if self.texts == RowTask.texts else 2):
             raise InputError(f"data.text: {self.data.task} takes {self.texts}")
         self.group = self.data.group or (GROUP if self.grouped else None)
         self._read: dict[str, list[Row]] = {}
-
-    def has_own_format(self) -> bool:
-        """Whether its files are not tables, and so need no columns named."""
-        return False
 
     @abstractmethod
     def read(self, split: str) -> list[Row]:

@@ -11,7 +11,7 @@ import small
 import soundfile
 import torch
 import transformers as hf
-from checkpoints import refusal, sentence, served, tuned, with_tokenizer, write_tables
+from checkpoints import refusal, sentence, served, task_for, tuned, with_tokenizer, write_hub_parquet, write_tables
 
 import autoq
 
@@ -108,3 +108,15 @@ def test_speech_recognition(make):
     assert isinstance(served()([Path("stereo.flac").read_bytes()])[0], str)
     with pytest.raises(autoq.InputError, match="cannot read the sound"):
         served()([b"no sound"])
+
+
+def test_sounds_inside_a_parquet_file_are_heard_as_their_files_are():
+    model, processor = ctc()
+    model.save_pretrained("float"), processor.save_pretrained("float")
+    soundfile.write("a.flac", np.random.default_rng(0).uniform(-1, 1, 4000), 8000)
+    Path("a.csv").write_text("audio,label\na.flac,a\n")
+    write_hub_parquet(
+        "a.parquet", {"audio": [{"bytes": Path("a.flac").read_bytes(), "path": "b.flac"}], "label": ["a"]}
+    )
+    [inside], [beside] = (task_for("speech-recognition", file).batches("holdout") for file in ("a.parquet", "a.csv"))
+    assert inside["input_values"].shape == (1, 8000) and inside["input_values"].equal(beside["input_values"])

@@ -4,7 +4,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import small
-from checkpoints import bert, embedder, refusal, sentence, served, tuned, with_tokenizer, write_tables
+import torch
+from checkpoints import bert, embedder, refusal, sentence, served, task_for, tuned, with_tokenizer, write_tables
 from sentence_transformers import CrossEncoder
 from sentence_transformers.cross_encoder.evaluation import CrossEncoderRerankingEvaluator
 from sentence_transformers.sentence_transformer import evaluation
@@ -12,6 +13,8 @@ from sentence_transformers.sentence_transformer import evaluation
 import autoq
 from autoq.capture.executor import Executor
 from autoq.capture.fused import fused_in
+from autoq.models.sentence_transformers import sentence_models
+from autoq.tasks.base import Row
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXTS = ["w1 w5 w9", "w20 w21 w22 w23 w24 w25", "w70"]
@@ -128,3 +131,30 @@ def test_the_tuner_takes_one_as_it_is(kind):
     result.save("saved")
     use = (lambda model: model.predict([TEXTS[:2]])) if kind == "cross-encoder" else lambda model: model.encode(TEXTS)
     assert np.array_equal(use(autoq.load("saved")), use(result.model)) and near(use(result.model), use(original))
+
+
+@torch.no_grad()
+def test_what_is_judged_is_what_encode_gives():
+    (model := embedder()).truncate_dim, model.default_prompt_name = 5, "document"
+    for role, encode in (None, model.encode), ("query", model.encode_query), ("document", model.encode_document):
+        output = sentence_models.call(model, sentence_models.features_of(model, TEXTS, role))
+        assert output["sentence_embedding"].numpy() == pytest.approx(encode(TEXTS), abs=1e-5)
+    assert sentence_models.as_forward_gives(output)["sentence_embedding"].shape == (3, 24)
+    model.save("float", create_model_card=False)
+    task = task_for("feature-extraction", "none.csv")
+    assert task.answer(task.model(), [Row("", (text,)) for text in TEXTS]) == pytest.approx(
+        model.encode(TEXTS), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("activation", [None, torch.nn.Identity(), torch.nn.Softplus(beta=3), torch.tanh])
+@torch.no_grad()
+def test_what_is_judged_is_what_predict_gives(activation):
+    with_tokenizer(bert("ForSequenceClassification", num_labels=1))
+    model, pairs = CrossEncoder("float", device="cpu", activation_fn=activation), [TEXTS[:2], TEXTS[1:]]
+    scores = sentence_models.call(model, sentence_models.prepared(model, pairs))["scores"]
+    assert scores.flatten().numpy() == pytest.approx(model.predict(pairs), abs=1e-5)
+    if activation is torch.tanh:  # which the library cannot save
+        autoq.save(autoq.quantize(model, autoq.Choice(mode="dynamic"), fuse=False), "saved")
+        with pytest.raises(autoq.InputError, match="pass its float architecture"):
+            autoq.load("saved")

@@ -3,14 +3,29 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
-from checkpoints import SPLITS, bert, refusal, sentence, served, tuned, with_tokenizer
+from checkpoints import (
+    SPLITS,
+    bert,
+    class_label,
+    refusal,
+    sentence,
+    served,
+    task_for,
+    tuned,
+    with_tokenizer,
+    write_hub_parquet,
+)
 from seqeval.metrics import f1_score
 
+import autoq
 from autoq.tasks.answering import overlap
+from autoq.tasks.base import Row
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TAGS = ["O", "B-PER", "I-PER", "B-LOC"]
@@ -53,8 +68,85 @@ def test_tags_are_checked_and_may_be_left_out(tagged):
     assert tuned("data.label=null")[0]["float_metric"] == 1
 
 
+def by_token(input_ids, **_):
+    """A tagger by which w0, w4 and so on have the first tag, w1 the second, and so on."""
+    return SimpleNamespace(logits=torch.eye(4)[(input_ids - 5) % 4])
+
+
+by_token.named_modules = list
+
+
+def test_tag_ids_in_another_order_are_matched_by_name_or_refused():
+    with_tokenizer(bert("ForTokenClassification", id2label=dict(enumerate(TAGS))))
+    order, columns = (
+        ["O", "B-LOC", "B-PER", "I-PER"],
+        {"text": [["w0", "w1", "w2", "w3"]] * 9, "label": [[0, 2, 3, 1]] * 9},
+    )
+    write_hub_parquet("named.parquet", columns, label={"feature": class_label(*order), "_type": "List"})
+    pd.DataFrame(columns).to_parquet("bare.parquet")
+    for task in (
+        task_for("token-classification", "named.parquet"),
+        task_for("token-classification", "bare.parquet", classes=order),
+    ):
+        assert task.rows("holdout")[0].label == [0, 1, 2, 3]
+        task.adapt_to(by_token)
+    (task := task_for("token-classification", "bare.parquet")).rows("holdout")
+    with pytest.raises(autoq.InputError, match=r"bare\.parquet: its label ids seem to be in another order"):
+        task.adapt_to(by_token)
+
+
+def test_a_tagger_with_unnamed_classes_takes_the_files_names():
+    with_tokenizer(bert("ForTokenClassification", num_labels=4))
+    write_hub_parquet("a.parquet", {"text": [["w1"]], "label": [[3]]}, label=[class_label(*TAGS)])
+    (task := task_for("token-classification", "a.parquet")).rows("validation")
+    assert task.model().config.id2label == dict(enumerate(TAGS))
+
+
+def test_served_entities_are_those_of_the_judged_words():
+    with_tokenizer(bert("ForTokenClassification", id2label=dict(enumerate(["O", "B-X", "L-X", "U-X"]))))
+    Path("a.conll").write_text("w3-w7 U-X\nw0 O\n")
+    (task := task_for("token-classification", "a.conll")).adapt_to(by_token)
+    [entities] = task.answer(by_token, [Row("", ("w3 w7 w4-w3 w1 \u200b w2 w0",))])
+    assert [entity["text"] for entity in entities] == ["w3", "w7", "w1 \u200b w2"]
+
+
 @pytest.mark.parametrize(
-    ("found", "wanted", "score"), [("The Cat!", "cat", 1), ("big red cat", "a red dog", 0.4), ("", "", 1), ("", "x", 0)]
+    ("context", "answers", "message"),
+    [
+        (None, [{"text": "a"}], '"context" is empty'),
+        ("a", [{"text": None}], "expected an answer"),
+        ("a", None, "expected an"),
+    ],
+)
+def test_a_null_in_squad_is_no_text(context, answers, message):
+    with_tokenizer(bert("ForQuestionAnswering"))
+    paragraph = {"context": context, "qas": [{"question": "w1", "answers": answers}]}
+    Path("a.json").write_text(json.dumps({"data": [{"paragraphs": [paragraph]}]}))
+    with pytest.raises(autoq.InputError, match=f"a.json, question 1: {message}"):
+        task_for("question-answering", "a.json").rows("holdout")
+
+
+def test_the_hubs_answers_survive_a_csv_and_flat_json():
+    with_tokenizer(bert("ForQuestionAnswering"))
+    answers = {"text": np.array(["w2", "w2 w3"], object), "answer_start": np.array([0, 0], "int32")}
+    table = pd.DataFrame([{"question": "w1", "context": "w2 w3", "label": answers}])
+    table.to_parquet("a.parquet"), table.to_csv("a.csv"), table.to_json("a.json", orient="records", lines=True)
+    for file in "a.parquet", "a.csv", "a.json":
+        assert task_for("question-answering", file, text=["question", "context"]).rows("holdout")[0].label == (
+            "w2",
+            "w2 w3",
+        )
+
+
+@pytest.mark.parametrize(
+    ("found", "wanted", "score"),
+    [
+        ("The Cat!", "cat", 1),
+        ("big red cat", "a red dog", 0.4),
+        ("", "", 1),
+        ("", "x", 0),
+        ("《北京》", "北京大学", 2 / 3),
+    ],
 )
 def test_answers_are_compared_as_squad_does(found, wanted, score):
     assert overlap(found, wanted) == pytest.approx(score)

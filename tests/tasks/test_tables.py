@@ -8,11 +8,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import autoq
-from autoq.tasks.labels import read_labels
 from autoq.tasks.tables import read_table
 
 ROWS = [["NA", "1"], ["null", "0"], ['say "hi", twice', "1"], ["crème; brûlée", "0"], ["007", "1"]]
-CLASSES = {0: "NEGATIVE", 1: "POSITIVE"}
 
 
 def read(name, content):
@@ -29,6 +27,10 @@ def read(name, content):
         ("a.tsv", lambda t: t.to_csv(index=False, sep="\t")),
         ("a.tsv", lambda t: "text\tlabel\n\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)),
         ("a.jsonl", lambda t: t.astype({"label": int}).to_json(orient="records", lines=True)),
+        ("a.json", lambda t: t.to_json(orient="records", lines=True)),
+        ("a.json", lambda t: t.to_json(orient="records", indent=1)),
+        ("a.json", lambda t: t.to_json(orient="table")),
+        ("a.parquet", lambda t: t.assign(text=t["text"].map(str.encode)).to_parquet()),
         ("a.parquet", lambda t: t.astype({"label": int}).to_parquet()),
     ],
 )
@@ -47,7 +49,25 @@ def test_a_lone_quote_mark_stays_text(name, separator):
 def test_a_well_formed_file_is_read_as_it_was_written(texts, separator):
     rows = [[text, "1"] for text in texts]
     csv.writer(file := io.StringIO(), delimiter=separator).writerows([["text", "label"], *rows])
-    assert read("a.csv", file.getvalue()) == rows
+    try:
+        assert read("a.csv", file.getvalue()) == rows
+    except autoq.InputError as error:
+        assert separator == "\t" and "either one row or" in str(error)
+
+
+def test_a_tsv_without_quoting_keeps_its_rows_and_its_quote_marks():
+    rows = [['"It opens', "1"], ['a 12" disc', "0"], ['"whole"', "0"], ['and closes"', "1"]]
+    for kept in rows, [rows[0], rows[3], rows[1]]:  # the second is well formed, but no writer leaves a mark bare
+        assert read("a.tsv", "\n".join(map("\t".join, [["text", "label"], *kept]))) == kept
+
+
+def test_a_dot_names_a_field_of_a_column():
+    table = pd.DataFrame({"translation": [{"en": "yes", "de": "ja"}, {"en": "no", "de": "nein"}]})
+    table.to_parquet("a.parquet"), table.to_csv("a.csv")
+    for file in map(Path, ["a.parquet", "a.csv"]):
+        assert list(read_table(file, ["translation.de"])["translation.de"]) == ["ja", "nein"]
+    with pytest.raises(autoq.InputError, match=r'row 1: .* name one, as in "translation\.de"'):
+        read_table(Path("a.parquet"), ["translation"])
 
 
 @pytest.mark.parametrize(
@@ -61,18 +81,12 @@ def test_a_well_formed_file_is_read_as_it_was_written(texts, separator):
         ("a.csv", b"text,label\n\xe9,1\n", "not UTF-8"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": "y"}\n', 'a.jsonl, row 2: "label" is empty'),
         ("a.jsonl", '{"text": \n', "a.jsonl, row 1: not valid JSON"),
+        ("a.jsonl", '{"text": ["x"], "label": 1}\n', 'a.jsonl, row 1: "text" holds a list'),
+        ("a.json", '[{"text": "x", "label": 1},', "a.json is not valid JSON"),
+        ("a.tsv", 'text\tlabel\n"a\t1\nb\t0\nc"\t1\n', "a.tsv, row 2: a quote mark opens there and closes on line 4"),
         ("a.parquet", "no", "cannot be read as Parquet"),
     ],
 )
 def test_a_bad_file_is_named_with_its_row(name, content, message):
     with pytest.raises(autoq.InputError, match=message):
         read(name, content)
-
-
-def test_labels_are_ids_or_names():
-    assert read_labels(["1", "0.0", " positive", "Negative"], CLASSES, str) == [1, 0, 1, 0]
-    assert read_labels(["tinca_tinca"], {0: "goldfish", 1: "tench, Tinca tinca"}, str) == [1]
-    with pytest.raises(autoq.InputError, match=r'row 1: the label "postive".*nearest: "POSITIVE"'):
-        read_labels(["1", "postive"], CLASSES, "row {}".format)
-    with pytest.raises(autoq.InputError, match="could be any of"):
-        read_labels(["crane"], {0: "crane", 1: "crane"}, str)

@@ -11,7 +11,18 @@ import pytest
 import small
 import torch
 import transformers as hf
-from checkpoints import SPLITS, bert, overrides, refusal, sentence, served, tuned, with_tokenizer, write_tables
+from checkpoints import (
+    SPLITS,
+    bert,
+    overrides,
+    refusal,
+    sentence,
+    served,
+    task_for,
+    tuned,
+    with_tokenizer,
+    write_tables,
+)
 from PIL import Image
 from sklearn.metrics import f1_score, roc_auc_score
 
@@ -144,6 +155,25 @@ def test_causal_language_modelling():
     assert facts["holdout_rows"] == 5 and facts["float_metric"] == pytest.approx(100, rel=0.1)
     assert model.config.use_cache and model.generation_config.use_cache
     assert model.generate(torch.tensor([[5, 6]]), max_new_tokens=3, min_new_tokens=3).shape == (1, 5)
+
+
+def test_every_window_opens_as_the_tokenizer_opens_a_text():
+    tokenizer = with_tokenizer(hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=100, n_embd=8, n_layer=1, n_head=2)))
+    Path("a.txt").write_text("w0 w1 w2 w3 w4 w5 w6")
+    task, bos = task_for("causal-lm", "a.txt", max_length=4), tokenizer.cls_token_id
+    assert task.batches("holdout")[0]["input_ids"].tolist() == [[bos, 5, 6, 7], [bos, 8, 9, 10]]
+    assert task.example()["input_ids"].tolist() == [[bos, 5, 6, 7]]
+    assert {int(batch["input_ids"][0, 0]) for batch in task.sample()} == {bos}
+
+
+def test_a_model_with_no_limit_on_its_length_takes_whole_texts():
+    with_tokenizer(
+        hf.XLNetForSequenceClassification(hf.XLNetConfig(vocab_size=100, d_model=8, d_inner=8, n_layer=1, n_head=2))
+    )
+    Path("a.csv").write_text(f"text,label\n{sentence(600)},1\n")
+    assert task_for("text-classification", "a.csv").batches("holdout")[0]["input_ids"].shape == (1, 602)
+    small.cli("init", "float")
+    assert "-1" not in Path("config.yaml").read_text()
 
 
 def test_a_runtime_with_no_cache_refuses_to_time_generation():
