@@ -16,7 +16,7 @@ model:
 data:
 {data}
 budget: {budget}  # the largest drop in the metric that you accept
-latency: {latency}  # the input that you will serve
+latency: {latency}  # the size of the requests that you will serve
 search: {{trials: 30, timeout: 600}}  # seconds, verdict included
 runtime: torch  # or onnxruntime, openvino, auto
 tracking: {{uri: auto}}  # where MLflow's own settings point, or else mlflow.db
@@ -69,7 +69,7 @@ def _for_hub(name: str, folder: Path, trust_remote_code: bool) -> tuple[dict[str
         return fields | {"source": source}, advice
     own, tokens = task_class(task).template_for(checkpoint), checkpoint.positions
     data = (_FILES.format(task=task, ending=own.suffix, kinds=own.kinds) + indent(own.columns, "  ")).rstrip()
-    latency = own.latency.replace("TOKENS", str(min(128, tokens))).replace("HALF", str(min(64, tokens // 2)))
+    latency = own.latency.replace("HALF", str(min(64, tokens // 2)))
     fields = {"source": source, "data": data, "budget": own.budget, "latency": latency}
     return fields, "Point its data section at your files. "
 

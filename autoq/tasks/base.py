@@ -15,10 +15,13 @@ from autoq.config import TASKS, Config, Rows
 from autoq.errors import InputError
 from autoq.measure.metrics.registry import METRICS
 from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.workload import representative
 from autoq.tasks import signatures
 from autoq.tasks.classes import Classes, are_unnamed
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.tables import class_names, read_table
+
+_DRAWN_BATCHES = 50  # to pick those from that are timed by default
 
 Item = TypeVar("Item")
 
@@ -35,7 +38,7 @@ class Template(NamedTuple):
 
     columns: str
     budget: str = "{absolute: 0.01}"
-    latency: str = "{batch_size: 1, sequence_length: TOKENS}"
+    latency: str = "{batch_size: 1}"
     suffix: str = ".csv"
     kinds: str = "CSV, TSV, JSONL or Parquet"
 
@@ -140,7 +143,8 @@ class Task(ABC):
     def table(self, split: str, labelled: bool, blank_labels: bool = False, optional_label: bool = False) -> list[Row]:
         """All rows of the split's file, as text."""
         inputs, label, path = self.input_columns(), str(self.data.label), self.path(split)
-        wanted, optional, structured = [*inputs, *self.columns(split)], [], self.columns(split)
+        wanted, structured = [*inputs, *self.columns(split)], self.columns(split)
+        optional: list[str] = []
         if labelled:
             (optional if optional_label else wanted).append(label)
         if self.structured_inputs:
@@ -158,10 +162,10 @@ class Task(ABC):
             for place, cells in zip(table.index, table.to_dict("records"), strict=True)
         ]
 
-    def drawn(self, rows: Sequence[Item]) -> list[list[Item]]:
+    def drawn(self, rows: Sequence[Item], count: int) -> list[list[Item]]:
         """Batches for a sample, in the random order in which requests might come."""
         size, order = self.config.latency.batch_size or 1, cycle(random.Random(0).sample(rows, len(rows)))
-        return [list(islice(order, size)) for _ in range(self.config.latency.sample or 1)]
+        return [list(islice(order, size)) for _ in range(count)]
 
     def chunks(self, rows: Sequence[Item]) -> list[Sequence[Item]]:
         return [rows[start : start + self.size] for start in range(0, len(rows), self.size)]
@@ -189,8 +193,21 @@ class Task(ABC):
         """A batch of the shape that `latency` asks for, from the validation data."""
 
     @abstractmethod
-    def sample(self) -> list[dict[str, Any]]:
-        """The batches of real validation rows that `latency.sample` asks for."""
+    def sample(self, count: int) -> list[dict[str, Any]]:
+        """Batches of real validation rows, at their own lengths."""
+
+    def lengths_vary(self) -> bool:
+        """Whether one batch to be timed can be larger than another."""
+        return True
+
+    def timed(self) -> list[dict[str, Any]]:
+        """Unless `latency` says which, a few batches whose sizes are spread as the data's are."""
+        latency = self.config.latency
+        if latency.sample:
+            return self.sample(latency.sample)
+        if latency.sequence_length or latency.prompt_tokens or not self.lengths_vary():
+            return [self.example()]
+        return representative(self.sample(_DRAWN_BATCHES))
 
     @abstractmethod
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:

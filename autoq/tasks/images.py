@@ -22,7 +22,6 @@ class ImageClassification(Task):
     structured_inputs = True
     template = Template(
         "image: image  # the column of images or paths\nlabel: label  # ids or class names; null if you have none",
-        latency="{batch_size: 1}",
         kinds="tables, or folders of class folders",
     )
 
@@ -94,8 +93,11 @@ class ImageClassification(Task):
     def example(self) -> dict[str, Any]:
         return self._inputs([*islice(cycle(self.rows("validation")), self.config.latency.batch_size or 1)])
 
-    def sample(self) -> list[dict[str, Any]]:
-        return [*map(self._inputs, self.drawn(self.rows("validation")))]
+    def lengths_vary(self) -> bool:
+        return False
+
+    def sample(self, count: int) -> list[dict[str, Any]]:
+        return [*map(self._inputs, self.drawn(self.rows("validation"), count))]
 
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
         logits = torch.cat([model(**self._inputs(own)).logits for own in self.chunks(rows)])

@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from autoq.measure.metrics.custom import Metric
 from autoq.measure.metrics.registry import scoring_for
 from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.rows import with_rows
-from autoq.measure.workload import Latency
+from autoq.measure.workload import Latency, representative
 from autoq.models.batches import rows_of
 from autoq.models.sources import function_named, source_of
 from autoq.models.values import encoded
@@ -87,8 +87,8 @@ def _from_factory(config: Config, checkpoint: Checkpoint | None) -> _Loaded:
         splits["validation"] = batches = list(splits["validation"])
         examples = list(islice(cycle(random.Random(0).sample(batches, len(batches))), latency.sample))
     elif latency.batch_size and examples is None:
-        examples = list(islice(rest := iter(splits["validation"]), 1))
-        splits["validation"] = chain(examples, rest)
+        splits["validation"] = batches = list(splits["validation"])
+        examples = representative(batches)
     if examples == []:
         raise InputError("validation: there are no batches")
     if examples and (size := latency.batch_size):
@@ -101,7 +101,7 @@ def _from_task(task: Task) -> _Loaded:
         task.rows(name)
     task.adapt_to(model := task.model())
     splits = {name: task.batches(name) for name in task.splits()}
-    return _Loaded(model, splits, task.sample() if task.config.latency.sample else [task.example()])
+    return _Loaded(model, splits, task.timed())
 
 
 def _check_runs(problem: Problem) -> None:

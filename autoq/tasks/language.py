@@ -72,9 +72,13 @@ class CausalLanguageModelling(TokenTask):
             )
         return found
 
-    def sample(self) -> list[dict[str, Any]]:
+    def lengths_vary(self) -> bool:
+        return False
+
+    def sample(self, count: int) -> list[dict[str, Any]]:
         return [
-            {"input_ids": torch.stack([window for _, window in rows])} for rows in self.drawn(self.rows("validation"))
+            {"input_ids": torch.stack([window for _, window in rows])}
+            for rows in self.drawn(self.rows("validation"), count)
         ]
 
     def request_columns(self) -> list[str]:

@@ -37,7 +37,8 @@ class Served:
 
     def _rows(self, columns: Mapping[Any, list[Any]]) -> list[Row]:
         known = self._task.request_columns()
-        names = [name for name in known if name in columns] or [place for place in POSITIONS if place in columns]
+        names: list[Any] = [name for name in known if name in columns]
+        names = names or [place for place in POSITIONS if place in columns]
         # MLflow makes one row, whose cells are lists, of a mapping from names to lists of texts.
         values = [[item for cell in columns[name] for item in _listed(cell)] for name in names]
         if not names or not all(isinstance(item, str | bytes) for column in values for item in column):

@@ -94,6 +94,9 @@ class SpeechRecognition(RowTask):
     def length(self, row: Row) -> Any:
         return len(sound) if isinstance(sound := row.inputs[0], bytes) else sound.stat().st_size
 
+    def lengths_vary(self) -> bool:
+        return not hasattr(self.extractor, "n_samples")
+
     def text_of(self, row: Row) -> str:
         return "" if self.ctc else row.label or ""
 

@@ -92,12 +92,15 @@ class TextClassification(TokenTask):
         text = " ".join(islice(cycle(row.inputs[0] for row in rows), length))
         return self._encode([Row("", (text,))] * (latency.batch_size or 1), max_length=length, return_tensors="pt")
 
-    def sample(self) -> list[dict[str, Any]]:
-        if (self.config.latency.batch_size or 1) > 1 and not self.pads:
+    def lengths_vary(self) -> bool:
+        return self.pads or (self.config.latency.batch_size or 1) == 1
+
+    def sample(self, count: int) -> list[dict[str, Any]]:
+        if not self.lengths_vary():
             raise InputError(
                 "latency.batch_size: padding changes this model's answers, or it has none, so rows cannot share a batch"
             )
-        return [*map(self._inputs, self.drawn(self.rows("validation")))]
+        return [*map(self._inputs, self.drawn(self.rows("validation"), count))]
 
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
         logits = torch.cat([model(**self._inputs(own)).logits for own in self.chunks(rows)])

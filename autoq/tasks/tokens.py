@@ -142,5 +142,5 @@ class RowTask(TokenTask):
             for name, own in found.items()
         }
 
-    def sample(self) -> list[dict[str, Any]]:
-        return [*map(self.inputs, self.drawn(self.rows("validation")))]
+    def sample(self, count: int) -> list[dict[str, Any]]:
+        return [*map(self.inputs, self.drawn(self.rows("validation"), count))]

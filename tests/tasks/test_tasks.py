@@ -60,7 +60,7 @@ def logits_for(model, tokenizer, texts):
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
 def test_a_folder_stands_alone_and_a_pipeline_takes_its_model(runtime):
     tokenizer = with_tokenizer(original := bert("ForSequenceClassification", id2label={0: "bad", 1: "good"}))
-    facts, model = tuned("metric=roc_auc", f"runtime={runtime}")
+    facts, model = tuned("metric=roc_auc", "latency.sequence_length=128", f"runtime={runtime}")
     table = pd.read_csv("data/holdout.csv")
     chances = logits_for(original, tokenizer, table["text"]).softmax(1)
     assert facts["float_metric"] == pytest.approx(roc_auc_score(table["label"] == "Good", chances[:, 1]))
@@ -163,7 +163,7 @@ def test_every_window_opens_as_the_tokenizer_opens_a_text():
     task, bos = task_for("causal-lm", "a.txt", max_length=4), tokenizer.cls_token_id
     assert task.batches("holdout")[0]["input_ids"].tolist() == [[bos, 5, 6, 7], [bos, 8, 9, 10]]
     assert task.example()["input_ids"].tolist() == [[bos, 5, 6, 7]]
-    assert {int(batch["input_ids"][0, 0]) for batch in task.sample()} == {bos}
+    assert {int(batch["input_ids"][0, 0]) for batch in task.sample(2)} == {bos}
 
 
 def test_a_model_with_no_limit_on_its_length_takes_whole_texts():
@@ -172,8 +172,13 @@ def test_a_model_with_no_limit_on_its_length_takes_whole_texts():
     )
     Path("a.csv").write_text(f"text,label\n{sentence(600)},1\n")
     assert task_for("text-classification", "a.csv").batches("holdout")[0]["input_ids"].shape == (1, 602)
-    small.cli("init", "float")
-    assert "-1" not in Path("config.yaml").read_text()
+
+
+def test_real_rows_are_timed_by_default():
+    with_tokenizer(model := small.bert())
+    pd.DataFrame({"text": [sentence(words) for words in [90, *range(1, 50)]]}).to_csv("a.csv")
+    (task := task_for("text-classification", "a.csv", label=None)).adapt_to(model)
+    assert [batch["input_ids"].shape for batch in task.timed()] == [(1, words + 2) for words in (6, 16, 26, 36, 46)]
 
 
 def test_a_runtime_with_no_cache_refuses_to_time_generation():

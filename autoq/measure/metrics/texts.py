@@ -1,5 +1,6 @@
 """Metrics of generated text, by sacrebleu and jiwer."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -20,8 +21,8 @@ class TextScoring(Scoring):
     needs_labels = False
     exponent = 0.5
 
-    def reading(self, head: Head) -> Self:
-        own = super().reading(head)
+    def reading(self, head: Head, seen: Iterable[tuple[Any, Any]] = ()) -> Self:
+        own = super().reading(head, seen)
         if head.decoder:
             own.generates, own.head = True, replace(head, outputs=())
         return own
