@@ -67,7 +67,7 @@ lint-c:
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard $(NATIVE)/c/*)
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard $(NATIVE)/c/*.h $(NATIVE)/c/*/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	touch $@

@@ -12,8 +12,8 @@ setup(
     ext_modules=[
         Extension(
             f"autoq.engine.native._{name}",
-            [str(HOME / "c" / f"{name}.c")],
-            depends=sorted(map(str, HOME.glob("c/*.h"))),
+            [str(HOME / "c/targets" / f"{name}.c")],
+            depends=sorted(map(str, HOME.glob("c/**/*.h"))),
             extra_compile_args=flags,
             libraries=["m"],
             optional=True,

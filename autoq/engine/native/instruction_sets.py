@@ -10,36 +10,35 @@ FLAGS = ["-O3", "-g0", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract
 
 class InstructionSet(NamedTuple):
     machines: tuple[str, ...]
-    features: dict[str, str]  # by torch's name for each, the compiler's
-
-    @property
-    def flags(self) -> list[str]:
-        if self.machines == _ARM:
-            return ["+".join(["-march=armv8.2-a", *self.features.values()])]
-        return [f"-m{name}" for name in self.features.values()]
+    features: tuple[str, ...]  # that the CPU must have, by torch's names
+    flags: tuple[str, ...]
 
 
 _X86, _ARM = ("x86_64", "amd64"), ("aarch64", "arm64")
-_AVX2 = {"avx2": "avx2", "fma3": "fma"}
-_AVX512 = _AVX2 | {f"avx512_{part}": f"avx512{part}" for part in ("f", "bw", "dq", "vl")}
+_AVX2, _AVX2_FLAGS = ("avx2", "fma3"), ("-mavx2", "-mfma")
+_AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+_AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 
-# The fastest first. Each has a C file of its name.
+# The fastest first. Each has a C file of its name in c/targets.
 INSTRUCTION_SETS = {
-    "avx512_vnni": InstructionSet(_X86, _AVX512 | {"avx512_vnni": "avx512vnni"}),
-    "avx_vnni": InstructionSet(_X86, _AVX2 | {"avx_vnni": "avxvnni"}),
-    "avx512": InstructionSet(_X86, _AVX512),
-    "avx2": InstructionSet(_X86, _AVX2),
-    "neon_i8mm": InstructionSet(_ARM, {"dot": "dotprod", "i8mm": "i8mm"}),
-    "neon_dot": InstructionSet(_ARM, {"dot": "dotprod"}),
+    "avx512_vnni": InstructionSet(_X86, (*_AVX512, "avx512_vnni"), (*_AVX512_FLAGS, "-mavx512vnni")),
+    # GCC has -mavxvnni only from version 11. The one instruction is written in assembly, which needs no such flag.
+    "avx_vnni": InstructionSet(_X86, (*_AVX2, "avx_vnni"), (*_AVX2_FLAGS, "-DHAS_AVX_VNNI")),
+    "avx512": InstructionSet(_X86, _AVX512, _AVX512_FLAGS),
+    "avx2": InstructionSet(_X86, _AVX2, _AVX2_FLAGS),
+    "neon_i8mm": InstructionSet(_ARM, ("dot", "i8mm"), ("-march=armv8.2-a+dotprod+i8mm",)),
+    "neon_dot": InstructionSet(_ARM, ("dot",), ("-march=armv8.2-a+dotprod",)),
 }
 
 
 def buildable(machine: str | None = None) -> dict[str, list[str]]:
     """For that kind of machine or this one, each with the compiler's flags. Microsoft's has no vector types."""
-    here = machine or (platform.machine().lower() if platform.system() != "Windows" else None)
-    return {name: [*FLAGS, *own.flags] for name, own in INSTRUCTION_SETS.items() if here in own.machines}
+    if platform.system() == "Windows":
+        return {}
+    machine = machine or platform.machine().lower()
+    return {name: [*FLAGS, *target.flags] for name, target in INSTRUCTION_SETS.items() if machine in target.machines}
 
 
 if __name__ == "__main__":
     for name, flags in buildable(*sys.argv[1:]).items():
-        print(Path(__file__).parent / "c" / f"{name}.c", *flags)
+        print(Path(__file__).parent / "c/targets" / f"{name}.c", *flags)

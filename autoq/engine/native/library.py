@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _FUNCTIONS = {
-    "panel_bytes": [_COUNT],
+    "panel_outputs": [_COUNT],
+    "packed_depth": [_COUNT, _COUNT],
+    "panel_bytes": [_COUNT, _COUNT],
     "pack": [_POINTER, _POINTER, _COUNT, _COUNT],
     "unpack": [_POINTER, _POINTER, _COUNT],
     "prefer_huge_pages": [_POINTER, _COUNT],
@@ -70,9 +72,6 @@ class Library:
             return cls(name, path)
         except (OSError, AttributeError) as error:
             raise Unavailable(f"it does not load ({' '.join(str(error).split())}); install autoq again") from error
-
-    def constant(self, symbol: str) -> int:
-        return _COUNT.in_dll(self.c, symbol).value
 
     def text(self, symbol: str) -> str:
         """An exported string, such as `struct_Matrix`, which lists that struct's fields."""

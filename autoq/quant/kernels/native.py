@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from autoq.engine.native import jobs
-from autoq.quant import nibbles
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import memory
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
@@ -22,7 +20,6 @@ from autoq.quant.quantizer import QuantizedTensor
 class Packed:
     geometry: Geometry
     fields: dict[str, Any]  # of a Packed struct or, for a depthwise layer, of a Weights struct
-    panels: Any = None  # for 4 bits, its data as an array
 
 
 def _matrix(x: Tensor | QuantizedTensor, shape: tuple[int, ...]) -> dict[str, Any]:
@@ -34,30 +31,6 @@ def _matrix(x: Tensor | QuantizedTensor, shape: tuple[int, ...]) -> dict[str, An
         return fields
     count = 1 if x.scale.numel() == 1 else math.prod(shape[:-1])
     return fields | {"scale": memory.vector(x.scale, count), "zero": memory.vector(x.zero, count), "group": count > 1}
-
-
-def _nibble_panels(weight: Tensor, g: Geometry, columns: int) -> Tensor:
-    """As c/nibbles.h describes them."""
-    half, totals = nibbles.padded(g.inputs) // 2, [g.integers(rows).sum(1) for rows in nibbles.chunks(weight)]
-    pieces = (weight[:, :half], 4), (torch.cat(totals).int()[:, None].view(torch.uint8), 4), (weight[:, half:], 1)
-    panels = [
-        F.pad(own, (0, 0, 0, -g.outputs % columns))
-        .reshape(-1, columns, own.shape[1] // run, run)
-        .transpose(1, 2)
-        .flatten(1)
-        for own, run in pieces
-    ]
-    slack = weight.new_zeros(len(panels[0]), -sum(own.shape[1] for own in panels) % 64)
-    return torch.cat([*panels, slack], 1).view(torch.int8)
-
-
-def _nibble_rows(panels: np.ndarray, g: Geometry, columns: int) -> np.ndarray:
-    half, panels = nibbles.padded(g.inputs) // 2, panels.view(np.uint8)
-    pieces = (panels[:, : half * columns], 4), (panels[:, (half + 4) * columns : (g.stored_shape[1] + 4) * columns], 1)
-    rows = [
-        own.reshape(len(own), -1, columns, run).swapaxes(1, 2).reshape(len(own) * columns, -1) for own, run in pieces
-    ]
-    return np.hstack([own[: g.outputs] for own in rows])
 
 
 class Native(Kernel):
@@ -87,22 +60,16 @@ class Native(Kernel):
             raise ValueError(
                 f"expected {geometry.stored_dtype} {list(geometry.stored_shape)}, found {weight.dtype} {weight.shape}"
             )
-        if geometry.weight_group:
-            data = _nibble_panels(weight, geometry, self._engine.library.constant("panel_outputs"))
-            sizes = {"depth": nibbles.padded(geometry.inputs), "bytes": data.shape[1], "group": geometry.weight_group}
-            return Packed(geometry, sizes | {"outputs": geometry.outputs, "data": data}, data.numpy())
         if geometry.groups > 1:
             own = {"data": weight.clone(memory_format=torch.contiguous_format), "type": "int8", "input_stride": 1}
             return Packed(geometry, own | {"outputs": geometry.outputs, "output_stride": geometry.depth})
-        library, rows = self._engine.library, weight.movedim(1, -1).contiguous()
-        columns, step = map(library.constant, ("panel_outputs", "depth_step"))
-        panels, depth = math.ceil(geometry.outputs / columns), math.ceil(geometry.depth / step) * step
-        fields: dict[str, Any] = {
-            "outputs": geometry.outputs,
-            "depth": depth,
-            "bytes": library.c.panel_bytes(depth),
-        }
-        fields["data"] = rows.new_empty(panels, fields["bytes"])
+        library, group = self._engine.library, geometry.weight_group
+        rows = weight.movedim(1, -1).contiguous()
+        panels = math.ceil(geometry.outputs / library.c.panel_outputs(group))
+        depth = library.c.packed_depth(geometry.depth, group)
+        panel_bytes = library.c.panel_bytes(depth, group)
+        fields: dict[str, Any] = {"outputs": geometry.outputs, "depth": depth, "bytes": panel_bytes, "group": group}
+        fields["data"] = rows.new_empty(panels, panel_bytes, dtype=torch.int8)
         fields["first_excess"] = rows.new_empty(panels + 1, dtype=torch.int64)
 
         def fill() -> int:
@@ -110,7 +77,7 @@ class Native(Kernel):
             return library.c.pack(words.buffer_info()[0], memory.address(rows), geometry.depth, qmax)
 
         if count := fill():
-            fields["excess"] = rows.new_empty(count, 4 * columns)
+            fields["excess"] = rows.new_empty(count, 4 * library.c.panel_outputs(group))
             fields["excess_input"] = rows.new_empty(count, dtype=torch.int32)
             fill()
         return Packed(geometry, fields)
@@ -121,8 +88,9 @@ class Native(Kernel):
             return packed.fields["data"]
         # In numpy, so that a graph that is being recorded sees a constant.
         if g.weight_group:
-            return torch.from_numpy(_nibble_rows(packed.panels, g, self._engine.library.constant("panel_outputs")))
-        rows = np.empty((g.outputs, *g.size, g.inputs), np.int8)
+            rows: np.ndarray = np.empty(g.stored_shape, np.uint8)
+        else:
+            rows = np.empty((g.outputs, *g.size, g.inputs), np.int8)
         words = memory.resolved(self._engine.declarations.words("Packed", packed.fields))
         self._engine.library.c.unpack(words.buffer_info()[0], rows.ctypes.data, g.depth)
         return torch.from_numpy(np.ascontiguousarray(np.moveaxis(rows, -1, 1)))

@@ -28,13 +28,14 @@ def _compiled(name):
     flags += [] if "CC" in os.environ and engine.suits(name) else ["-O1"]
     flags += _SANITIZING * ("SANITIZE" in os.environ)
     key = hashlib.sha256(
-        b"".join(map(Path.read_bytes, sorted(SOURCES.iterdir()))) + repr([flags, os.environ.get("CC")]).encode()
+        b"".join(map(Path.read_bytes, sorted(SOURCES.rglob("*.[ch]")))) + repr([flags, os.environ.get("CC")]).encode()
     )
     built = ROOT / "build/engines" / f"{name}-{key.hexdigest()[:12]}.so"
     built.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(built.with_suffix(".lock")):
         if not built.exists():
-            command = [os.environ.get("CC", "cc"), *flags, "-shared", "-fPIC", SOURCES / f"{name}.c", "-o", built]
+            source = SOURCES / f"targets/{name}.c"
+            command = [os.environ.get("CC", "cc"), *flags, "-shared", "-fPIC", source, "-o", built]
             subprocess.run([*command, "-lm"], check=True, env=os.environ | {"LD_PRELOAD": ""})
     return engine.Engine(library.Library(name, built))
 

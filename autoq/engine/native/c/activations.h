@@ -1,51 +1,79 @@
 /* Activation functions, each within 1e-6 of torch's. NaN stays NaN. */
+#pragma once
+#include "autoq.h"
+#include "vector.h"
 
 #define LOG2_E 1.44269504f
 
 INLINE Floats polynomial(Floats x, float c0, float c1, float c2, float c3, float c4, float c5) {
-    Floats y = multiply_add(x, all(c5), all(c4));
-    y = multiply_add(x, y, all(c3)), y = multiply_add(x, y, all(c2)), y = multiply_add(x, y, all(c1));
-    return multiply_add(x, y, all(c0));
+    Floats y = multiply_add(x, broadcast(c5), broadcast(c4));
+    y = multiply_add(x, y, broadcast(c3));
+    y = multiply_add(x, y, broadcast(c2));
+    y = multiply_add(x, y, broadcast(c1));
+    return multiply_add(x, y, broadcast(c0));
 }
 
-/* For x within +-120, to a relative 2e-7. */
+/* For x within +-120, to a relative 2e-7. The whole part of x is added to the exponent's bits. */
 INLINE Floats power_of_two(Floats x) {
-    const Ints n = nearest(x);
-    const Floats y = polynomial(x - to_floats(n), 1, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151305f, 0.00132647273f);
-    return (Floats)((Bits)y + ((Bits)n << 23));
+    const Ints whole = nearest(x);
+    const Floats rest = x - to_floats(whole);
+    const Floats y = polynomial(rest, 1, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151305f, 0.00132647273f);
+    return (Floats)((Bits)y + ((Bits)whole << 23));
 }
 
-INLINE Floats clamp(Floats x, float low, float high) { return minimum(all(high), maximum(all(low), x)); }
+INLINE Floats clamp(Floats x, float low, float high) { return minimum(broadcast(high), maximum(broadcast(low), x)); }
 INLINE Floats one_plus_power(Floats x) { return 1.f + power_of_two(clamp(x, -120, 120)); }
+INLINE Floats relu(Floats x) { return maximum(broadcast(0), x); }
+INLINE Floats hardsigmoid(Floats x) { return clamp(multiply_add(x, broadcast(1.f / 6), broadcast(.5f)), 0, 1); }
 
-/* The normal tail is 2 to a fitted polynomial. */
+/* relu(x) - |x| * P(normal > |x|). That tail is 2 to a fitted polynomial. */
 INLINE Floats gelu(Floats x) {
-    const Floats s = minimum(magnitude(x), all(6));
-    const Floats exponent = polynomial(s, -1.00003763f, -1.15078776f, -0.459992659f, -0.0518271543f, 0.00708445486f, -0.000473293017f);
-    return multiply_add(-s, power_of_two(exponent), maximum(all(0), x));
+    const Floats distance = minimum(magnitude(x), broadcast(6));
+    const Floats exponent = polynomial(distance, -1.00003763f, -1.15078776f, -0.459992659f, -0.0518271543f,
+                                       0.00708445486f, -0.000473293017f);
+    return multiply_add(-distance, power_of_two(exponent), relu(x));
+}
+
+/* x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)), with the constants multiplied by -log2(e). */
+INLINE Floats gelu_tanh(Floats x) {
+    return x / one_plus_power(x * multiply_add(x * x, broadcast(-0.102943239f), broadcast(-2.30220819f)));
+}
+
+INLINE Floats hyperbolic_tangent(Floats x) { return 1.f - 2.f / one_plus_power(x * (2 * LOG2_E)); }
+
+INLINE Floats activated(const int activation, Floats x) {
+    switch (activation) {
+        case RELU: return relu(x);
+        case RELU6: return clamp(x, 0, 6);
+        case GELU: return gelu(x);
+        case GELU_TANH: return gelu_tanh(x);
+        case QUICK_GELU: return x / one_plus_power(x * (-1.702f * LOG2_E));
+        case SILU: return x / one_plus_power(x * -LOG2_E);
+        case SIGMOID: return 1.f / one_plus_power(x * -LOG2_E);
+        case TANH: return hyperbolic_tangent(x);
+        case HARDSWISH: return x * hardsigmoid(x);
+        case HARDSIGMOID: return hardsigmoid(x);
+        default: return x;
+    }
+}
+
+INLINE void activate_rows(const int activation, float *y, int64_t rows, int64_t stride, int64_t count) {
+    for (int64_t r = 0; r < rows; r++, y += stride)
+        for (int64_t i = 0; i < count; i += LANES) store(y + i, activated(activation, load(y + i)));
 }
 
 /* In place. Each row has room for whole vectors. */
-APART void activate(float *y, int64_t rows, int64_t stride, int64_t count, int64_t activation) {
-#define APPLY(name, formula) \
-    case name: \
-        for (; rows--; y += stride) \
-            for (int64_t i = 0; i < count; i += LANES) { \
-                const Floats x = load(y + i); \
-                store(y + i, formula); \
-            } \
-        break;
+NOINLINE void activate(int64_t activation, float *y, int64_t rows, int64_t stride, int64_t count) {
     switch (activation) {
-        APPLY(RELU, maximum(all(0), x))
-        APPLY(RELU6, clamp(x, 0, 6))
-        APPLY(GELU, gelu(x))
-        APPLY(GELU_TANH, x / one_plus_power(x * multiply_add(x * x, all(-0.102943239f), all(-2.30220819f))))
-        APPLY(QUICK_GELU, x / one_plus_power(x * (-1.702f * LOG2_E)))
-        APPLY(SILU, x / one_plus_power(x * -LOG2_E))
-        APPLY(SIGMOID, 1.f / one_plus_power(x * -LOG2_E))
-        APPLY(TANH, 1.f - 2.f / one_plus_power(x * (2 * LOG2_E)))
-        APPLY(HARDSWISH, x * clamp(multiply_add(x, all(1.f / 6), all(.5f)), 0, 1))
-        APPLY(HARDSIGMOID, clamp(multiply_add(x, all(1.f / 6), all(.5f)), 0, 1))
+        case RELU: activate_rows(RELU, y, rows, stride, count); break;
+        case RELU6: activate_rows(RELU6, y, rows, stride, count); break;
+        case GELU: activate_rows(GELU, y, rows, stride, count); break;
+        case GELU_TANH: activate_rows(GELU_TANH, y, rows, stride, count); break;
+        case QUICK_GELU: activate_rows(QUICK_GELU, y, rows, stride, count); break;
+        case SILU: activate_rows(SILU, y, rows, stride, count); break;
+        case SIGMOID: activate_rows(SIGMOID, y, rows, stride, count); break;
+        case TANH: activate_rows(TANH, y, rows, stride, count); break;
+        case HARDSWISH: activate_rows(HARDSWISH, y, rows, stride, count); break;
+        case HARDSIGMOID: activate_rows(HARDSIGMOID, y, rows, stride, count); break;
     }
-#undef APPLY
 }

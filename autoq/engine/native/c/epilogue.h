@@ -1,129 +1,220 @@
 /* Turns a tile's sums into outputs while they are in L1: scale, bias, batch norm, residual, activation and codes. */
+#pragma once
+#include "activations.h"
+#include "codes.h"
 
-enum { ROWS = 6, STRIP = 256 }; /* a tile's rows, and the most columns that are finished together */
+enum { STRIP = 256 }; /* the most columns that are finished together */
 
-/* All that the epilogue does to the columns from `first`, as one gain and one shift. */
+/* The scale, bias and batch norm of `count` columns from `first`, folded into one gain and one shift. */
 typedef struct {
-    _Alignas(64) float gain[STRIP], shift[STRIP];
+    _Alignas(CACHE_LINE) float gain[STRIP], shift[STRIP];
     int64_t first, count;
 } Columns;
 
+/* Sums for those columns. Each row has room for whole vectors. */
+typedef struct {
+    float *data;
+    int64_t stride, rows;
+    bool are_integers;
+    const int64_t *row; /* which row of the output each is */
+    const float *scale; /* each row's own, or NULL */
+} Sums;
+
 /* It reads the model's own tensors on every call, so it is never out of date. */
-INLINE void fold(const BatchNorm *n, int64_t first, int64_t count, float *restrict gain, float *restrict shift) {
+INLINE void fold_batch_norm(const BatchNorm *norm, int64_t first, int64_t count, float *restrict gain,
+                            float *restrict shift) {
     for (int64_t i = 0; i < count; i++) {
-        const float own = (n->weight ? n->weight[first + i] : 1) / sqrtf(n->variance[first + i] + (float)n->eps);
-        gain[i] *= own, shift[i] = (shift[i] - n->mean[first + i]) * own + (n->bias ? n->bias[first + i] : 0);
+        const float weight = norm->weight ? norm->weight[first + i] : 1, bias = norm->bias ? norm->bias[first + i] : 0;
+        const float factor = weight / sqrtf(norm->variance[first + i] + (float)norm->eps);
+        gain[i] *= factor;
+        shift[i] = (shift[i] - norm->mean[first + i]) * factor + bias;
     }
 }
 
-APART void set_columns(Columns *c, const Epilogue *e, int64_t first, int64_t count, float input_scale) {
-    if (c->first == first && c->count == count) return;
-    c->first = first, c->count = count;
+INLINE void clear_columns(Columns *columns) { columns->first = columns->count = -1; }
+
+/* `input_scale` is the same throughout a job. */
+NOINLINE void set_columns(Columns *columns, const Epilogue *epilogue, int64_t first, int64_t count, float input_scale) {
+    if (columns->first == first && columns->count == count) return;
+    columns->first = first;
+    columns->count = count;
     for (int64_t i = 0; i < count; i += LANES) {
-        store(c->gain + i, (e->scale ? load_some(e->scale + first + i, count - i) : all(1)) * input_scale);
-        store(c->shift + i, e->bias ? load_some(e->bias + first + i, count - i) : all(0));
+        const Floats scale = epilogue->scale ? load_some(epilogue->scale + first + i, count - i) : broadcast(1);
+        store(columns->gain + i, scale * input_scale);
+        store(columns->shift + i, epilogue->bias ? load_some(epilogue->bias + first + i, count - i) : broadcast(0));
     }
-    if (e->norm.mean) fold(&e->norm, first, count, c->gain, c->shift);
+    if (epilogue->norm.mean) fold_batch_norm(&epilogue->norm, first, count, columns->gain, columns->shift);
 }
 
-/* The sums of `count` rows. They are integers or floats, and each row's may have a scale of its own. */
-typedef struct { float *data; int64_t stride, count, integers; const int64_t *row; const float *scale; } Sums;
+typedef enum { NO_OTHER, FLOAT_RESIDUAL, CODE_RESIDUAL, GATE } OtherKind;
 
-enum { NO_OTHER, ADDED, CODES_ADDED, GATE };
+/* The epilogue's `other`, copied so that the compiler knows that no store changes it. */
+typedef struct {
+    const char *data;
+    int64_t stride;
+    float scale;
+    int32_t zero;
+} Other;
 
-/* All but an activation other than ReLU, for the `count` columns from `i` of one row. `other` is that row's. */
-INLINE Floats combined(const int kind, const Epilogue *e, const Columns *c, Floats sums, Floats gain, const char *other, int64_t i, int64_t count) {
-    const Floats y = multiply_add(sums, gain, load(c->shift + i));
-    if (kind == CODES_ADDED)
-        return multiply_add(to_floats(load_some_codes((const uint8_t *)other + i, count) - *e->other.zero), all(*e->other.scale), y);
-    if (kind == NO_OTHER) return y;
-    return kind == GATE ? y * load_some((const float *)other + i, count) : y + load_some((const float *)other + i, count);
+INLINE Other other_of(const OtherKind kind, const Epilogue *epilogue) {
+    const Matrix *other = &epilogue->other;
+    if (kind == CODE_RESIDUAL) return (Other){other->data, other->stride, *other->scale, *other->zero};
+    return (Other){other->data, other->stride, 0, 0};
 }
 
-INLINE const char *other_row(const int kind, const Epilogue *e, int64_t row, int64_t first) {
-    return kind ? (const char *)e->other.data + (row * e->other.stride + first) * (kind == CODES_ADDED ? 1 : 4) : NULL;
+INLINE const void *other_row(const OtherKind kind, const Other *other, int64_t row, int64_t first) {
+    if (kind == NO_OTHER) return NULL;
+    return other->data + (row * other->stride + first) * (kind == CODE_RESIDUAL ? sizeof(uint8_t) : sizeof(float));
 }
 
-/* Whole groups of integer sums, in one pass: to codes, to the output's floats or, with `stay`, back to where they are. */
-INLINE void finish_quickly(const int kind, const int scaled, const int encodes, int stay, Worker *w, const Epilogue *from, const Columns *c, const Sums *s) {
-    float other_scale = kind == CODES_ADDED ? *from->other.scale : 0; /* copies, which no store can be thought to change */
-    int32_t other_zero = kind == CODES_ADDED ? *from->other.zero : 0;
-    const Epilogue e = {.other = {from->other.data, &other_scale, &other_zero, .stride = from->other.stride}, .out = from->out};
-    const int relu = from->activation == RELU;
-    const Floats least = all(relu ? 0 : -INFINITY);
-    const Encoding to = encoding(encodes ? *e.out.scale : 1, encodes ? *e.out.zero : 0, e.out.qmax);
-    const int64_t count = c->count, first = c->first;
-    Floats seen[PARTS] = {0};
-    for (int64_t r = 0; r < s->count; r++) {
-        float *sums = s->data + r * s->stride;
-        const float own = scaled ? s->scale[r] : 1;
-        const char *other = other_row(kind, &e, s->row[r], first);
-        char *out = stay ? (char *)sums : (char *)e.out.data + (s->row[r] * e.out.stride + first) * (encodes ? 1 : 4);
-        int64_t group = 0;
+/* `y` combined with at most `count` values of a row of `other`, from the column `i`. */
+INLINE Floats with_other(const OtherKind kind, const Other *other, const void *row, int64_t i, int64_t count,
+                         Floats y) {
+    if (kind == FLOAT_RESIDUAL) return y + load_some((const float *)row + i, count);
+    if (kind == GATE) return y * load_some((const float *)row + i, count);
+    if (kind == CODE_RESIDUAL) {
+        const Ints codes = load_some_codes((const uint8_t *)row + i, count);
+        return multiply_add(to_floats(codes - other->zero), broadcast(other->scale), y);
+    }
+    return y;
+}
+
+INLINE Floats dequantized(const bool row_scales, const Columns *columns, const float *sums, float row_scale,
+                          int64_t i) {
+    const Floats gain = row_scales ? load(columns->gain + i) * row_scale : load(columns->gain + i);
+    return multiply_add(to_floats(load_ints(sums + i)), gain, load(columns->shift + i));
+}
+
+/* ReLU costs so little that every loop applies it, or else a floor that changes nothing. */
+INLINE Floats floor_of(const Epilogue *epilogue) { return broadcast(epilogue->activation == RELU ? 0 : -INFINITY); }
+
+/* Whole chunks of integer sums, straight to the output's codes. */
+INLINE void integers_to_codes(const OtherKind kind, const bool row_scales, Worker *worker, const Epilogue *epilogue,
+                              const Columns *columns, const Sums *sums) {
+    const bool may_be_tainted = kind == FLOAT_RESIDUAL || kind == GATE;
+    const Other other = other_of(kind, epilogue);
+    const Matrix out = epilogue->out;
+    const Encoding encoding = encoding_for(*out.scale, *out.zero, out.qmax);
+    const Floats floor = floor_of(epilogue);
+    const int64_t count = columns->count, first = columns->first;
 #ifdef ZMM
-        for (; encodes && group + 4 * LANES <= count; group += 4 * LANES) {
+    const int lowest_code = epilogue->activation == RELU ? *out.zero : 0;
+#endif
+    Floats taint[CHUNK_VECTORS] = {0};
+    for (int64_t r = 0; r < sums->rows; r++) {
+        const float *from = sums->data + r * sums->stride;
+        const float row_scale = row_scales ? sums->scale[r] : 1;
+        const void *others = other_row(kind, &other, sums->row[r], first);
+        uint8_t *to = (uint8_t *)out.data + sums->row[r] * out.stride + first;
+        int64_t start = 0;
+#ifdef ZMM
+        for (; start + 4 * LANES <= count; start += 4 * LANES) {
             Floats y[4];
-            EACH(v, 4) {
-                const int64_t i = group + v * LANES;
-                y[v] = combined(kind, &e, c, to_floats((Ints)load(sums + i)), scaled ? load(c->gain + i) * own : load(c->gain + i), other, i, LANES);
-                if (kind == ADDED || kind == GATE) seen[0] = watch(seen[0], maximum(least, y[v]));
+            UNROLLED(v, 4) {
+                const int64_t i = start + v * LANES;
+                y[v] = with_other(kind, &other, others, i, LANES, dequantized(row_scales, columns, from, row_scale, i));
+                if (may_be_tainted) taint[0] = add_taint(taint[0], maximum(floor, y[v]));
             }
-            encode_line((uint8_t *)out + group, y, &to, relu ? to.zero[0] : 0);
+            encode_cache_line(to + start, y, &encoding, lowest_code);
         }
 #endif
-        for (; group < count; group += GROUP) {
-            Ints codes[PARTS];
-            EACH(part, PARTS) {
-                const int64_t i = group + part * LANES;
-                const Floats gain = scaled ? load(c->gain + i) * own : load(c->gain + i);
-                const Floats y = maximum(least, combined(kind, &e, c, to_floats((Ints)load(sums + i)), gain, other, i, LANES));
-                if (encodes && (kind == ADDED || kind == GATE)) seen[part] = watch(seen[part], y);
-                if (encodes) codes[part] = encode(y, &to);
-                else store(out + 4 * i, y);
+        for (; start < count; start += CHUNK) {
+            Ints codes[CHUNK_VECTORS];
+            UNROLLED(v, CHUNK_VECTORS) {
+                const int64_t i = start + v * LANES;
+                Floats y = dequantized(row_scales, columns, from, row_scale, i);
+                y = maximum(floor, with_other(kind, &other, others, i, LANES, y));
+                if (may_be_tainted) taint[v] = add_taint(taint[v], y);
+                codes[v] = encode(y, &encoding);
             }
-            if (encodes) store_codes((uint8_t *)out + group, codes);
+            store_codes(to + start, codes);
         }
     }
-    if (encodes && (kind == ADDED || kind == GATE)) require_finite(w, sum_of_parts(seen));
+    if (may_be_tainted) require_finite(worker, sum_of_chunk(taint));
+}
+
+/* Whole chunks of integer sums, to the output's floats or back to where they are. */
+INLINE void integers_to_floats(const OtherKind kind, const bool row_scales, bool in_place, const Epilogue *epilogue,
+                               const Columns *columns, const Sums *sums) {
+    const Other other = other_of(kind, epilogue);
+    const Matrix out = epilogue->out;
+    const Floats floor = floor_of(epilogue);
+    const int64_t count = columns->count, first = columns->first;
+    for (int64_t r = 0; r < sums->rows; r++) {
+        float *from = sums->data + r * sums->stride;
+        const float row_scale = row_scales ? sums->scale[r] : 1;
+        const void *others = other_row(kind, &other, sums->row[r], first);
+        float *to = in_place ? from : (float *)out.data + sums->row[r] * out.stride + first;
+        for (int64_t start = 0; start < count; start += CHUNK) {
+            UNROLLED(v, CHUNK_VECTORS) {
+                const int64_t i = start + v * LANES;
+                const Floats y = dequantized(row_scales, columns, from, row_scale, i);
+                store(to + i, maximum(floor, with_other(kind, &other, others, i, LANES, y)));
+            }
+        }
+    }
 }
 
 /* Any sums, back to where they are. */
-INLINE void finish_in_place(const int kind, const Epilogue *e, const Columns *c, const Sums *s) {
-    const Floats least = all(e->activation == RELU ? 0 : -INFINITY);
-    const int64_t count = c->count, integers = s->integers;
-    for (int64_t r = 0; r < s->count; r++) {
-        float *y = s->data + r * s->stride;
-        const float own = s->scale ? s->scale[r] : 1;
-        const char *other = other_row(kind, e, s->row[r], c->first);
+INLINE void any_sums_in_place(const OtherKind kind, const Epilogue *epilogue, const Columns *columns,
+                              const Sums *sums) {
+    const Other other = other_of(kind, epilogue);
+    const Floats floor = floor_of(epilogue);
+    const int64_t count = columns->count;
+    const bool are_integers = sums->are_integers;
+    for (int64_t r = 0; r < sums->rows; r++) {
+        float *values = sums->data + r * sums->stride;
+        const float row_scale = sums->scale ? sums->scale[r] : 1;
+        const void *others = other_row(kind, &other, sums->row[r], columns->first);
         for (int64_t i = 0; i < count; i += LANES) {
-            const Floats sums = integers ? to_floats((Ints)load(y + i)) : load(y + i);
-            store(y + i, maximum(least, combined(kind, e, c, sums, load(c->gain + i) * own, other, i, count - i)));
+            const Floats sum = are_integers ? to_floats(load_ints(values + i)) : load(values + i);
+            const Floats y = multiply_add(sum, load(columns->gain + i) * row_scale, load(columns->shift + i));
+            store(values + i, maximum(floor, with_other(kind, &other, others, i, count - i, y)));
         }
     }
 }
 
-/* Returns whether the output is written. */
-INLINE int start_finishing(const int kind, Worker *w, const Epilogue *e, const Columns *c, const Sums *s) {
-    const int whole = s->integers && c->count % GROUP == 0, stay = e->activation > RELU || e->out.factor;
-    if (!whole) finish_in_place(kind, e, c, s);
-    else if (e->out.scale && !stay) s->scale ? finish_quickly(kind, 1, 1, 0, w, e, c, s) : finish_quickly(kind, 0, 1, 0, w, e, c, s);
-    else s->scale ? finish_quickly(kind, 1, 0, stay, w, e, c, s) : finish_quickly(kind, 0, 0, stay, w, e, c, s);
-    return whole && !stay;
+INLINE bool needs_own_pass(int64_t activation) { return activation != NO_ACTIVATION && activation != RELU; }
+
+/* All of the epilogue that one loop can do. Returns whether the output is written; else the sums hold floats. */
+INLINE bool first_pass(const OtherKind kind, Worker *worker, const Epilogue *epilogue, const Columns *columns,
+                       const Sums *sums) {
+    if (!sums->are_integers || columns->count % CHUNK) {
+        any_sums_in_place(kind, epilogue, columns, sums);
+        return false;
+    }
+    const bool in_place = needs_own_pass(epilogue->activation) || epilogue->out.factor;
+    if (epilogue->out.scale && !in_place) {
+        if (sums->scale) integers_to_codes(kind, true, worker, epilogue, columns, sums);
+        else integers_to_codes(kind, false, worker, epilogue, columns, sums);
+    } else {
+        if (sums->scale) integers_to_floats(kind, true, in_place, epilogue, columns, sums);
+        else integers_to_floats(kind, false, in_place, epilogue, columns, sums);
+    }
+    return !in_place;
 }
 
-/* The sums have room for whole vectors, and are overwritten. */
-APART void finish(Worker *w, const Epilogue *e, const Columns *c, const Sums *s) {
-#define START(kind) start_finishing(kind, w, e, c, s)
-    if (e->other.scale ? START(CODES_ADDED) : e->gates ? START(GATE) : e->other.data ? START(ADDED) : START(NO_OTHER)) return;
-#undef START
-    if (e->activation > RELU) activate(s->data, s->count, s->stride, c->count, e->activation);
-    put(w, &e->out, s->row, s->count, c->first, s->data, s->stride, c->count);
+/* The sums are overwritten. */
+NOINLINE void run_epilogue(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums) {
+    bool is_written;
+    if (epilogue->other.scale) is_written = first_pass(CODE_RESIDUAL, worker, epilogue, columns, sums);
+    else if (epilogue->gates) is_written = first_pass(GATE, worker, epilogue, columns, sums);
+    else if (epilogue->other.data) is_written = first_pass(FLOAT_RESIDUAL, worker, epilogue, columns, sums);
+    else is_written = first_pass(NO_OTHER, worker, epilogue, columns, sums);
+    if (is_written) return;
+    if (needs_own_pass(epilogue->activation))
+        activate(epilogue->activation, sums->data, sums->rows, sums->stride, columns->count);
+    write_rows(worker, &epilogue->out, sums->row, sums->rows, columns->first, sums->data, sums->stride, columns->count);
 }
 
-/* Asks for the lines that `finish` will touch in these columns, a multiply ahead of time. */
-INLINE void expect(const Matrix *m, const int64_t *row, int rows, int64_t first, int64_t count) {
-    const int64_t size = m->scale ? 1 : 4;
-    if (!m->data || (size == 1 && first % 64 >= count)) return;
-    for (int r = 0; r < rows; r++)
-        for (int64_t i = 0; i < count * size; i += 64) __builtin_prefetch((const char *)m->data + (row[r] * m->stride + first) * size + i);
+/* Asks for the cache lines that the epilogue will touch in these rows, a multiply ahead of time. */
+INLINE void prefetch_rows(const Matrix *matrix, const int64_t *row, int rows, const Columns *columns) {
+    const int64_t first = columns->first, count = columns->count;
+    const int64_t size = matrix->scale ? sizeof(uint8_t) : sizeof(float);
+    const bool fetched_by_last_strip = matrix->scale && first % CACHE_LINE >= count;
+    if (!matrix->data || fetched_by_last_strip) return;
+    for (int r = 0; r < rows; r++) {
+        const char *start = (const char *)matrix->data + (row[r] * matrix->stride + first) * size;
+        for (int64_t i = 0; i < count * size; i += CACHE_LINE) prefetch_to_l1(start + i);
+    }
 }

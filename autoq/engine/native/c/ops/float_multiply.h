@@ -1,0 +1,95 @@
+/* A linear layer or convolution on floats. A strip is one panel, packed and used a piece of its depth at a time. */
+#pragma once
+#include "../epilogue.h"
+#include "../split.h"
+#include "../tiles/float.h"
+#include "../windows.h"
+
+/* Bands are tall, since each packs the weights again. */
+enum { SHORTEST_FLOAT_BAND = 16 * FLOAT_ROWS, TALLEST_FLOAT_BAND = 42 * FLOAT_ROWS };
+
+/* Up to a whole number of tiles, the rows past the last repeat it. */
+typedef struct {
+    int64_t top, rows;
+    const float *x[TALLEST_FLOAT_BAND];
+    int64_t row[TALLEST_FLOAT_BAND]; /* of the output */
+} FloatBand;
+
+/* `gathered` has room for the windows of a convolution. */
+INLINE void prepare_float_band(const FloatMultiply *job, int64_t top, int64_t rows, FloatBand *band, float *gathered) {
+    const Windows *windows = &job->windows;
+    const int64_t pixel_bytes = job->channels * sizeof(float), depth = job->channels * taps_of(windows);
+    Position position = position_of(windows, top);
+    band->top = top;
+    band->rows = rows;
+    for (int64_t r = 0; r < rows; r++) {
+        band->row[r] = row_at(&job->rows, top + r);
+        if (has_kernel(windows)) {
+            uint8_t *copy = (uint8_t *)(gathered + r * depth);
+            band->x[r] = (const float *)gather(windows, job->x.data, pixel_bytes, &position, 0, copy);
+            advance(windows, &position);
+        } else {
+            band->x[r] = (const float *)job->x.data + band->row[r] * job->x.stride;
+        }
+    }
+    for (int64_t r = rows; r < round_up(rows, FLOAT_ROWS); r++) band->x[r] = band->x[r - 1];
+}
+
+/* Where in a row each input is: a weight has its taps side by side, and a window its channels. */
+INLINE void find_offsets(int64_t channels, int64_t taps, int32_t *offset) {
+    for (int64_t channel = 0; channel < channels; channel++)
+        for (int64_t tap = 0; tap < taps; tap++) offset[channel * taps + tap] = tap * channels + channel;
+}
+
+/* The band's sums for the outputs from `first`. */
+INLINE void multiply_float_band(const Weights *weights, const FloatBand *band, const int32_t *offset, int64_t depth,
+                                int64_t first, float *panel, float *sums) {
+    const int64_t rows = band->rows, tiles = divide_up(rows, FLOAT_ROWS);
+    memset(sums, 0, tiles * FLOAT_ROWS * FLOAT_COLUMNS * sizeof(float));
+    for (int64_t k = 0; k < depth; k += FLOAT_DEPTH) {
+        const int64_t piece = MIN(FLOAT_DEPTH, depth - k);
+        const bool is_last = k + piece == depth;
+        const int64_t next_first = is_last ? first + FLOAT_COLUMNS : first, next_k = is_last ? 0 : k + piece;
+        pack_float_panel(weights, first, k, piece, panel);
+        for (int64_t tile = 0; tile < tiles; tile++) {
+            const int64_t r = tile * FLOAT_ROWS;
+            prefetch_float_panel(weights, next_first, next_k, tile, tiles);
+            float_microkernel(rows - r)(band->x + r, offset + k, panel, piece, sums + r * FLOAT_COLUMNS);
+        }
+    }
+}
+
+static void float_multiply(const FloatMultiply *job, Worker *worker) {
+    const int64_t rows = count_of(&job->rows), outputs = job->weights.outputs;
+    const int64_t taps = taps_of(&job->windows), depth = job->channels * taps;
+    const SplitLimits limits = {
+        .tile_rows = FLOAT_ROWS,
+        .band_rows = MAX(SHORTEST_FLOAT_BAND, MIN(TALLEST_FLOAT_BAND, BAND_BYTES / depth)),
+        .strip_panels = 1,
+        .prefers_bands = rows >= outputs,
+    };
+    const Split tasks = split(rows, divide_up(outputs, FLOAT_COLUMNS), worker->team->threads, limits);
+
+    const int64_t panel_size = FLOAT_DEPTH * FLOAT_COLUMNS, sums_size = tasks.band_rows * FLOAT_COLUMNS;
+    const int64_t gathered_size = has_kernel(&job->windows) ? tasks.band_rows * depth : 0;
+    const int64_t bytes = (panel_size + sums_size + gathered_size) * sizeof(float) + depth * sizeof(int32_t);
+    float *panel = begin_job(worker, tasks.bands * tasks.strips, bytes);
+    if (!panel) return;
+    float *sums = panel + panel_size;
+    int32_t *offset = (int32_t *)(sums + sums_size);
+    float *gathered = (float *)(offset + depth);
+
+    FloatBand band;
+    band.top = -1;
+    Columns columns;
+    clear_columns(&columns);
+    FOR_EACH_TASK(task, worker) {
+        const int64_t top = task / tasks.strips * tasks.band_rows, first = task % tasks.strips * FLOAT_COLUMNS;
+        if (band.top < 0) find_offsets(job->channels, taps, offset);
+        if (band.top != top) prepare_float_band(job, top, MIN(tasks.band_rows, rows - top), &band, gathered);
+        multiply_float_band(&job->weights, &band, offset, depth, first, panel, sums);
+        set_columns(&columns, &job->then, first, MIN(FLOAT_COLUMNS, outputs - first), 1);
+        const Sums result = {.data = sums, .stride = FLOAT_COLUMNS, .rows = band.rows, .row = band.row};
+        run_epilogue(worker, &job->then, &columns, &result);
+    }
+}

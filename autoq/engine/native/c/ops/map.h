@@ -1,0 +1,132 @@
+/* Elementwise arithmetic and copies. A line is the last of the five axes. */
+#pragma once
+#include "../activations.h"
+#include "../tasks.h"
+
+enum { STRETCH = 512 }; /* the values that pass through an activation together */
+
+/* One line of an operand. Its values lie side by side, or it repeats one. */
+typedef struct {
+    const void *data;
+    int64_t step;
+} Line;
+
+typedef struct {
+    Line a, b, c;
+    int64_t half; /* of a line's length */
+} Operands;
+
+INLINE Floats floats_at(Line line, int64_t at, int64_t count) {
+    const float *values = line.data;
+    return line.step ? load_some(values + at, count) : broadcast(*values);
+}
+
+INLINE Ints flags_at(Line line, int64_t at, int64_t count) {
+    const uint8_t *flags = line.data;
+    return line.step ? load_some_codes(flags + at, count) : broadcast_int(*flags);
+}
+
+/* At most `count` results from the column `at`, all in one half of the line if they are rotated. */
+INLINE Floats mapped(const int operation, Operands x, int64_t at, int64_t count) {
+    const Floats a = floats_at(x.a, at, count);
+    if (operation == COPY) return a;
+    if (operation == FILL) return blend(flags_at(x.b, at, count) == 0, a, floats_at(x.c, at, count));
+    const Floats b = floats_at(x.b, at, count);
+    if (operation == ADD) return a + b;
+    if (operation == SUBTRACT) return a - b;
+    if (operation == TIMES) return a * b;
+    if (operation == DIVIDE) return a / b;
+    if (operation == MASK) return zero_where(b == 0, a * b);
+    const Floats partner = at < x.half ? -floats_at(x.a, at + x.half, count) : floats_at(x.a, at - x.half, count);
+    return a * b + partner * floats_at(x.c, at, count);
+}
+
+INLINE void map_values(const int operation, Operands x, int64_t first, int64_t count, float *y) {
+    for (int64_t i = 0; i < count; i += LANES) store_some(y + i, mapped(operation, x, first + i, count - i), count - i);
+}
+
+/* Writes `count` results, for the columns from `first`. */
+INLINE void map_stretch(int64_t operation, Operands x, int64_t first, int64_t count, float *y) {
+    switch (operation) {
+        case COPY: map_values(COPY, x, first, count, y); break;
+        case ADD: map_values(ADD, x, first, count, y); break;
+        case SUBTRACT: map_values(SUBTRACT, x, first, count, y); break;
+        case TIMES: map_values(TIMES, x, first, count, y); break;
+        case DIVIDE: map_values(DIVIDE, x, first, count, y); break;
+        case FILL: map_values(FILL, x, first, count, y); break;
+        case MASK: map_values(MASK, x, first, count, y); break;
+        case ROTATE: map_values(ROTATE, x, first, count, y); break;
+    }
+}
+
+/* `staging` has room for a stretch. */
+INLINE void map_line(const Map *job, Operands x, float *out, float *staging) {
+    const int64_t width = job->size[4], boundary = job->operation == ROTATE ? x.half : width;
+    for (int64_t first = 0, count; first < width; first += count) {
+        count = MIN(STRETCH, (first < boundary ? boundary : width) - first);
+        map_stretch(job->operation, x, first, count, job->activation ? staging : out + first);
+        if (job->activation) {
+            activate(job->activation, staging, 1, 0, count);
+            memcpy(out + first, staging, count * sizeof(float));
+        }
+    }
+}
+
+/* A copy of the last two axes that changes which is contiguous. It goes in blocks, whose cache lines stay in L1. */
+INLINE void transpose(const Map *job, const float *from, float *to) {
+    enum { BLOCK_LINES = 64 };
+    const int64_t lines = job->size[3], width = job->size[4];
+    const int64_t from_line = job->a.stride[3], from_step = job->a.stride[4];
+    const int64_t to_line = job->out.stride[3], to_step = job->out.stride[4];
+    for (int64_t top = 0; top < lines; top += BLOCK_LINES)
+        for (int64_t i = 0; i < width; i++)
+            for (int64_t line = top; line < MIN(top + BLOCK_LINES, lines); line++)
+                to[line * to_line + i * to_step] = from[line * from_line + i * from_step];
+}
+
+/* Of an operand's elements, for an index into the first three axes. */
+INLINE int64_t row_offset(const Strided *x, const int64_t index[3]) {
+    return index[0] * x->stride[0] + index[1] * x->stride[1] + index[2] * x->stride[2];
+}
+
+/* An operand that is not given has no data and no strides. */
+INLINE Line line_of(const Strided *x, int64_t offset, int64_t element_bytes) {
+    return (Line){(const void *)((uintptr_t)x->data + offset * element_bytes), x->stride[4]};
+}
+
+INLINE void map_row(const Map *job, int64_t row, float *staging) {
+    const int64_t outer = row / job->size[2];
+    const int64_t index[] = {outer / job->size[1], outer % job->size[1], row % job->size[2]};
+    int64_t a = row_offset(&job->a, index), b = row_offset(&job->b, index), c = row_offset(&job->c, index);
+    float *out = (float *)job->out.data + row_offset(&job->out, index);
+    if (job->a.stride[4] > 1 || job->out.stride[4] > 1) {
+        transpose(job, (const float *)job->a.data + a, out);
+        return;
+    }
+    const int64_t b_bytes = job->operation == FILL ? sizeof(uint8_t) : sizeof(float);
+    for (int64_t line = 0; line < job->size[3]; line++) {
+        const Operands x = {
+            .a = line_of(&job->a, a, sizeof(float)),
+            .b = line_of(&job->b, b, b_bytes),
+            .c = line_of(&job->c, c, sizeof(float)),
+            .half = job->size[4] / 2,
+        };
+        map_line(job, x, out, staging);
+        a += job->a.stride[3];
+        b += job->b.stride[3];
+        c += job->c.stride[3];
+        out += job->out.stride[3];
+    }
+}
+
+NOINLINE void map(const Map *job, Worker *worker) {
+    const bool is_in_place = job->operation == COPY && job->a.data == job->out.data; /* as a growing cache of keys is */
+    const int64_t rows = is_in_place ? 0 : count_of(&job->rows);
+    const int64_t task_rows = rows_in_a_task(worker, rows, job->size[3] * job->size[4]);
+    _Alignas(CACHE_LINE) float staging[STRETCH] = {0};
+    begin_job(worker, divide_up(rows, task_rows), 0);
+    FOR_EACH_TASK(task, worker) {
+        for (int64_t place = task * task_rows; place < MIN((task + 1) * task_rows, rows); place++)
+            map_row(job, row_at(&job->rows, place), staging);
+    }
+}
