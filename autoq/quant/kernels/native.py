@@ -112,6 +112,8 @@ class Native(Kernel):
         if quantizer and quantizer.scale is not None and quantizer.zero is not None:
             out = QuantizedTensor(x.values.new_empty(size), quantizer.scale, quantizer.zero)
         writing = {"factor": memory.vector(quantizer.factor, g.outputs), "qmax": quantizer.qmax} if quantizer else {}
+        if isinstance(residual, QuantizedTensor) and residual.scale.numel() > 1:
+            residual = residual.decode()  # the epilogue reads codes with one scale
         fields = then | {"other": None if residual is None else _matrix(residual, size)}
         fields["out"] = _matrix(out, size) | writing
         rows, spatial = {"count": math.prod(size[:-1])}, jobs.product_windows(g, shape[1:-1], size[1:-1], g.padding)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from quant.programs import Around, kinds_in, steps_of, unfused
 from torch import nn
@@ -173,6 +173,7 @@ def test_a_quantized_layer_in_a_program_is_that_layer_alone(engine, data):
     (layer, x), choice = any_product(data), data.draw(st.sampled_from(CHOICES))
     margins = () if isinstance(layer, nn.Linear) else data.draw(st.sampled_from([(), (0, 1), (2, 1)]))
     model = autoq.quantize(Around(lambda m, x: m.layer(F.pad(x, margins)), layer=layer), choice, [x])
+    assume(type(model.layer) is not type(layer))  # a very narrow one stays in float
     found = check(model, [x], "Linear", data.draw(THREADS))
     assert choice.mode == "weight_only" or found.equal(unfused(model, x))
 

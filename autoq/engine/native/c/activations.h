@@ -1,4 +1,5 @@
-/* Activation functions, each within 1e-6 of torch's. NaN stays NaN. */
+/* Activation functions, each within 1e-6 of torch's, or of its size if that is larger.
+ * They agree with torch in the tails too: what is 0, infinite or NaN there is so here. */
 #pragma once
 #include "autoq.h"
 #include "vector.h"
@@ -13,7 +14,8 @@ INLINE Floats polynomial(Floats x, float c0, float c1, float c2, float c3, float
     return multiply_add(x, y, broadcast(c0));
 }
 
-/* For x within +-120, to a relative 2e-7. The whole part of x is added to the exponent's bits. */
+/* For x from -120 to 128, to a relative 2e-7. The whole part of x is added to the exponent's bits, so 128 gives
+ * infinity. */
 INLINE Floats power_of_two(Floats x) {
     const Ints whole = nearest(x);
     const Floats rest = x - to_floats(whole);
@@ -22,16 +24,20 @@ INLINE Floats power_of_two(Floats x) {
 }
 
 INLINE Floats clamp(Floats x, float low, float high) { return minimum(broadcast(high), maximum(broadcast(low), x)); }
-INLINE Floats one_plus_power(Floats x) { return 1.f + power_of_two(clamp(x, -120, 120)); }
 INLINE Floats relu(Floats x) { return maximum(broadcast(0), x); }
 INLINE Floats hardsigmoid(Floats x) { return clamp(multiply_add(x, broadcast(1.f / 6), broadcast(.5f)), 0, 1); }
 
-/* relu(x) - |x| * P(normal > |x|). That tail is 2 to a fitted polynomial. */
+/* It overflows to infinity, so that whatever is divided by it then becomes exactly 0. */
+INLINE Floats one_plus_power(Floats x) { return 1.f + power_of_two(clamp(x, -120, 128)); }
+
+/* relu(x) - |x| * P(normal > |x|). That tail is 2 to a fitted polynomial up to `far`, and 0 from there. */
 INLINE Floats gelu(Floats x) {
-    const Floats distance = minimum(magnitude(x), broadcast(6));
+    const float far = 6;
+    const Floats distance = magnitude(minimum(broadcast(far), x)); /* finite where x is +infinity */
     const Floats exponent = polynomial(distance, -1.00003763f, -1.15078776f, -0.459992659f, -0.0518271543f,
                                        0.00708445486f, -0.000473293017f);
-    return multiply_add(-distance, power_of_two(exponent), relu(x));
+    const Floats tail = zero_where(distance >= far, power_of_two(exponent));
+    return multiply_add(-distance, tail, relu(x));
 }
 
 /* x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)), with the constants multiplied by -log2(e). */
@@ -39,7 +45,11 @@ INLINE Floats gelu_tanh(Floats x) {
     return x / one_plus_power(x * multiply_add(x * x, broadcast(-0.102943239f), broadcast(-2.30220819f)));
 }
 
-INLINE Floats hyperbolic_tangent(Floats x) { return 1.f - 2.f / one_plus_power(x * (2 * LOG2_E)); }
+/* Near zero the difference would cancel, so there it is the Taylor series. */
+INLINE Floats hyperbolic_tangent(Floats x) {
+    const Floats series = x * polynomial(x * x, 1, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835, -1382.f / 155925);
+    return blend(magnitude(x) < .25f, series, 1.f - 2.f / one_plus_power(x * (2 * LOG2_E)));
+}
 
 INLINE Floats activated(const int activation, Floats x) {
     switch (activation) {

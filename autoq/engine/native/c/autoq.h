@@ -69,7 +69,8 @@ STRUCT(Mask, const void *data; int64_t masking, batch, head, row; double fill;)
 
 /* ---- Jobs ---- */
 
-/* A linear layer or a convolution. In integers, 255 times the sum of an output's |weights| must be below 2^31. */
+/* A linear layer or a convolution. In integers there is at least one input, and 255 times the sum of an output's
+ * |weights| is below 2^31. */
 STRUCT(Multiply, Rows rows; Matrix x; int64_t channels; Windows windows; Packed weights; Epilogue then;)
 STRUCT(FloatMultiply, Rows rows; Matrix x; int64_t channels; Windows windows; Weights weights; Epilogue then;)
 

@@ -52,7 +52,7 @@ INLINE Floats load_times_factor(const float *x, const float *factor, int64_t at,
     return times_factor(load_some(x + at, count), factor, at, count);
 }
 
-/* Returns the values' taint. */
+/* Returns the taint of `x`. A finite value that its factor makes infinite is clamped like any other. */
 INLINE Floats encode_row(uint8_t *to, const float *x, const float *factor, int64_t count, const Encoding encoding) {
     Floats taint[CHUNK_VECTORS] = {0};
     Ints codes[CHUNK_VECTORS];
@@ -61,8 +61,9 @@ INLINE Floats encode_row(uint8_t *to, const float *x, const float *factor, int64
     for (; i + 4 * LANES <= count; i += 4 * LANES) {
         Floats values[4], pairs[2] = {0};
         UNROLLED(v, 4) {
-            values[v] = load_times_factor(x, factor, i + v * LANES, LANES);
+            values[v] = load(x + i + v * LANES);
             pairs[v / 2] = add_taint(pairs[v / 2], values[v]);
+            values[v] = times_factor(values[v], factor, i + v * LANES, LANES);
         }
         taint[0] += pairs[0] + pairs[1];
         encode_cache_line(to + i, values, &encoding, 0);
@@ -70,18 +71,18 @@ INLINE Floats encode_row(uint8_t *to, const float *x, const float *factor, int64
 #endif
     for (; i + CHUNK <= count; i += CHUNK) {
         UNROLLED(v, CHUNK_VECTORS) {
-            const Floats values = load_times_factor(x, factor, i + v * LANES, LANES);
+            const Floats values = load(x + i + v * LANES);
             taint[v] = add_taint(taint[v], values);
-            codes[v] = encode(values, &encoding);
+            codes[v] = encode(times_factor(values, factor, i + v * LANES, LANES), &encoding);
         }
         store_codes(to + i, codes);
     }
     if (i < count) {
         UNROLLED(v, CHUNK_VECTORS) {
             const int64_t at = MIN(i + v * LANES, count);
-            const Floats values = load_times_factor(x, factor, at, count - at);
+            const Floats values = load_some(x + at, count - at);
             taint[v] = add_taint(taint[v], values);
-            codes[v] = encode(values, &encoding);
+            codes[v] = encode(times_factor(values, factor, at, count - at), &encoding);
         }
         uint8_t last[CHUNK];
         store_codes(last, codes);

@@ -9,6 +9,7 @@ enum { STRIP = 256 }; /* the most columns that are finished together */
 typedef struct {
     _Alignas(CACHE_LINE) float gain[STRIP], shift[STRIP];
     int64_t first, count;
+    bool may_overflow; /* whether some 32-bit sum would become infinite or NaN; known only where the output is codes */
 } Columns;
 
 /* Sums for those columns. Each row has room for whole vectors. */
@@ -31,6 +32,15 @@ INLINE void fold_batch_norm(const BatchNorm *norm, int64_t first, int64_t count,
     }
 }
 
+INLINE bool may_overflow(const Columns *columns) {
+    Floats taint = {0};
+    for (int64_t i = 0; i < columns->count; i += LANES) {
+        const Floats gain = magnitude(load(columns->gain + i)), shift = magnitude(load(columns->shift + i));
+        taint = add_taint(taint, multiply_add(gain, broadcast(0x1p31f), shift));
+    }
+    return is_tainted(taint);
+}
+
 INLINE void clear_columns(Columns *columns) { columns->first = columns->count = -1; }
 
 /* `input_scale` is the same throughout a job. */
@@ -44,6 +54,7 @@ NOINLINE void set_columns(Columns *columns, const Epilogue *epilogue, int64_t fi
         store(columns->shift + i, epilogue->bias ? load_some(epilogue->bias + first + i, count - i) : broadcast(0));
     }
     if (epilogue->norm.mean) fold_batch_norm(&epilogue->norm, first, count, columns->gain, columns->shift);
+    columns->may_overflow = epilogue->out.scale && may_overflow(columns);
 }
 
 typedef enum { NO_OTHER, FLOAT_RESIDUAL, CODE_RESIDUAL, GATE } OtherKind;
@@ -91,7 +102,7 @@ INLINE Floats floor_of(const Epilogue *epilogue) { return broadcast(epilogue->ac
 /* Whole chunks of integer sums, straight to the output's codes. */
 INLINE void integers_to_codes(const OtherKind kind, const bool row_scales, Worker *worker, const Epilogue *epilogue,
                               const Columns *columns, const Sums *sums) {
-    const bool may_be_tainted = kind == FLOAT_RESIDUAL || kind == GATE;
+    const bool may_be_tainted = kind == FLOAT_RESIDUAL || kind == GATE || row_scales;
     const Other other = other_of(kind, epilogue);
     const Matrix out = epilogue->out;
     const Encoding encoding = encoding_for(*out.scale, *out.zero, out.qmax);
@@ -183,7 +194,7 @@ INLINE bool first_pass(const OtherKind kind, Worker *worker, const Epilogue *epi
         any_sums_in_place(kind, epilogue, columns, sums);
         return false;
     }
-    const bool in_place = needs_own_pass(epilogue->activation) || epilogue->out.factor;
+    const bool in_place = needs_own_pass(epilogue->activation) || epilogue->out.factor || columns->may_overflow;
     if (epilogue->out.scale && !in_place) {
         if (sums->scale) integers_to_codes(kind, true, worker, epilogue, columns, sums);
         else integers_to_codes(kind, false, worker, epilogue, columns, sums);

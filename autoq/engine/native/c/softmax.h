@@ -4,6 +4,9 @@
 
 #include "activations.h"
 
+/* Sums over keys are taken in sections of this many, so that a long one loses little to rounding. */
+enum { KEYS_IN_A_SECTION = 2048 };
+
 /* Where a query's row of the mask starts. */
 INLINE int64_t mask_row(const Mask *mask, int64_t sequence, int64_t head, int64_t query) {
     return sequence * mask->batch + head * mask->head + query * mask->row;
@@ -42,20 +45,25 @@ INLINE void hide_scores(float *scores, int64_t visible, int64_t count) {
 /* Turns whole chunks of scores into exp(score - highest), and returns what those must be multiplied by to add up to 1.
  * Where every score is minus infinity they are all 0, and it returns `if_all_hidden`. */
 INLINE float exponentiate(float *scores, int64_t count, float if_all_hidden) {
-    Floats highest = broadcast(-FLT_MAX), sums = broadcast(0);
+    Floats highest = broadcast(-FLT_MAX), total = broadcast(0);
     for (int64_t s = 0; s < count; s += CHUNK) {
         Floats of_chunk = load(scores + s);
         UNROLLED(v, CHUNK_VECTORS - 1) of_chunk = maximum(of_chunk, load(scores + s + (v + 1) * LANES));
         highest = maximum(of_chunk, highest);
     }
     highest = broadcast(maximum_across(highest));
-    for (int64_t s = 0; s < count; s += LANES) {
-        const Floats exponent = (load(scores + s) - highest) * LOG2_E;
-        /* Tiny weights become 0, since denormal products are very slow. */
-        const Floats weights = zero_where(exponent < -60.f, power_of_two(exponent));
-        store(scores + s, weights);
-        sums += weights;
+    for (int64_t start = 0; start < count; start += KEYS_IN_A_SECTION) {
+        const int64_t stop = MIN(start + KEYS_IN_A_SECTION, count);
+        Floats section = broadcast(0);
+        for (int64_t s = start; s < stop; s += LANES) {
+            const Floats exponent = (load(scores + s) - highest) * LOG2_E;
+            /* Tiny weights become 0, since denormal products are very slow. */
+            const Floats weights = zero_where(exponent < -60.f, power_of_two(exponent));
+            store(scores + s, weights);
+            section += weights;
+        }
+        total += section;
     }
-    const float sum = sum_across(sums);
+    const float sum = sum_across(total);
     return sum == 0 ? if_all_hidden : 1 / sum;
 }

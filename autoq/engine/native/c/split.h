@@ -27,8 +27,8 @@ static Split split(int64_t rows, int64_t panels, int64_t threads, SplitLimits li
     const int64_t strip_panels = MAX(1, MIN(limits.strip_panels, bands * panels / wanted));
     const int64_t strips = divide_up(panels, strip_panels);
     bands = MAX(bands, MIN(divide_up(wanted / 2, strips), most_short_bands));
-    const int64_t band_rows = round_up(divide_up(rows, MAX(bands, 1)), limits.tile_rows);
-    return (Split){strip_panels, strips, band_rows, rows ? divide_up(rows, band_rows) : 0};
+    const int64_t band_rows = round_up(divide_up(rows, bands), limits.tile_rows);
+    return (Split){strip_panels, strips, band_rows, divide_up(rows, band_rows)};
 }
 
 /* For a microkernel that reads `streams` panels at once. Strips hold whole sets of them, unless threads would idle. */

@@ -45,8 +45,8 @@ INLINE void enter_queue(Worker *worker, int64_t queue) {
     worker->length = (worker->queue + 1) * worker->tasks / queues - worker->first_task;
 }
 
-/* Every thread calls this once for each job, with the same `tasks`. Returns the thread's own, uninitialized `bytes`.
- * If memory has run out it returns NULL, and the thread gets no task. */
+/* For a job that has work, every thread calls this once, with the same `tasks`. Returns `bytes` of the thread's own,
+ * uninitialized. If memory has run out it returns NULL, and the thread gets no task. */
 NOINLINE void *begin_job(Worker *worker, int64_t tasks, int64_t bytes) {
     worker->job++;
     worker->tasks = tasks;
@@ -112,5 +112,5 @@ INLINE int64_t row_at(const Rows *rows, int64_t place) { return rows->chosen ? r
 /* How many rows of `width` values make a task: enough to be worth taking, in a few tasks for each thread. */
 INLINE int64_t rows_in_a_task(const Worker *worker, int64_t rows, int64_t width) {
     enum { LEAST_VALUES = 2048, TASKS_PER_THREAD = 4 };
-    return MAX(divide_up(LEAST_VALUES, width), divide_up(rows, TASKS_PER_THREAD * worker->team->threads));
+    return MAX(divide_up(LEAST_VALUES, MAX(width, 1)), divide_up(rows, TASKS_PER_THREAD * worker->team->threads));
 }

@@ -55,7 +55,7 @@ INLINE Floats pack_queries(const Attention *job, Queries queries, const Head *he
 
 INLINE void dequantize_scores(const HeadPanels keys, float query_scale, float *scores, int64_t count) {
     for (int64_t s = 0; s < count; s += LANES) {
-        const Floats sums = to_floats(load_ints(scores + s)) - load(keys.offsets + s);
+        const Floats sums = load(scores + s) - load(keys.offsets + s);
         store(scores + s, sums * load(keys.scales + s) * query_scale);
     }
 }
@@ -86,7 +86,7 @@ NOINLINE void attend(Worker *worker, const Attention *job, Queries queries, cons
         .out = head->scores,
         .out_stride = head->scores_stride,
     };
-    multiply_head(int8, rows, &by_keys);
+    multiply_head(int8, rows, by_keys);
 
     for (int r = 0; r < rows; r++) {
         float *scores = head->scores + r * head->scores_stride;
@@ -110,13 +110,12 @@ NOINLINE void attend(Worker *worker, const Attention *job, Queries queries, cons
         .out = head->staging,
         .out_stride = padded_width,
     };
-    multiply_head(int8, rows, &by_values);
+    multiply_head(int8, rows, by_values);
 
     int64_t out_row[HEAD_ROWS] = {0};
     for (int r = 0; r < rows; r++) {
         float *y = head->staging + r * padded_width;
-        for (int64_t d = 0; d < padded_width; d += LANES)
-            store(y + d, (int8 ? to_floats(load_ints(y + d)) : load(y + d)) * output_scales[r]);
+        for (int64_t d = 0; d < padded_width; d += LANES) store(y + d, load(y + d) * output_scales[r]);
         out_row[r] = queries.sequence * job->queries + queries.top + r;
     }
     write_rows(worker, &job->out, out_row, rows, queries.head * width, head->staging, padded_width, width);
@@ -153,6 +152,7 @@ INLINE bool begin_attention(Worker *worker, const Attention *job, int64_t tasks,
 }
 
 static void attention(const Attention *job, Worker *worker) {
+    if (job->batch * job->heads * job->queries == 0) return;
     if (job->queries == 1) {
         attend_one_query(job, worker);
         return;

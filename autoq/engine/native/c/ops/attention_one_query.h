@@ -72,7 +72,12 @@ static void attend_one_query(const Attention *job, Worker *worker) {
 
         for (int64_t d = 0; d < padded_width; d += VALUE_VECTORS * LANES) {
             Floats sum[VALUE_VECTORS] = {0};
-            add_weighted_values(scores, values + d, job->v.row, count, width - d, sum);
+            for (int64_t s = 0; s < count; s += KEYS_IN_A_SECTION) {
+                Floats section[VALUE_VECTORS] = {0};
+                const int64_t length = MIN(KEYS_IN_A_SECTION, count - s);
+                add_weighted_values(scores + s, values + s * job->v.row + d, job->v.row, length, width - d, section);
+                UNROLLED(v, VALUE_VECTORS) sum[v] += section[v];
+            }
             UNROLLED(v, VALUE_VECTORS) store(y + d + v * LANES, sum[v] * normalizer);
         }
         write_rows(worker, &job->out, &sequence, 1, head * width, y, padded_width, width);

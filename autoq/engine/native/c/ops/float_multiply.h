@@ -36,13 +36,13 @@ INLINE void prepare_float_band(const FloatMultiply *job, int64_t top, int64_t ro
 }
 
 /* Where in a row each input is: a weight has its taps side by side, and a window its channels. */
-INLINE void find_offsets(int64_t channels, int64_t taps, int32_t *offset) {
+INLINE void find_offsets(int64_t channels, int64_t taps, int64_t *offset) {
     for (int64_t channel = 0; channel < channels; channel++)
         for (int64_t tap = 0; tap < taps; tap++) offset[channel * taps + tap] = tap * channels + channel;
 }
 
 /* The band's sums for the outputs from `first`. */
-INLINE void multiply_float_band(const Weights *weights, const FloatBand *band, const int32_t *offset, int64_t depth,
+INLINE void multiply_float_band(const Weights *weights, const FloatBand *band, const int64_t *offset, int64_t depth,
                                 int64_t first, float *panel, float *sums) {
     const int64_t rows = band->rows, tiles = divide_up(rows, FLOAT_ROWS);
     memset(sums, 0, tiles * FLOAT_ROWS * FLOAT_COLUMNS * sizeof(float));
@@ -61,10 +61,11 @@ INLINE void multiply_float_band(const Weights *weights, const FloatBand *band, c
 
 static void float_multiply(const FloatMultiply *job, Worker *worker) {
     const int64_t rows = count_of(&job->rows), outputs = job->weights.outputs;
+    if (rows * outputs == 0) return;
     const int64_t taps = taps_of(&job->windows), depth = job->channels * taps;
     const SplitLimits limits = {
         .tile_rows = FLOAT_ROWS,
-        .band_rows = MAX(SHORTEST_FLOAT_BAND, MIN(TALLEST_FLOAT_BAND, BAND_BYTES / depth)),
+        .band_rows = MAX(SHORTEST_FLOAT_BAND, MIN(TALLEST_FLOAT_BAND, BAND_BYTES / MAX(depth, 1))),
         .strip_panels = 1,
         .prefers_bands = rows >= outputs,
     };
@@ -72,11 +73,11 @@ static void float_multiply(const FloatMultiply *job, Worker *worker) {
 
     const int64_t panel_size = FLOAT_DEPTH * FLOAT_COLUMNS, sums_size = tasks.band_rows * FLOAT_COLUMNS;
     const int64_t gathered_size = has_kernel(&job->windows) ? tasks.band_rows * depth : 0;
-    const int64_t bytes = (panel_size + sums_size + gathered_size) * sizeof(float) + depth * sizeof(int32_t);
+    const int64_t bytes = (panel_size + sums_size + gathered_size) * sizeof(float) + depth * sizeof(int64_t);
     float *panel = begin_job(worker, tasks.bands * tasks.strips, bytes);
     if (!panel) return;
     float *sums = panel + panel_size;
-    int32_t *offset = (int32_t *)(sums + sums_size);
+    int64_t *offset = (int64_t *)(sums + sums_size);
     float *gathered = (float *)(offset + depth);
 
     FloatBand band;

@@ -85,6 +85,7 @@ static void multiply(const Multiply *job, const Tile *tile, Worker *worker) {
     const Packed *packed = &job->weights;
     const Epilogue *epilogue = &job->then;
     const int64_t rows = count_of(&job->rows), panels = divide_up(packed->outputs, tile->columns);
+    if (rows * panels == 0) return;
     const Split split = split_multiply(job, tile, rows, panels, worker->team->threads);
 
     const int64_t most_blocks = divide_up(split.band_rows, tile->rows);

@@ -20,6 +20,8 @@ INLINE float moment(const int power, const float *x, int64_t width, float centre
     return sum_across((sum[0] + sum[1]) + (sum[2] + sum[3])) / width;
 }
 
+#define NEARLY_CONSTANT 1e-4f /* a variance, as a share of the mean's square */
+
 /* A row is standardized as (x - mean) * inverse_deviation. */
 typedef struct {
     float mean, inverse_deviation;
@@ -27,8 +29,14 @@ typedef struct {
 
 INLINE Statistics statistics_of(const Normalize *job, const float *x) {
     if (job->kind == BATCH_NORM) return (Statistics){0, 1}; /* its statistics are in the gain and shift */
-    const float mean = job->kind == LAYER_NORM ? moment(1, x, job->width, 0) : 0;
-    const float variance = moment(2, x, job->width, mean);
+    float mean = job->kind == LAYER_NORM ? moment(1, x, job->width, 0) : 0;
+    float variance = moment(2, x, job->width, mean);
+    /* In a nearly constant row, such as a masked one, the mean's rounding or overflow would pass for its spread.
+     * Distances from one of its own values are exact. */
+    if (job->kind == LAYER_NORM && !(variance > NEARLY_CONSTANT * mean * mean && isfinite(variance))) {
+        mean = x[0] + moment(1, x, job->width, x[0]);
+        variance = moment(2, x, job->width, mean);
+    }
     return (Statistics){mean, 1 / sqrtf(variance + (float)job->norm.eps)};
 }
 
@@ -68,6 +76,7 @@ INLINE void quantize_row(Worker *worker, const Quantization *quantization, int64
 
 NOINLINE void normalize(const Normalize *job, Worker *worker) {
     const int64_t rows = count_of(&job->rows), width = job->width, padded_width = round_up(width, LANES);
+    if (width == 0) return;
     const int64_t task_rows = rows_in_a_task(worker, rows, width);
     const int64_t bytes = job->kind == NO_NORM ? 0 : 3 * padded_width * sizeof(float);
     float *staging = begin_job(worker, divide_up(rows, task_rows), bytes);
@@ -94,6 +103,7 @@ NOINLINE void normalize(const Normalize *job, Worker *worker) {
 }
 
 static void fit_groups(const Fit *job, Worker *worker) {
+    if (job->rows == 0) return;
     const int64_t group_rows = job->to.group ? job->to.group : job->rows;
     begin_job(worker, job->rows / group_rows, 0);
     FOR_EACH_TASK(group, worker) {

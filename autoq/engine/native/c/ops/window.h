@@ -69,10 +69,11 @@ INLINE void pack_window_weights(const Window *job, int64_t first, int64_t count,
     }
 }
 
-typedef enum { WEIGHTED_SUM, LARGEST } Slide;
+typedef enum { WEIGHTED_SUM, LARGEST, LARGEST_OR_NAN } Slide;
 
 INLINE Floats reduce(const Slide slide, Floats so_far, Floats values, const float *weights) {
     if (slide == LARGEST) return maximum(so_far, values);
+    if (slide == LARGEST_OR_NAN) return blend(so_far != so_far, so_far, maximum(so_far, values));
     return multiply_add(values, load(weights), so_far);
 }
 
@@ -114,6 +115,7 @@ INLINE int64_t window_band_lines(const Window *job, int64_t blocks, int64_t line
 static void window(const Window *job, Worker *worker) {
     const Windows *windows = &job->windows;
     const int64_t height = windows->output[1], outputs = windows->output[2];
+    if (job->images * job->channels * height * outputs == 0) return;
     const int64_t padded_outputs = round_up(outputs, WINDOW_POSITIONS), width = extent(windows, 2, padded_outputs);
     const int64_t blocks = divide_up(job->channels, WINDOW_CHANNELS), line_size = width * WINDOW_CHANNELS;
     const int64_t band_lines = window_band_lines(job, blocks, line_size, worker->team->threads);
@@ -141,12 +143,13 @@ static void window(const Window *job, Worker *worker) {
         Floats taint = {0};
         for (int64_t line = 0; line < extent(windows, 1, bottom - top); line++)
             taint += decode_line(job, image, first_line + line, first, width, lines + line * line_size);
-        if (job->reduction == MAXIMUM) require_finite(worker, taint); /* `maximum` would lose a NaN */
+        const bool may_hold_nan = is_tainted(taint);
 
         for (int64_t at = 0; row_scale && at < outputs; at++) row_scale[at] = job->x.scale[image];
         for (int64_t y = top; y < bottom; y++) {
             const float *from = lines + (y - top) * windows->stride[1] * line_size;
             if (job->reduction != MAXIMUM) slide_along_line(WEIGHTED_SUM, windows, from, width, weights, sums);
+            else if (may_hold_nan) slide_along_line(LARGEST_OR_NAN, windows, from, width, weights, sums);
             else slide_along_line(LARGEST, windows, from, width, weights, sums);
             const int64_t first_row = (image * height + y) * outputs;
             for (int64_t at = 0; at < outputs; at++) out_row[at] = first_row + at;

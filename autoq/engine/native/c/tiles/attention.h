@@ -11,6 +11,11 @@
 
 enum { HEAD_ROWS = 6, HEAD_VECTORS = REGISTERS / 8, HEAD_COLUMNS = HEAD_VECTORS * LANES, SEVEN_BITS = 63 };
 
+/* A product's depth is taken in sections, which are added in float. So no integer overflows at any length, and a long
+ * sum of floats loses little to rounding. */
+enum { HEAD_SECTION = 2048 };
+_Static_assert(4LL * HEAD_SECTION * 255 * (SEVEN_BITS + 1) <= INT32_MAX, "a section's sum fits in 32 bits");
+
 /* Rows of `width` floats. */
 typedef struct {
     const float *data;
@@ -39,7 +44,7 @@ INLINE float scale_for(const float *x, int64_t count, float most) {
 INLINE Floats encode_key(const float *key, int64_t width, uint8_t *to, float *scale, float *offset) {
     *scale = scale_for(key, width, SEVEN_BITS);
     const Floats taint = encode_row(to, key, NULL, width, encoding_for(*scale, 64, 127));
-    int32_t total = 0;
+    int64_t total = 0;
     for (int64_t i = 0; i < width; i++) {
         total += to[i];
         to[i] -= 64;
@@ -103,7 +108,7 @@ NOINLINE void pack_values(Worker *worker, bool int8, Tokens values, HeadPanels p
 
 /* ---- The microkernels ---- */
 
-/* out[rows][columns] = left[rows][depth] times panels. In int8, `left` holds unsigned codes and `out` gets integers. */
+/* out[rows][columns] = left[rows][depth] times panels. In int8, `left` holds unsigned codes. `out` gets floats. */
 typedef struct {
     const float *left;
     int64_t left_stride;
@@ -111,6 +116,7 @@ typedef struct {
     int64_t panel_size, depth, columns;
     float *out;
     int64_t out_stride;
+    bool adds; /* to what `out` holds */
 } HeadProduct;
 
 INLINE void multiply_head_vectors(const int rows, const int vectors, const bool int8, const HeadProduct *product,
@@ -132,9 +138,13 @@ INLINE void multiply_head_vectors(const int rows, const int vectors, const bool 
             else sum[r][v] = multiply_add(broadcast(left[r * stride]), right[v], sum[r][v]);
         }
     }
-    UNROLLED(r, rows) UNROLLED(v, vectors) {
-        store(out + r * product->out_stride + v * LANES, int8 ? (Floats)int_sum[r][v] : sum[r][v]);
+    if (int8) {
+        UNROLLED(r, rows) UNROLLED(v, vectors) sum[r][v] = to_floats(int_sum[r][v]);
     }
+    if (product->adds) {
+        UNROLLED(r, rows) UNROLLED(v, vectors) sum[r][v] += load(out + r * product->out_stride + v * LANES);
+    }
+    UNROLLED(r, rows) UNROLLED(v, vectors) store(out + r * product->out_stride + v * LANES, sum[r][v]);
 }
 
 /* Whole panels, and then what is left of the last in two chunks and in one. */
@@ -161,9 +171,21 @@ NOINLINE void head_int8_6(const HeadProduct *product) { multiply_head_panels(HEA
 /* How many rows `multiply_head` reads and writes, for `rows` that matter. */
 INLINE int padded_head_rows(int rows) { return rows > 2 ? HEAD_ROWS : 2; }
 
-INLINE void multiply_head(bool int8, int rows, const HeadProduct *product) {
-    if (int8 && rows > 2) head_int8_6(product);
-    else if (int8) head_int8_2(product);
-    else if (rows > 2) head_float_6(product);
-    else head_float_2(product);
+typedef void HeadMicrokernel(const HeadProduct *product);
+
+INLINE HeadMicrokernel *head_microkernel(bool int8, int rows) {
+    if (int8) return rows > 2 ? head_int8_6 : head_int8_2;
+    return rows > 2 ? head_float_6 : head_float_2;
+}
+
+INLINE void multiply_head(bool int8, int rows, HeadProduct product) {
+    HeadMicrokernel *microkernel = head_microkernel(int8, rows);
+    for (int64_t rest = product.depth;; rest -= HEAD_SECTION) {
+        product.depth = MIN(rest, HEAD_SECTION);
+        microkernel(&product);
+        if (rest <= HEAD_SECTION) return;
+        product.left += HEAD_SECTION;
+        product.panels += HEAD_SECTION * HEAD_COLUMNS;
+        product.adds = true;
+    }
 }

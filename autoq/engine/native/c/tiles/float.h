@@ -72,14 +72,14 @@ INLINE void prefetch_float_panel(const Weights *weights, int64_t first, int64_t 
 }
 
 /* Adds to `sums`, which are [rows][FLOAT_COLUMNS]. `offset` says where in a row each of the panel's inputs is. */
-INLINE void add_float_products(const int rows, const float *const *row, const int32_t *offset, const float *panel,
+INLINE void add_float_products(const int rows, const float *const *row, const int64_t *offset, const float *panel,
                                int64_t depth, float *sums) {
     Floats sum[FLOAT_ROWS][FLOAT_VECTORS];
     const float *x[FLOAT_ROWS];
     UNROLLED(r, rows) x[r] = row[r];
     UNROLLED(r, rows) UNROLLED(v, FLOAT_VECTORS) sum[r][v] = load(sums + r * FLOAT_COLUMNS + v * LANES);
 #pragma GCC unroll 1
-    for (const int32_t *end = offset + depth; offset < end; offset++, panel += FLOAT_COLUMNS) {
+    for (const int64_t *end = offset + depth; offset < end; offset++, panel += FLOAT_COLUMNS) {
         Floats weights[FLOAT_VECTORS];
         UNROLLED(v, FLOAT_VECTORS) weights[v] = load(panel + v * LANES);
         UNROLLED(r, rows) UNROLLED(v, FLOAT_VECTORS) {
@@ -89,14 +89,14 @@ INLINE void add_float_products(const int rows, const float *const *row, const in
     UNROLLED(r, rows) UNROLLED(v, FLOAT_VECTORS) store(sums + r * FLOAT_COLUMNS + v * LANES, sum[r][v]);
 }
 
-typedef void FloatMicrokernel(const float *const *x, const int32_t *offset, const float *panel, int64_t depth,
+typedef void FloatMicrokernel(const float *const *x, const int64_t *offset, const float *panel, int64_t depth,
                               float *sums);
 
-NOINLINE void float_2(const float *const *x, const int32_t *offset, const float *panel, int64_t depth, float *sums) {
+NOINLINE void float_2(const float *const *x, const int64_t *offset, const float *panel, int64_t depth, float *sums) {
     add_float_products(2, x, offset, panel, depth, sums);
 }
 
-NOINLINE void float_6(const float *const *x, const int32_t *offset, const float *panel, int64_t depth, float *sums) {
+NOINLINE void float_6(const float *const *x, const int64_t *offset, const float *panel, int64_t depth, float *sums) {
     add_float_products(FLOAT_ROWS, x, offset, panel, depth, sums);
 }
 
