@@ -10,9 +10,8 @@ from torch import Tensor
 
 from autoq.engine.native import jobs
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels import memory
+from autoq.quant.kernels import engine, memory
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
-from autoq.quant.kernels.engine import Engine, engine, load
 from autoq.quant.quantizer import QuantizedTensor
 
 
@@ -40,20 +39,20 @@ class Native(Kernel):
         self.name = name
 
     @property
-    def _engine(self) -> Engine:
-        found = load(self.name)
-        assert isinstance(found, Engine), found
+    def _engine(self) -> engine.Engine:
+        found = engine.load(self.name)
+        assert isinstance(found, engine.Engine), found
         return found
 
     def why_missing(self) -> str | None:
-        found = load(self.name)
+        found = engine.load(self.name)
         return found if isinstance(found, str) else None
 
     def supports(self, geometry: Geometry) -> bool:
         return jobs.is_supported(geometry)
 
     def is_fast(self) -> bool:
-        return load(self.name) is engine()
+        return engine.load(self.name) is engine.engine()
 
     def pack(self, weight: Tensor, geometry: Geometry, qmax: int) -> Packed:
         if weight.shape != geometry.stored_shape or weight.dtype is not geometry.stored_dtype:

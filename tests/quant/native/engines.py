@@ -17,9 +17,11 @@ from filelock import FileLock
 from autoq.engine.native import library
 from autoq.engine.native.instruction_sets import FLAGS, INSTRUCTION_SETS
 from autoq.quant.kernels import engine
+from autoq.quant.kernels.registry import KERNELS
 
 ROOT = Path(__file__).parents[3]
 SOURCES = Path(library.__file__).with_name("c")
+_installed = engine.load
 _SANITIZING = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
@@ -48,10 +50,11 @@ def using(name):
     if name and "NO_STAND_INS" in os.environ and not engine.suits(name):
         pytest.skip("this CPU lacks it")
     installed = name is None or (engine.suits(name) and not {"SANITIZE", "CC"} & os.environ.keys())
-    own = name and (engine.load(name) if installed else _compiled(name))
+    own = name and (_installed(name) if installed else _compiled(name))
     assert not isinstance(own, str), own
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "load", lambda asked: own if asked == name else "it was not built")
         engine.engine.cache_clear()
+        assert not name or (KERNELS[name].is_fast() and not KERNELS[name].why_missing())
         yield own
     engine.engine.cache_clear()
