@@ -68,6 +68,6 @@ def predicted_view(graph: GraphBuilder, result: Tensor, arguments: Any, binds: l
         matching = [candidate for candidate in candidates if hint(candidate) == size and candidate != 1]
         if not matching and size > 1 and any(isinstance(other, Size) for other in everywhere):
             binds.append(graph.symbol(size))
-            matching = binds[-1:]
+            matching = [binds[-1]]
         shape.append(matching[0] if matching else size)
     return View.new(ir_dtype(result.dtype), shape, _order(result))

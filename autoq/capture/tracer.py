@@ -126,7 +126,7 @@ class Tracer(TorchFunctionMode):
     def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A layer is one operation whatever its choice, so that a capture serves every plan."""
         with torch._C.DisableTorchFunction(), unnoticed():
-            call = _Call(None, *mapped((args, kwargs), self._symbolic), layers=(name,))
+            call = _Call(None, mapped(args, self._symbolic), mapped(kwargs, self._symbolic), layers=(name,))
             real_args, real_kwargs = mapped((args, kwargs), _real)
             result = layer.forward(*real_args, **real_kwargs)
             if call.key not in self._results:
@@ -240,7 +240,7 @@ class Tracer(TorchFunctionMode):
             return function(*args, **kwargs)
 
         tensors = _tensors((args, kwargs))
-        call = _Call(function, *mapped((args, kwargs), self._symbolic), in_place=_is_in_place(name, kwargs))
+        call = _Call(function, mapped(args, self._symbolic), mapped(kwargs, self._symbolic), _is_in_place(name, kwargs))
         self._admit(name, call, tensors)
         real_args, real_kwargs = mapped((args, kwargs), _real)
         read_only = set(map(storage_of, _tensors((real_args, real_kwargs)))) - {0}

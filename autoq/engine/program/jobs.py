@@ -21,7 +21,7 @@ from autoq.engine.ir.native_ops import (
     Span,
     Sum,
 )
-from autoq.engine.ir.ops import Activation, NormParameters
+from autoq.engine.ir.ops import Activation, NormParameters, Op
 from autoq.engine.ir.sizes import Int, product
 from autoq.engine.ir.views import View
 from autoq.engine.native import jobs
@@ -56,7 +56,7 @@ def _rows(op: NativeOp, count: Int) -> Fields:
 
 
 @singledispatch
-def jobs_of(op: NativeOp) -> list[Job]:
+def jobs_of(op: Op) -> list[Job]:
     raise TypeError(f"no job is registered for {type(op).__name__}")
 
 

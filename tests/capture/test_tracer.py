@@ -1,0 +1,149 @@
+"""The tracer records what torch does, or refuses."""
+
+import pytest
+import torch
+from quant.programs import Around
+from torch import nn
+from torch.nn import functional as F
+
+import autoq
+from autoq.capture.report import fusion_of
+
+CHOICE = autoq.Choice("weight_only")
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def both(run):
+    model = Around(run, fc=nn.Linear(32, 32)).eval()
+    return autoq.quantize(model, CHOICE), autoq.quantize(model, CHOICE, fuse=False)
+
+
+def compare(run, *calls):
+    """Returns what the report says of the last call."""
+    fused, plain = both(run)
+    for inputs in calls:
+        torch.testing.assert_close(fused(*inputs), plain(*inputs), equal_nan=True)
+    return fusion_of(fused, lambda: fused(*calls[-1]))[0]
+
+
+def tokens(batch=2, length=5):
+    return torch.randn(batch, length, 32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.float16, torch.bfloat16])
+def test_a_cast_that_changes_values_is_kept(dtype):
+    calls = [(tokens(), torch.full((2, 5, 1), value)) for value in (1, 2049 + 128)]
+    assert compare(lambda m, x, ids: m.fc(x) * ids.to(dtype), *calls)["fused"]
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda mask: mask.nonzero().numel(),
+        lambda mask: (mask.nonzero() + 1).shape[0],
+        lambda mask: len(mask[mask != 0]),
+        lambda mask: mask.nonzero().squeeze().dim(),
+        lambda mask: len(mask.nonzero().unbind()),
+        lambda mask: torch.ones(1, 1).expand_as(mask.nonzero()).sum(),
+    ],
+)
+def test_a_shape_that_only_python_reads_is_checked_on_every_call(count):
+    masks = torch.tensor([[1, 0, 0], [1, 1, 0], [0, 0, 0], [1, 1, 1]])
+    assert compare(lambda m, x, mask: m.fc(x) * count(mask), *[(tokens(), mask) for mask in masks])["fused"]
+
+
+def test_axes_that_a_batch_of_one_leaves_open_are_not_confused_later():
+    calls = [(torch.randn(batch, 5, 3, 32).transpose(1, 2),) for batch in (1, 4)]
+    assert compare(lambda m, x: m.fc(x).relu(), *calls)["fused"]
+
+
+def through_a_slice(m, x):
+    y = m.fc(x)
+    y[:, :2].clamp_(-0.1, 0.1)
+    return y
+
+
+def through_what_is_a_view_at_batch_one(m, x):
+    y = m.fc(x)
+    y.transpose(0, 1).contiguous().zero_()
+    return y
+
+
+@pytest.mark.parametrize("write", [through_a_slice, torch.inference_mode()(through_a_slice)])
+def test_a_write_through_a_view_takes_effect(write):
+    assert "through a view" in compare(write, (tokens() * 0,), (tokens() * 9,))["reason"]
+
+
+def test_a_write_through_what_is_only_sometimes_a_view_takes_effect():
+    assert not compare(through_what_is_a_view_at_batch_one, (tokens(3),), (tokens(1),))["fused"]
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        lambda x, y: (y, y[:, 0].contiguous()),
+        lambda x, y: (y, y.transpose(0, 1).reshape(-1, 32)),
+        lambda x, y: (y, y.clone()),
+        lambda x, y: (y + 1, y + 1),
+        lambda x, y: (y, x.clone()),
+        lambda x, y: (y, x.clone().diagonal()),
+        lambda x, y: (y, x[:, 0].contiguous()),
+        lambda x, y: (y, y[:1, :1].expand(-1, 4, -1).clone()),
+    ],
+)
+def test_an_output_with_memory_of_its_own_keeps_it(outputs):
+    fused, plain = both(lambda m, x: outputs(x, m.fc(x)))
+    fused(tokens(1))
+    x = tokens(3)
+    kept, (first, second), expected = x.clone(), fused(x), plain(x)
+    second.add_(1)
+    torch.testing.assert_close((x, first, second - 1), (kept, *expected))
+    assert fusion_of(fused, lambda: fused(x))[0]["fused"]
+
+
+def test_a_view_of_another_output_stays_one():
+    fused, _ = both(lambda m, x: (y := m.fc(x), y[:, 1:]))
+    whole, part = fused(tokens())
+    part.zero_()
+    assert whole[:, 0].all() and not whole[:, 1:].any()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [torch.rand_like, F.dropout, lambda y: F.rrelu(y, training=True), lambda y: y.clone().geometric_(0.5)],
+)
+def test_random_numbers_are_drawn_as_without_fusing(draw):
+    x, results = tokens(), []
+    for model in both(lambda m, x: draw(m.fc(x))):
+        torch.manual_seed(0)
+        results.append([model(x), model(x)])
+    torch.testing.assert_close(*results)
+
+
+def test_an_operator_of_another_library_is_not_trusted():
+    calls = []
+
+    @torch.library.custom_op("autoq_tests::counted", mutates_args=())
+    def counted(y: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return y + len(calls)
+
+    fused, _ = both(lambda m, x: (counted(y := m.fc(x)), counted(y)))
+    first, second = fused(tokens())
+    assert len(calls) == 2
+    torch.testing.assert_close(second, first + 1)
+
+
+def test_a_nan_in_a_token_that_a_mask_hides_spreads_as_in_torch():
+    mask, spoilt = torch.tensor([[1.0, 1, 1, 0, 0]] * 2), tokens()
+    spoilt[0, 4] = torch.nan
+    assert compare(lambda m, x, mask: (m.fc(x) * mask[..., None]).sum(1), (tokens(), mask), (spoilt, mask))["fused"]
+
+
+def test_a_slice_may_be_empty_on_the_first_call():
+    assert compare(lambda m, x: m.fc(x)[:, 1:3] * 2, (tokens(2, 1),), (tokens(2, 4),))["fused"]
