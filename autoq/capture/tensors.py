@@ -6,12 +6,21 @@ In a graph nothing is changed in place and copies are left out, so torch's shari
 import gc
 import weakref
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torch import Tensor
 
 from autoq.capture.errors import NotCaptured
 from autoq.engine.ir.views import View
+
+
+class Sharing(Enum):
+    """Whether a function's result shares its first argument's memory."""
+
+    AS_SEEN = auto()  # on every call, or on none
+    BY_LAYOUT = auto()  # where it can, as `reshape` does
+    UNKNOWN = auto()
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ from autoq.capture.outputs import Outputs
 from autoq.capture.rules import RULES, Context, Predicted
 from autoq.capture.shapes import input_views, predicted_view
 from autoq.capture.symbolic import concrete, size_of, wrapped
-from autoq.capture.tensors import MadeTensors, Memory, Origin, Traced, TracedTensors
+from autoq.capture.tensors import MadeTensors, Memory, Origin, Sharing, Traced, TracedTensors
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.nesting import leaves_in, mapped
 from autoq.engine.ir.ops import ApplyLayer, Foreign, Opaque
@@ -131,7 +131,7 @@ class Tracer(TorchFunctionMode):
             result = layer.forward(*real_args, **real_kwargs)
             if call.key not in self._results:
                 self._results[call.key] = self._apply_layer(call, layer, result) or self._opaque(call, result)
-            return self._bound(result, self._results[call.key], _tensors((args, kwargs)), may_copy=True)
+            return self._bound(result, self._results[call.key], _tensors((args, kwargs)), Sharing.UNKNOWN)
 
     def graph(self, inputs: list[View], results: Sequence[Tensor], held: Sequence[Tensor]) -> Recording:
         """`held` are the tensors that the arguments hold after the call."""
@@ -255,9 +255,7 @@ class Tracer(TorchFunctionMode):
             target.memory.writes += 1
             self._traced.bind(tensors[0], Traced(view, target))
         elif _tensors(result):
-            rule = RULES.get(function)
-            may_copy = rule is None or rule.may_copy or (name == "to" and "memory_format" in kwargs)
-            result = self._bound(result, self._recorded(name, call, result), tensors, may_copy)
+            result = self._bound(result, self._recorded(name, call, result), tensors, _sharing(function, kwargs))
         elif tensors:
             self._guard_values(name, call, result)
         return result
@@ -351,30 +349,34 @@ class Tracer(TorchFunctionMode):
         if not all(has_memory(tensor) and not (tensor.is_quantized or tensor.is_conj()) for tensor in tensors):
             raise NotCaptured("it uses a tensor that is not a plain one")
 
-    def _bound(self, result: Any, views: Sequence[View], arguments: Sequence[Tensor], may_copy: bool) -> Any:
+    def _bound(self, result: Any, views: Sequence[View], arguments: Sequence[Tensor], sharing: Sharing) -> Any:
         """Gives each tensor of the result its view, and returns the result."""
         self._require_plain(_tensors(result))
-        if may_copy and any(result is argument for argument in arguments):
+        if sharing is not Sharing.AS_SEEN and any(result is argument for argument in arguments):
             result = result.view_as(result)  # another call may get a copy, so this must be an object of its own
         for tensor, view in zip(_tensors(result), views, strict=True):
             if not any(tensor is argument for argument in arguments):
                 self._made.add(tensor)
-                self._traced.bind(tensor, Traced(view, self._origin(tensor, view, arguments, may_copy)))
+                self._traced.bind(tensor, Traced(view, self._origin(tensor, view, arguments, sharing)))
         return result
 
-    def _origin(self, tensor: Tensor, view: View, arguments: Sequence[Tensor], may_copy: bool) -> Origin:
-        writer = self._graph.writer.get(view.buffer)
-        for argument in arguments:
-            source = self._lookup(argument)
-            shares_now = not isinstance(argument, LazyWeight) and storage_of(argument) == storage_of(tensor) != 0
-            is_new_result = source.view.buffer is not view.buffer and isinstance(writer, Opaque)
-            if shares_now and is_new_result:
-                self._borrowed.add(view.buffer)
-            if shares_now and not may_copy:
-                return source.origin
-            if shares_now or (may_copy and not is_new_result and not isinstance(writer, ApplyLayer)):
-                return Origin(source.origin.memory)
-        return Origin()
+    def _origin(self, tensor: Tensor, view: View, arguments: Sequence[Tensor], sharing: Sharing) -> Origin:
+        storage = storage_of(tensor)
+        bases = [x for x in arguments if not isinstance(x, LazyWeight) and storage and storage_of(x) == storage]
+        if sharing is Sharing.BY_LAYOUT:
+            bases = [arguments[0]]
+        if not bases:
+            return Origin()
+        base = self._lookup(bases[0])
+        if base.view.buffer is not view.buffer and isinstance(self._graph.writer.get(view.buffer), Opaque):
+            self._borrowed.add(view.buffer)
+        return base.origin if sharing is Sharing.AS_SEEN else Origin(base.origin.memory)
+
+
+def _sharing(function: Any, kwargs: Mapping[str, Any]) -> Sharing:
+    if function is Tensor.to and "memory_format" in kwargs:
+        return Sharing.BY_LAYOUT
+    return RULES[function].sharing if function in RULES else Sharing.UNKNOWN
 
 
 def _is_in_place(name: str, kwargs: Mapping[str, Any]) -> bool:

@@ -38,7 +38,7 @@ def tokens(batch=2, length=5):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.float16, torch.bfloat16])
 def test_a_cast_that_changes_values_is_kept(dtype):
     calls = [(tokens(), torch.full((2, 5, 1), value)) for value in (1, 2049 + 128)]
-    assert compare(lambda m, x, ids: m.fc(x) * ids.to(dtype), *calls)["fused"]
+    assert compare(lambda m, x, ids: (m.fc(x), x * ids.to(dtype)), *calls)["fused"]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_cast_that_changes_values_is_kept(dtype):
         lambda mask: (mask.nonzero() + 1).shape[0],
         lambda mask: len(mask[mask != 0]),
         lambda mask: mask.nonzero().squeeze().dim(),
-        lambda mask: len(mask.nonzero().unbind()),
+        lambda mask: len(F.pad(mask.nonzero(), (0, 0, 1, 0)).unbind()),
         lambda mask: torch.ones(1, 1).expand_as(mask.nonzero()).sum(),
     ],
 )

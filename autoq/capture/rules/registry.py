@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from autoq.capture.graph_builder import GraphBuilder
+from autoq.capture.tensors import Sharing
 from autoq.engine.ir.dtypes import DType
 from autoq.engine.ir.sizes import Guards
 from autoq.engine.ir.views import Shape
@@ -35,7 +36,7 @@ class Predicted(NamedTuple):
 
 class Rule(NamedTuple):
     apply: Callable[..., Any]
-    may_copy: bool  # whether the result shares its argument's memory depends on the layout
+    sharing: Sharing
 
 
 RULES: dict[Any, Rule] = {}
@@ -51,13 +52,13 @@ def _functions(name: str) -> list[Any]:
     return functions
 
 
-def rule(*functions: Any, may_copy: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+def rule(*functions: Any, sharing: Sharing = Sharing.AS_SEEN) -> Callable[[RuleFunction], RuleFunction]:
     """Each of the functions is an object, or a name that means the same wherever torch has it."""
 
     def register(apply: RuleFunction) -> RuleFunction:
         for given in functions:
             for function in _functions(given) if isinstance(given, str) else [given]:
-                RULES[function] = Rule(apply, may_copy)
+                RULES[function] = Rule(apply, sharing)
         return apply
 
     return register

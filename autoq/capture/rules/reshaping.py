@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from autoq.capture.rules.registry import Context, Predicted, rule
+from autoq.capture.tensors import Sharing
 from autoq.engine.ir.dtypes import INT32, INT64
 from autoq.engine.ir.ops import Arange, Concat, Gather, Pad
 from autoq.engine.ir.sizes import Guards, Int, Size, hint, product
@@ -38,20 +39,20 @@ def _completed(guards: Guards, sizes: Sequence[Int], total: Int) -> Shape:
 
 
 @rule(Tensor.view)
-@rule("reshape", may_copy=True)
+@rule("reshape", sharing=Sharing.BY_LAYOUT)
 def _reshape(context: Context, x: View, *sizes: Any, shape: Any = None) -> View:
     wanted = _completed(context.guards, _listed(sizes or [shape]), product(x.shape))
     return x.reshaped(wanted, context.guards) or View(context.graph.copy(x).buffer, wanted, dense_strides(wanted))
 
 
 @rule("view_as")
-@rule("reshape_as", may_copy=True)
+@rule("reshape_as", sharing=Sharing.BY_LAYOUT)
 def _reshape_as(context: Context, x: View, other: View) -> View:
     context.graph.rely_on_shape(other)
     return _reshape(context, x, other.shape)
 
 
-@rule("flatten", "ravel", may_copy=True)
+@rule("flatten", "ravel", sharing=Sharing.BY_LAYOUT)
 def _flatten(context: Context, x: View, start_dim: int = 0, end_dim: int = -1) -> View:
     start, stop = start_dim % x.rank, end_dim % x.rank + 1
     return _reshape(context, x, (*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]))
@@ -205,7 +206,7 @@ def _unbind(context: Context, x: View, dim: int = 0) -> list[View]:
     return [x.narrowed(dim, place, 1).without(dim % x.rank) for place in range(count)]
 
 
-@rule("contiguous", may_copy=True)
+@rule("contiguous", sharing=Sharing.BY_LAYOUT)
 @rule("clone", "detach", "cpu", "to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool")
 def _convert(context: Context, x: View, *args: Any, **kwargs: Any) -> View:
     """Only the type matters: no operation changes a buffer, and the compiler picks the layouts."""

@@ -54,7 +54,9 @@ class Verifier:
             views = [view for view in op.results if view.buffer is buffer]
             count = sum(product(view.shape) for view in views)
             overlaps = count != 0 and any(view.is_broadcast() for view in views)
-            checker.require(checker.equal(count, buffer.size) and not overlaps, "each value of a buffer must be written once")
+            checker.require(
+                checker.equal(count, buffer.size) and not overlaps, "each value of a buffer must be written once"
+            )
         op.check(checker)
 
     def _check_bounds(self, view: View) -> None:

@@ -8,7 +8,7 @@ from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Guards
 from autoq.engine.ir.verify import Verifier
 from autoq.engine.passes.attention import lower_attention
-from autoq.engine.passes.elementwise import lower_elementwise
+from autoq.engine.passes.elementwise import lower_activations, lower_elementwise
 from autoq.engine.passes.epilogues import fold_epilogues
 from autoq.engine.passes.formulas import find_formulas
 from autoq.engine.passes.lowering import lower_layers
@@ -29,6 +29,7 @@ PASSES: tuple[Pass, ...] = (
     fold_epilogues,
     lower_elementwise,
     fold_epilogues,
+    lower_activations,
     add_quantizers,
     hand_codes_on,
     merge_quantizers,

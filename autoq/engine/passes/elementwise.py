@@ -91,7 +91,6 @@ def _batch_norm(emit: Emitter, op: BatchNorm) -> Normalize | None:
 
 
 RULES: Mapping[type[Op], Rule] = {
-    Activate: _activate,
     Copy: _copy,
     Elementwise: _arithmetic,
     Where: _where,
@@ -101,4 +100,9 @@ RULES: Mapping[type[Op], Rule] = {
 
 
 def lower_elementwise(graph: Graph, target: Target) -> Sequence[Op]:
+    """Activations are left, since what is lowered here can take them in."""
     return Emitter(graph, target).lowered(RULES) if target.native else graph.ops
+
+
+def lower_activations(graph: Graph, target: Target) -> Sequence[Op]:
+    return Emitter(graph, target).lowered({Activate: _activate}) if target.native else graph.ops

@@ -8,7 +8,7 @@ from dataclasses import replace
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.native_ops import NativeOp
-from autoq.engine.ir.ops import Elementwise, Op, Pad
+from autoq.engine.ir.ops import Activate, Elementwise, Op, Pad
 from autoq.engine.ir.views import Buffer
 from autoq.engine.passes import elementwise, lowering
 from autoq.engine.passes.target import Target
@@ -18,7 +18,7 @@ def _may_run_natively(op: Op) -> bool:
     if isinstance(op, Elementwise) and op.function not in elementwise.ARITHMETIC:
         return False
     has_rule = type(op) in lowering.RULES or type(op) in elementwise.RULES
-    return (has_rule or isinstance(op, Pad)) and op.out.dtype == FLOAT32
+    return (has_rule or isinstance(op, Activate | Pad)) and op.out.dtype == FLOAT32
 
 
 def leave_preludes(graph: Graph, target: Target) -> list[Op]:
