@@ -262,6 +262,8 @@ def _draw_body(random, calls, required):
         body.add(entry, group.near_misses)
     if not any(map(_HAS_LAYER.search, body.members.values())) and not body.add("LINEAR(X)"):
         body.add("{LINEAR|<<CONV(C, M, 1)>>}(X)", subject="x")
+    if random.random() < 0.15:
+        body.add(random.choice(operations.WHOLE_AND_PART))
     return body
 
 

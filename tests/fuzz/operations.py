@@ -250,9 +250,12 @@ WRITES = [
 ]
 
 # Each of these leaves a value that nothing reads, which is then one of the module's outputs.
-ALIASES = [
+WHOLE_AND_PART = [
     "a = PART.COPY; b = X[...]; X",
-    "a = X.{select(DIM, 0)|narrow(1, 0, 1)|transpose(0, 1)}.contiguous(); b = X[...]; X",
+    "a = X.{select(1, 0)|select(DIM, -1)|narrow(1, 0, 1)|transpose(0, 1)}.contiguous(); b = X[...]; X",
+]
+ALIASES = [
+    *WHOLE_AND_PART,
     "a = SQUARE(X); b = a[{:, 0|..., :2|:, -1}].{contiguous()|contiguous()|reshape(-1)}; c = a[...]; X",
     "a = X {+ 1|* 2}; b = X {+ 1|* 2}; X",
     "f = LINEAR; a = f(X); b = f(X); X",

@@ -12,6 +12,9 @@ TEXT = SIZES | {
     "eos_token_id": 2,
 }
 GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 12}
+WINDOWED = GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+STATE_SPACE = {"vocab_size": 100, "hidden_size": 48, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 24}
+STATE_SPACE |= {"state_size": 8, "n_groups": 2, "chunk_size": 8, "use_cache": False}
 PATCHES = SIZES | {"image_size": 32, "patch_size": 8}
 TWO_STACKS = {"d_model": 48, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 80, "decoder_ffn_dim": 80}
 TWO_STACKS |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "vocab_size": 100}
@@ -60,7 +63,11 @@ _TABLE = {
     "qwen2": (_CAUSAL, text, GROUPED),
     "qwen3": (_CAUSAL, text, GROUPED),
     "gemma": (_CAUSAL, text, GROUPED),
+    "gemma3_text": (_CAUSAL, text, WINDOWED | {"query_pre_attn_scalar": 16}),
+    "exaone4": (_CAUSAL, text, WINDOWED),
     "phi": (_CAUSAL, text, TEXT),
+    "phi3": (_CAUSAL, text, GROUPED | {"sliding_window": 6, "original_max_position_embeddings": 64}),
+    "mamba2": (_CAUSAL, text, STATE_SPACE),
     "gpt_neox": (_CAUSAL, text, TEXT | {"rotary_pct": 0.5}),
     "opt": (_CAUSAL, text, TEXT | {"ffn_dim": 80, "word_embed_proj_dim": 48}),
     "falcon": (_CAUSAL, text, TEXT),
@@ -106,6 +113,7 @@ _TABLE = {
     ),
 }
 NAMES = list(_TABLE)
+DECODERS = [name for name in NAMES if _TABLE[name][0] in (_CAUSAL, "ForSeq2SeqLM", "ForSpeechSeq2Seq")]
 
 
 def architecture(name, **settings):

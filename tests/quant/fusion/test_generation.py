@@ -68,7 +68,7 @@ def test_the_cache_grows_in_place_and_a_shared_one_is_never_overwritten(model):
 
     def step(cache, token, count=1, run=lambda model, **own: model(**own)):
         name = "decoder_input_ids" if given else "input_ids"
-        return run(model, **given, **{name: torch.full((2, count), token)}, past_key_values=cache, use_cache=True)
+        return run(model, **given, **{name: torch.full((2, count), token)}, cache=cache, use_cache=True)
 
     def keys(cache):
         return getattr(cache, "self_attention_cache", cache).layers[0].keys
