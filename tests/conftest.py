@@ -1,4 +1,6 @@
+import itertools
 import os
+from types import SimpleNamespace
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel processes
@@ -49,4 +51,17 @@ def clock(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Saves the seconds that a logged model takes to be tried in a new process."""
-    monkeypatch.setattr("autoq.report.packaging._check_elsewhere", lambda *_: None)
+    monkeypatch.setattr("autoq.report.packaging._check_elsewhere", lambda *_: [])
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Every call seems to take 10 ms, and is made the fewest times."""
+
+    def timed(call, repeats=1):
+        call()
+        return 0.01
+
+    monkeypatch.setattr("autoq.measure.latency._timed", timed)
+    racing_clock = SimpleNamespace(perf_counter=itertools.count(step=1000).__next__, sleep=lambda seconds: None)
+    monkeypatch.setattr("autoq.measure.latency.time", racing_clock)

@@ -134,7 +134,7 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
         setup.builder.calibrate(setup.splits.calibration, to_gather(plan.values()))
         plan, bounds = setup.builder.expand(plan), ShapeBounds()
         model = _on(setup, runtime, plan)
-        evidence = folder.read(run / "model")[0].get("evidence") if (run / "model" / folder.MANIFEST).exists() else None
+        evidence = folder.read(run / "model")[0]["evidence"] if (run / "model" / folder.MANIFEST).exists() else None
         # Another trial was not one of the finalists, as far as is known here.
         evidence = evidence and evidence | ({} if number == facts["trial"] else {"finalists": None})
         batches = [

@@ -10,10 +10,11 @@ from autoq.config_file import read_config
 from autoq.errors import InputError, writing
 from autoq.passwords import MASK, masked
 from autoq.quant.choice import Plan
-from autoq.report.files import PLANS_VERSION, write_json, write_report
+from autoq.report.files import write_json, write_report
 from autoq.report.result import Result
 from autoq.report.store import AUTO, uri_for
 from autoq.report.terminal import console, print_result
+from autoq.storage import migrations
 from autoq.tasks.job import check_output, job_for
 from autoq.tuner import Job
 
@@ -63,8 +64,7 @@ def reopen(
     if not all((run / name).is_file() for name in (_CONFIG, "plans.json", "result.json")):
         raise InputError(f"{run} is not the output folder of a finished run")
     config, plans = read_config(run / _CONFIG, overrides), stored(run / "plans.json", "format_version", "plans")
-    if plans["format_version"] > PLANS_VERSION:
-        raise InputError(f"{run} was written by a newer autoq; upgrade autoq")
+    plans = migrations.PLANS.upgraded(plans, plans["format_version"], run / "plans.json")
     if (run / "study.journal").exists():
         config.output = str(run.resolve())  # the folder may have moved
     if config.tracking.uri == masked(pointed := uri_for(AUTO), pointed):

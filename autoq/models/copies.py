@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError, one_line
 from autoq.models.swapped import LazyWeight, SwappedLayer
+from autoq.models.tensor_forms import is_plain
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _REGISTRIES = "_parameters", "_buffers", "_modules"
@@ -73,7 +74,7 @@ def _unregistered(model: nn.Module) -> Iterator[tuple[str, Any]]:
 def loose_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Those that it holds but that its state dict leaves out, by the way to each."""
     found = {path: item for path, item in _unregistered(model) if isinstance(item, Tensor)}
-    return {path: t for path, t in found.items() if t.layout is torch.strided and not isinstance(t, LazyWeight)}
+    return {path: t for path, t in found.items() if not isinstance(t, LazyWeight)}
 
 
 def _holds_parts(value: Any) -> bool:
@@ -131,6 +132,9 @@ def copy_of(model: nn.Module, share: bool = False, replacements: Mapping[Any, An
     held = [*_unregistered(model), *(("", hook) for hook in hooks)]
     # weight_norm and pruning keep a computed tensor as an attribute, which deepcopy refuses.
     memo |= {id(item): item.detach() for _, item in held if isinstance(item, Tensor) and not item.is_leaf}
+    # Nor can it copy a compressed sparse tensor.
+    tensors = [*state_of(model), *(item for _, item in held if type(item) is Tensor)]
+    memo |= {id(t): t.detach().clone() for t in tensors if type(t) is Tensor and t.layout is not torch.strided}
     memo |= (given := {id(old): new for old, new in replacements.items()})
     for _, item in held:
         if isinstance(item, MethodType) and hasattr(given.get(id(item.__self__)), item.__name__):
@@ -163,4 +167,4 @@ def hollow(model: nn.Module) -> nn.Module:
         return nn.Parameter(own, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else own
 
     tensors = [t for t in (*state_of(model), *loose_tensors(model).values()) if not nn.parameter.is_lazy(t)]
-    return copy_of(model, True, {t: emptied(t) for t in tensors if t.is_floating_point()})
+    return copy_of(model, True, {t: emptied(t) for t in tensors if t.is_floating_point() and is_plain(t)})

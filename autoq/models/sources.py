@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import json
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from autoq.errors import InputError, nearest, one_line, require
+from autoq.models.arguments import is_credential
 from autoq.models.files import files_of, write_files
 from autoq.models.sentence_transformers import sentence_models, sentence_sources
 from autoq.models.values import decoded
@@ -55,6 +57,11 @@ def function_named(name: str) -> Callable[..., Any]:
     return getattr(module, attribute)
 
 
+def _is_private(key: str, value: Any) -> bool:
+    """A config keeps where it was read from, and any keyword that it was given and does not know."""
+    return key == "_name_or_path" or (isinstance(value, str) and is_credential(key))
+
+
 def source_of(model: nn.Module) -> dict[str, Any] | None:
     """How to make it again, if it is one of transformers' own classes or a checkpoint's."""
     own: Any = model
@@ -63,8 +70,8 @@ def source_of(model: nn.Module) -> dict[str, Any] | None:
     remote = home.startswith(_REMOTE) and isinstance(model, getattr(transformers, "PreTrainedModel", ()))
     if not (remote or (home.startswith("transformers.") and getattr(transformers, name, None) is type(model))):
         return None
-    found = {"transformers": name, "config": json.loads(own.config.to_json_string(use_diff=False))}
-    found["config"].pop("_name_or_path", None)
+    settings = json.loads(own.config.to_json_string(use_diff=False))
+    found = {"transformers": name, "config": _without(settings, _is_private)}
     if remote:
         found["code"] = home.rpartition(".")[2]
     if own.config._attn_implementation == "eager":
@@ -125,21 +132,49 @@ def _remote_class(source: Mapping[str, Any], files: Mapping[str, bytes], trust_c
             raise InputError(f"the folder's {source['code']}.py cannot be run ({one_line(error)})") from error
 
 
+def _from_factory(source: Mapping[str, Any], trust_code: bool) -> nn.Module:
+    name, withheld = source["factory"], source.get("withheld", {"credentials": [], "unknown": []})
+    advice = "pass the float architecture: autoq.load(path, model)"
+    if withheld["unknown"]:
+        raise InputError(f'"{name}" takes {withheld["unknown"][0]}, which may be a secret and was not stored; {advice}')
+    if not trust_code:
+        raise InputError(f'loading this model runs "{name}"; if you trust that code, pass trust_code=True, or {advice}')
+    factory, args = function_named(name), decoded(source["args"], {})
+    if not withheld["credentials"]:
+        return factory(**args)
+    parameters = inspect.signature(factory).parameters.values()
+    required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
+    try:
+        return factory(**args, **dict.fromkeys(required & set(withheld["credentials"])))
+    except Exception as error:
+        lacking = ", ".join(withheld["credentials"])
+        raise InputError(
+            f'"{name}" fails without {lacking}, which is not stored ({one_line(error)}); {advice}'
+        ) from error
+
+
+def config_settings(source: Mapping[str, Any]) -> dict[str, Any]:
+    """For a transformers config's `from_dict`, without the keys through which it can have code fetched."""
+
+    def names_code(key: str, value: Any) -> bool:
+        return any(word in key for word in ("auto_map", "attn_implementation", "experts_implementation"))
+
+    def number_or_mapping(found: dict[str, Any]) -> Any:
+        """transformers writes infinity and NaN as {"__float__": "Infinity"}, and reads that only from a file."""
+        return float(found["__float__"]) if found.keys() == {"__float__"} else found
+
+    return json.loads(json.dumps(_without(source["config"], names_code)), object_hook=number_or_mapping)
+
+
 def architecture_from(source: Mapping[str, Any] | None, files: Mapping[str, bytes], trust_code: bool) -> nn.Module:
     if source is None:
         raise InputError(
             "this model is not from transformers or a config; pass its float architecture: autoq.load(path, model)"
         )
     if "factory" in source:
-        if not trust_code:
-            raise InputError(
-                f'loading this model runs "{source["factory"]}"; if you trust that code, pass trust_code=True, '
-                "or pass the float architecture: autoq.load(path, model)"
-            )
-        return function_named(source["factory"])(**decoded(source["args"], {}))
+        return _from_factory(source, trust_code)
     if "transformers" not in source:
         return sentence_sources.rebuilt(source, files, trust_code)
-    # A config's `auto_map` is never followed: it could name code anywhere.
     transformers = require("transformers", "transformers")
     cls = (
         _remote_class(source, files, trust_code)
@@ -148,18 +183,16 @@ def architecture_from(source: Mapping[str, Any] | None, files: Mapping[str, byte
     )
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
         raise InputError(f'the installed transformers has no model class "{source["transformers"]}"')
-    hidden = ("auto_map", "attn_implementation", "experts_implementation")
-    settings = _without(source["config"], hidden)
     attention = {"attn_implementation": "eager"} if source.get("eager_attention") else {}
     try:
         with importlib.import_module("transformers.initialization").no_init_weights():
-            return cls(cls.config_class.from_dict(settings, **attention))  # type: ignore[attr-defined]
+            return cls(cls.config_class.from_dict(config_settings(source), **attention))  # type: ignore[attr-defined]
     except Exception as error:
         raise InputError(f"transformers cannot build the saved {cls.__name__} ({one_line(error)})") from error
 
 
-def _without(settings: Any, hidden: tuple[str, ...]) -> Any:
-    """Drops, at any depth, the keys through which a config can have transformers fetch code."""
+def _without(settings: Any, is_dropped: Callable[[str, Any], bool]) -> Any:
+    """At any depth."""
     if not isinstance(settings, dict):
         return settings
-    return {k: _without(v, hidden) for k, v in settings.items() if not any(word in str(k) for word in hidden)}
+    return {key: _without(item, is_dropped) for key, item in settings.items() if not is_dropped(str(key), item)}

@@ -20,6 +20,7 @@ from autoq.models.caller import Caller, Forward
 from autoq.models.checksums import weights_checksum
 from autoq.models.copies import copy_of, loose_tensors, own_buffers, state_of
 from autoq.models.sources import described
+from autoq.models.tensor_forms import dense_parts
 from autoq.models.transformers.companions import processor_of
 from autoq.quant.calibration.calibration import Calibration
 from autoq.quant.choice import SKIP, Choice, Plan, is_float, to_gather
@@ -274,5 +275,8 @@ def quantize(
 def size_of(model: nn.Module) -> int:
     """The bytes of a model's tensors as they are saved, with shared ones counted once."""
     packed = sum(math.prod(part.geometry.stored_shape) for part in model.modules() if isinstance(part, Int8Linear))
-    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in (*state_of(model), *loose_tensors(model).values())}
+    parts = [
+        part for tensor in (*state_of(model), *loose_tensors(model).values()) for part in dense_parts(tensor).values()
+    ]
+    sizes = {part.data_ptr(): part.nbytes for part in parts}
     return packed + sum((sizes | {table.qweight.data_ptr(): 0 for table in borrowed(model)}).values())

@@ -10,6 +10,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from autoq.errors import InputError
 from autoq.models.copies import copy_of, loose_tensors, state_of
+from autoq.models.tensor_forms import bytes_of
 from autoq.quant.layers import HANDLERS
 from autoq.quant.layers.attention import leave_nested_path
 from autoq.quant.layers.base import Layer, LayerHandler, QuantLayer, inherit
@@ -130,5 +131,5 @@ def outside_layers(model: nn.Module, layers: dict[str, Layer]) -> dict[str, str]
         for name, tensor in own.items()
         if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor)
     ]
-    least = min(_LARGE, max(4096, sum(tensor.nbytes for _, tensor, _ in floats) / 100))
-    return {name: reason for name, tensor, reason in floats if id(tensor) not in inside and tensor.nbytes >= least}
+    least = min(_LARGE, max(4096, sum(bytes_of(tensor) for _, tensor, _ in floats) / 100))
+    return {name: reason for name, tensor, reason in floats if id(tensor) not in inside and bytes_of(tensor) >= least}

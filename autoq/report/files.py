@@ -8,8 +8,8 @@ from autoq.report.pages import page
 from autoq.report.plots import sensitivity_figure
 from autoq.report.result import Result
 from autoq.report.text import choice_in_words, write_csv
+from autoq.storage import migrations
 
-PLANS_VERSION = 1
 _STYLE = (
     "<style>body{font:13px sans-serif;background:#fff}table{border-collapse:collapse}"
     "td,th{border:0;border-bottom:1px solid #ddd;padding:4px 10px;text-align:left;vertical-align:top}"
@@ -27,7 +27,9 @@ def write_report(result: Result, folder: Path) -> None:
     write_json(result.plan.to_dict(), folder / "plan.json")
     plans = {number: plan.to_dict() for number, plan in result._plans.items()}
     runtimes = dict(zip(result.trials["trial"].tolist(), result.trials["runtime"], strict=True))
-    write_json({"format_version": PLANS_VERSION, "plans": plans, "runtimes": runtimes}, folder / "plans.json")
+    write_json(
+        {"format_version": migrations.PLANS.version, "plans": plans, "runtimes": runtimes}, folder / "plans.json"
+    )
     for name in "trials", "front", "profile", "layers", *["checks"] * bool(len(result.checks)):
         write_csv(getattr(result, name), folder / f"{name}.csv")
     heat_map = sensitivity_figure(result.profile[result.profile["runtime"] == _profiled(result)])

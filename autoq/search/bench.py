@@ -90,7 +90,7 @@ class Bench:
             self._once,
             listener,
         )
-        study.retime(self._measured_again)
+        study.refresh({name: space.choices for name, space in self.spaces.items()}, self._measured_again)
 
     def _once(self, key: str, measure: Callable[[], Any]) -> Any:
         """Measured alone on the host, by the first worker to need it."""

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from autoq.measure.waiting import waiting_for
-from autoq.quant.choice import INT8_MODES, Choice, Plan, digest, is_float
+from autoq.quant.choice import INT8_MODES, Choice, Plan, is_float
 from autoq.search.bench import Bench
 from autoq.search.ranking import Ranking
 from autoq.search.settings import SearchSettings
 from autoq.search.strategy import Search
+from autoq.search.study import plan_key
 from autoq.search.trial import Trial
 
 RECIPES = {
@@ -146,17 +147,11 @@ class Loop:
 
     def _measure(self, draft: Trial, most: int) -> bool:
         """False if the plan is, or was, another trial's."""
-        space = {} if draft.origin == "float" else self.bench.spaces[draft.runtime].choices
-        picks = {f"{draft.runtime}:{n}": (cs.index(draft.plan[n]), len(cs)) for n, cs in space.items() if len(cs) > 1}
-        number = self.study.claim(f"{draft.runtime} {digest(draft.plan)}", picks, most)
         trial = None
-        if number is not None:
-            try:
-                trial = self.bench.measure(Trial(number, draft.runtime, draft.origin, draft.plan))
-                self.study.finish(trial, self._ranking.cost(trial))
-            except BaseException:
-                self.study.release(number)
-                raise
+        with self.study.claimed(plan_key(draft), most) as number:
+            if number is not None:
+                measured = self.bench.measure(Trial(number, draft.runtime, draft.origin, draft.plan))
+                trial = measured if self.study.finish(measured, self._ranking.cost(measured)) else None
         self._ranking = self.bench.ranking(self.study.trials())
         if trial:
             done = len(self._ranking.trials)

@@ -3,17 +3,15 @@
 import hashlib
 import json
 import logging
-import os
-import socket
-import time
-from collections.abc import Callable, Iterator, Mapping
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import optuna
-import psutil
-from optuna.distributions import IntDistribution
+from optuna.exceptions import DuplicatedStudyError, ExperimentalWarning, UpdateFinishedTrialError
 from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
@@ -23,12 +21,15 @@ from autoq.measure.rows import packed, unpacked
 from autoq.measure.waiting import waiting_for
 from autoq.passwords import masked
 from autoq.quant import machine
+from autoq.quant.choice import Choice, digest
+from autoq.search import claims
 from autoq.search.journal import Journal
 from autoq.search.trial import Trial, from_json, to_json
+from autoq.storage import migrations
 
-FORMAT_VERSION = 1
 Storage = BaseStorage
-_LEASE = 900  # seconds after which another host's unfinished trial counts as abandoned
+# How the keys begin of the attributes that hold for one set of kernels and choices.
+_MEASURED_ONCE = "times ", "first token ", "harm", "shares", "baseline", "last race", "ended"
 
 
 @contextmanager
@@ -51,8 +52,12 @@ def open_storage(storage: str | None, worker: bool = False) -> BaseStorage:
     try:
         if "://" not in storage:
             return JournalStorage(Journal(Path(storage)))
-        with waiting_for(f"the database {masked(storage, storage)}"):
-            return RDBStorage(storage, engine_kwargs={"pool_pre_ping": True})
+        beats = {"heartbeat_interval": claims.RENEWAL_SECONDS, "grace_period": claims.GRACE_SECONDS}
+        with (
+            waiting_for(f"the database {masked(storage, storage)}"),
+            warnings.catch_warnings(action="ignore", category=ExperimentalWarning),
+        ):
+            return RDBStorage(storage, engine_kwargs={"pool_pre_ping": True}, **beats)  # type: ignore[arg-type]
     except Exception as error:
         # Drivers quote the URL in their messages.
         raise InputError(masked(f"storage: cannot open {storage} ({one_line(error)})", storage)) from None
@@ -62,99 +67,130 @@ def _hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _is_held(trial: FrozenTrial) -> bool:
-    """Whether a living worker is measuring it."""
-    if trial.state != TrialState.RUNNING:
-        return False
-    owner = trial.user_attrs["owner"]
-    if owner["host"] != socket.gethostname():
-        return time.time() - owner["since"] < _LEASE
-    try:
-        process = psutil.Process(owner["pid"])
-        return abs(process.create_time() - owner["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _studies_in(storage: BaseStorage) -> dict[str, dict[str, Any]]:
+    """The attributes of autoq's studies there, by name."""
+    return {study.study_name: study.user_attrs for study in storage.get_all_studies() if "facts" in study.user_attrs}
+
+
+def _upgraded(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return migrations.STUDY.upgraded(attributes, attributes["format_version"], "storage: a study")
+
+
+def _with_looks(storage: BaseStorage, model_hash: str) -> list[dict[str, Any]]:
+    """That model's studies that have scored plans on a holdout."""
+    studies = [_upgraded(own) for own in _studies_in(storage).values() if own["facts"]["model"] == model_hash]
+    return [attributes for attributes in studies if attributes.get("looks")]
+
+
+def rows_looked_at(storage: BaseStorage, model: Any) -> set[bytes]:
+    """The holdout rows on which studies are known to have scored plans. `model` is as in a study's identity."""
+    recorded = [attributes["rows looked at"] for attributes in _with_looks(storage, _hash(model))]
+    return {row for rows in recorded if rows != migrations.EVERY_ROW for row in unpacked(rows)}
+
+
+def plan_key(trial: Trial) -> str:
+    return f"{trial.runtime} {digest(trial.plan)}"
 
 
 class Study:
-    """Named by all that its measurements depend on, so a changed model, data or setting never meets old trials."""
+    """Named by its model, data and settings, so that a change to one of them never meets old trials."""
 
     def __init__(self, storage: BaseStorage, identity: Mapping[str, Any], worker: bool, kernels: str | None) -> None:
         """`kernels` names the kernel set, where the timings depend on one."""
-        self._storage, self.notes = storage, []
+        self._storage, self.notes = storage, list[str]()
         self._parsed: dict[int, Trial] = {}
-        facts = {key: _hash(value) for key, value in identity.items()}
-        others = {
-            study.study_name: study.user_attrs for study in storage.get_all_studies() if "facts" in study.user_attrs
-        }
-        self.name = f"autoq-{_hash(facts)}"
-        cpu = others.get(self.name, {}).get("cpu", machine.cpu())
-        if cpu != machine.cpu():
-            if worker:
-                raise InputError(f"this worker's CPU is {machine.cpu()}, but the study is timed on {cpu}")
-            self.name += f"-{_hash(machine.cpu())}"
-        if others and self.name not in others:
-            changes = ([key for key in facts if attrs["facts"].get(key) != facts[key]] for attrs in others.values())
-            fewest = min(changes, key=len)
-            changed = " and ".join(fewest) or "CPU"
-            self.notes.append(f"The {changed} changed since the stored study, so this is a new one; the old is kept.")
-        self._facts = facts
-        with suppress(optuna.exceptions.DuplicatedStudyError):
+        self._keys: dict[int, str] = {}
+        self._facts = {key: _hash(value) for key, value in identity.items()}
+        self.name = self._name(worker)
+        with suppress(DuplicatedStudyError):
             storage.create_new_study([StudyDirection.MINIMIZE] * 2, self.name)
         self._id = storage.get_study_id_from_name(self.name)
-        if (version := self.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-            raise InputError(f"storage: the study has format version {version}, newer than this autoq's; upgrade autoq")
-        if self.get("facts") is None:  # it is written last
-            for key, value in (
-                ("format_version", FORMAT_VERSION),
-                ("cpu", machine.cpu()),
-                ("kernels", kernels),
-                ("facts", facts),
-            ):
-                self.set(key, value)
-        if self.get("looks") and self.get("rows looked at") is None:
+        if self.get("facts") is None:
+            self.set("format_version", migrations.STUDY.version)
+            self.set("cpu", machine.cpu())
+            self.set("kernels", kernels)
+            self.set("facts", self._facts)  # last, since it marks the study as whole
+        self._upgrade()
+        if self.get("rows looked at") == migrations.EVERY_ROW:
             self.notes.append("This study was last judged by a more generous bound, so its verdict may now be lower.")
         if (timed_on := self.get("kernels")) != kernels:
             if worker and timed_on:
                 raise InputError(f"this worker's kernels are {kernels}, but the study is timed on {timed_on}")
-            self._outdate_timings(kernels)
+            self._outdate()
+            self.set("kernels", kernels)
+            self.notes.append("The kernels changed since the study was stored, so its trials are measured again.")
+        held = {stored.number for stored in self._held()}
         for stored in self._stored():
-            unfinished = stored.state == TrialState.RUNNING and "trial" not in stored.user_attrs
-            if unfinished and stored.user_attrs["owner"]["host"] == socket.gethostname() and not _is_held(stored):
-                self.release(stored.number)
+            if stored.state == TrialState.RUNNING and "trial" not in stored.user_attrs and stored.number not in held:
+                self._release(stored.number)
 
-    def _outdate_timings(self, kernels: str | None) -> None:
-        """Its plans, their accuracy and its looks at the holdout all still hold."""
-        for key in "times torch", "baseline", "ended", "retimed":
-            self.set(key, None)
-        self.set("outdated", [stored.number for stored in self._stored() if "trial" in stored.user_attrs])
-        self.set("kernels", kernels)
-        self.notes.append("The kernels changed since the study was stored, so its trials are timed again.")
+    def _name(self, worker: bool) -> str:
+        """That of the stored study which this one continues, or else a new one."""
+        others = _studies_in(self._storage)
+        alike = [name for name, own in others.items() if migrations.is_continued_by(own, self._facts)]
+        if here := [name for name in alike if others[name]["cpu"] == machine.cpu()]:
+            return next((name for name in here if others[name]["facts"] == self._facts), here[-1])
+        if alike and worker:
+            cpu = others[alike[0]]["cpu"]
+            raise InputError(f"this worker's CPU is {machine.cpu()}, but the study is timed on {cpu}")
+        if others:
+            stored = [attributes["facts"] for attributes in others.values()]
+            changes = ([key for key, fact in self._facts.items() if facts.get(key) != fact] for facts in stored)
+            changed = " and ".join(min(changes, key=len)) or "CPU"
+            self.notes.append(f"The {changed} changed since the stored study, so this is a new one; the old is kept.")
+        name = f"autoq-{_hash(self._facts)}"
+        while name in others:
+            name += f"-{_hash(machine.cpu())}"
+        return name
+
+    def _upgrade(self) -> None:
+        stored = dict(self._storage.get_study_user_attrs(self._id))
+        if stored["format_version"] == migrations.STUDY.version:
+            return
+        for key, value in (_upgraded(stored) | {"facts": self._facts}).items():
+            if key not in stored or stored[key] != value:
+                self.set(key, value)
+        self.set("format_version", migrations.STUDY.version)
+        self.notes.append("An earlier autoq stored this study. Its trials are kept, and measured again.")
+
+    def _outdate(self) -> None:
+        """Its plans, its finalists and its looks at the holdout all still hold."""
+        for key in list(self._storage.get_study_user_attrs(self._id)):
+            if key.startswith(_MEASURED_ONCE):
+                self.set(key, None)
+        self.set("outdated", [trial.number for trial in self.trials()])
+        self.set("retimed", None)
+
+    def refresh(self, spaces: Mapping[str, Mapping[str, Sequence[Choice]]], measure: Callable[[Trial], Trial]) -> None:
+        """Measures again what was measured on other kernels, or for other choices than each runtime's in `spaces`."""
+        choices = _hash({name: {n: [c.to_dict() for c in cs] for n, cs in own.items()} for name, own in spaces.items()})
+        if (stored := self.get("choices")) != choices:
+            if stored is not None:
+                self._outdate()
+            self.set("choices", choices)
+        if (outdated := self.get("outdated")) and self.get("retimed") is None:
+            self.set("retimed", {str(t.number): to_json(measure(t)) for t in self.trials() if t.number in outdated})
+        for number, data in (self.get("retimed") or {}).items():
+            self._parsed[int(number)] = from_json(data)
+            self._keys[int(number)] = plan_key(self._parsed[int(number)])
 
     def rows_looked_at_before(self, holdout: set[bytes]) -> set[bytes]:
         """Those of `holdout` that other studies of this model here had scored plans on, when this one first did."""
         if (known := self.get("rows looked at before")) is not None:
             return unpacked(known)
         found: set[bytes] = set()
-        for study in self._storage.get_all_studies() if not self.get("looks") else ():
-            attrs, facts = study.user_attrs, study.user_attrs.get("facts", {})
-            if attrs.get("looks") and facts.get("model") == self._facts["model"]:
-                same = holdout if facts.get("data") == self._facts["data"] else set()  # before rows were recorded
-                found |= unpacked(attrs["rows looked at"]) & holdout if "rows looked at" in attrs else same
+        for other in [] if self.get("looks") else _with_looks(self._storage, self._facts["model"]):
+            if other["rows looked at"] != migrations.EVERY_ROW:
+                found |= unpacked(other["rows looked at"]) & holdout
+            elif other["facts"]["data"] == self._facts["data"]:
+                found |= holdout
         return found
 
     def note_look(self, number: int, holdout: set[bytes]) -> None:
-        if self.get("rows looked at") is None:
+        if self.get("rows looked at") in (None, migrations.EVERY_ROW):
             self.set("rows looked at before", packed(self.rows_looked_at_before(holdout)))
             self.set("rows looked at", packed(holdout))
         self.set("looks", [*self.get("looks", []), number])
-
-    def retime(self, measure: Callable[[Trial], Trial]) -> None:
-        """Brings the trials that were timed on other kernels up to date."""
-        outdated = self.get("outdated", [])
-        if outdated and self.get("retimed") is None:
-            self.set("retimed", {str(t.number): to_json(measure(t)) for t in self.trials() if t.number in outdated})
-        self._parsed |= {int(number): from_json(data) for number, data in (self.get("retimed") or {}).items()}
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._storage.get_study_user_attrs(self._id).get(key, default)
@@ -172,62 +208,54 @@ class Study:
                 self._parsed[stored.number] = from_json(stored.user_attrs["trial"])
         return sorted(self._parsed.values(), key=lambda trial: trial.number)
 
+    def _held(self) -> list[FrozenTrial]:
+        """Those that a living worker is measuring."""
+        claims.end_silent_trials(self._storage, self.name)
+        return [stored for stored in self._stored() if claims.is_held(self._storage, stored)]
+
     def others_running(self) -> bool:
-        return any("trial" not in stored.user_attrs and _is_held(stored) for stored in self._stored())
+        return bool(self._held())
 
-    def claim(self, key: str, picks: Mapping[str, tuple[int, int]], limit: int) -> int | None:
-        """A trial number for the plan `key`, unless it is taken or `limit` trials are.
+    def _is_free(self, key: str, limit: int, before: float = math.inf) -> bool:
+        held = {stored.number for stored in self._held()}
+        taken = [t for t in self._stored() if t.number < before and ("trial" in t.user_attrs or t.number in held)]
+        keys = {own for t in taken for own in (t.user_attrs["key"], self._keys.get(t.number))}
+        return key not in keys and len(taken) < limit
 
-        `picks` has each layer's place among its choices, and their count: Optuna's parameters.
-        """
-
-        def is_free(before: float) -> bool:
-            earlier = [t for t in self._stored() if t.number < before]
-            taken = [t.user_attrs["key"] for t in earlier if "trial" in t.user_attrs or _is_held(t)]
-            return key not in taken and len(taken) < limit
-
-        if not is_free(float("inf")):
-            return None
-        owner = {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "born": psutil.Process().create_time(),
-            "since": time.time(),
-        }
-        template = create_trial(
-            state=TrialState.RUNNING,
-            params={name: place for name, (place, _) in picks.items()},
-            distributions={name: IntDistribution(0, count - 1) for name, (_, count) in picks.items()},
-            user_attrs={"key": key, "owner": owner},
-        )
-        number = self._storage.get_trial_number_from_id(self._storage.create_new_trial(self._id, template))
-        if is_free(number):  # of two workers that claimed at once, the lower number wins
-            return number
-        self.release(number)
-        return None
+    @contextmanager
+    def claimed(self, key: str, limit: int) -> Iterator[int | None]:
+        """A trial number for the plan `key`, unless it is taken or `limit` trials are. It is held within the block."""
+        if not self._is_free(key, limit):
+            yield None
+            return
+        owner = claims.new_owner()
+        template = create_trial(state=TrialState.RUNNING, user_attrs={"key": key, "owner": owner})
+        trial_id = self._storage.create_new_trial(self._id, template)
+        number = self._storage.get_trial_number_from_id(trial_id)
+        try:
+            with claims.renewing(self._storage, trial_id, owner):
+                # Of two workers that claimed at once, the lower number wins.
+                yield number if self._is_free(key, limit, before=number) else None
+        finally:
+            if self._storage.get_trial(trial_id).state == TrialState.RUNNING:
+                self._release(number)
 
     def _trial_id(self, number: int) -> int:
         return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
 
-    def release(self, number: int) -> None:
-        with suppress(optuna.exceptions.UpdateFinishedTrialError):
+    def _release(self, number: int) -> None:
+        with suppress(UpdateFinishedTrialError):
             self._storage.set_trial_state_values(self._trial_id(number), TrialState.FAIL)
 
-    def finish(self, trial: Trial, cost: float) -> None:
+    def finish(self, trial: Trial, cost: float) -> bool:
+        """False if the claim had lapsed, so that the plan is open to other workers again."""
         trial_id = self._trial_id(trial.number)
-        self._storage.set_trial_user_attr(trial_id, "trial", to_json(trial))
-        if trial.status == "complete":
-            self._storage.set_trial_state_values(trial_id, TrialState.COMPLETE, [cost, trial.distortion])
-        else:
-            self._storage.set_trial_state_values(
-                trial_id, TrialState.PRUNED if trial.status == "stopped" else TrialState.FAIL
-            )
-
-
-def rows_looked_at(storage: BaseStorage, model: Any) -> set[bytes]:
-    """The holdout rows on which any study of that model here has scored a plan."""
-    found: set[bytes] = set()
-    for study in storage.get_all_studies():
-        if study.user_attrs.get("facts", {}).get("model") == _hash(model):
-            found |= unpacked(study.user_attrs.get("rows looked at", ""))
-    return found
+        state = {"complete": TrialState.COMPLETE, "stopped": TrialState.PRUNED, "failed": TrialState.FAIL}[trial.status]
+        values = [cost, trial.distortion] if trial.status == "complete" else None
+        try:
+            self._storage.set_trial_user_attr(trial_id, "trial", to_json(trial))
+        except UpdateFinishedTrialError:
+            return False
+        with suppress(UpdateFinishedTrialError):
+            self._storage.set_trial_state_values(trial_id, state, values)
+        return True

@@ -8,23 +8,16 @@ import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_origin, get_type_hints
 
 from safetensors import SafetensorError
 
-from autoq.errors import InputError, writing
+from autoq.errors import InputError, one_line, writing
 from autoq.models.files import is_inside, write_files
+from autoq.storage import migrations
+from autoq.storage.manifest import Description, File, Manifest
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_KINDS: dict[str, Any] = {
-    "runtime": str,
-    "plan": dict,
-    "machine": dict,
-    "source": dict | None,
-    "bytes": int,
-    "sha256": str,
-}
 
 
 def _checksum(path: Path) -> str:
@@ -37,12 +30,12 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _entry(folder: Path, name: str) -> dict[str, Any]:
+def _entry(folder: Path, name: str) -> File:
     return {"file": name, "bytes": (folder / name).stat().st_size, "sha256": _checksum(folder / name)}
 
 
-def _entries(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [manifest["data"], *manifest.get("companions", ())]
+def _entries(manifest: Manifest) -> list[File]:
+    return [manifest["data"], *manifest["companions"]]
 
 
 def _held_name(entry: Mapping[str, Any]) -> str:
@@ -56,7 +49,7 @@ def _place(folder: Path, entry: Mapping[str, Any]) -> Path:
 
 def write(
     folder: Path,
-    manifest: Mapping[str, Any],
+    description: Description,
     name: str,
     write_data: Callable[[Path], Any],
     companions: Mapping[str, bytes],
@@ -74,7 +67,7 @@ def write(
         try:
             write_data(draft / name)
             write_files(draft, companions)
-            _swap(folder, draft, old, manifest, [_entry(draft, own) for own in (name, *companions)])
+            _swap(folder, draft, old, description, [_entry(draft, own) for own in (name, *companions)])
         finally:
             shutil.rmtree(draft)
         for leftover in folder.glob(".*.previous"):
@@ -87,7 +80,7 @@ def _is_unchanged(folder: Path, entry: Mapping[str, Any]) -> bool:
     return _place(folder, entry).is_file() and _checksum(_place(folder, entry)) == entry["sha256"]
 
 
-def _but_the_users(folder: Path, old: list[dict[str, Any]], companions: Mapping[str, bytes]) -> dict[str, bytes]:
+def _but_the_users(folder: Path, old: list[File], companions: Mapping[str, bytes]) -> dict[str, bytes]:
     """A file that the user put there, or has edited, stays."""
     ours = {entry["file"] for entry in old[1:] if _is_unchanged(folder, entry)}
     present = [name for name in companions if name not in ours and (folder / name).exists()]
@@ -96,11 +89,9 @@ def _but_the_users(folder: Path, old: list[dict[str, Any]], companions: Mapping[
     return {name: content for name, content in companions.items() if name not in theirs}
 
 
-def _swap(
-    folder: Path, draft: Path, old: list[dict[str, Any]], manifest: Mapping[str, Any], new: list[dict[str, Any]]
-) -> None:
-    listed = {"data": new[0]} | ({"companions": new[1:]} if new[1:] else {})
-    text = json.dumps({"format": "autoq", "format_version": FORMAT_VERSION, **manifest, **listed}, indent=1)
+def _swap(folder: Path, draft: Path, old: list[File], description: Description, new: list[File]) -> None:
+    version = {"format": "autoq", "format_version": migrations.MANIFEST.version}
+    text = json.dumps({**version, **description, "data": new[0], "companions": new[1:]}, indent=1)
     (draft / MANIFEST).write_text(text, encoding="utf-8")
     shutil.copymode(draft / MANIFEST, draft / new[0]["file"])  # safetensors writes for its owner alone
     names = [*(entry["file"] for entry in new), MANIFEST]
@@ -116,7 +107,16 @@ def _swap(
         (draft / name).replace(folder / name)
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _check_kinds(path: Path, found: Mapping[str, Any], shape: type) -> None:
+    for key, hint in get_type_hints(shape).items():
+        kind = dict if hint is File else get_origin(hint) or hint
+        if hint == dict[str, Any] | None:
+            kind = dict | None
+        if not isinstance(found.get(key, ...), kind):
+            raise InputError(f'{path} is damaged: its "{key}" is missing, or of the wrong kind')
+
+
+def _read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder} is not a saved autoq model: it has no {MANIFEST}")
@@ -126,27 +126,25 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is truncated or damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != "autoq":
         raise InputError(f"{path} is not an autoq manifest")
-    version = manifest.get("format_version")
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, newer than this autoq's {FORMAT_VERSION}; upgrade autoq"
-        )
+    try:
+        manifest = migrations.MANIFEST.upgraded(manifest, manifest.get("format_version"), path)
+    except (KeyError, TypeError, AttributeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else one_line(error)
+        raise InputError(f"{path} is damaged: {cause}") from None
     entry = manifest.get("data")
     if not isinstance(entry, dict) or entry.get("file") not in ("model.safetensors", "model.onnx"):
         raise InputError(f"{path} is damaged: it names no data file")
-    for key, kind in _KINDS.items():
-        if not isinstance((entry if key in ("bytes", "sha256") else manifest).get(key, ...), kind):
-            raise InputError(f'{path} is damaged: its "{key}" is missing, or of the wrong kind')
-    companions = manifest.get("companions", [])
-    if not isinstance(companions, list) or not all(
+    _check_kinds(path, manifest, Manifest)
+    _check_kinds(path, entry, File)
+    if not all(
         isinstance(own, dict) and is_inside(own.get("file")) and str(own.get("sha256", "")).isalnum()
-        for own in companions
+        for own in manifest["companions"]
     ):
         raise InputError(f'{path} is damaged: its "companions" are not files of the folder')
-    return manifest
+    return cast(Manifest, manifest)
 
 
-def read(folder: Path) -> tuple[dict[str, Any], Path]:
+def read(folder: Path) -> tuple[Manifest, Path]:
     """The manifest, and the data file that goes with it."""
     manifest = _read_manifest(folder)
     if not (path := _place(folder, manifest["data"])).is_file():
@@ -154,7 +152,7 @@ def read(folder: Path) -> tuple[dict[str, Any], Path]:
     return manifest, path
 
 
-def read_companions(folder: Path, manifest: Mapping[str, Any]) -> dict[str, bytes]:
+def read_companions(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     """Those that are there. A user may edit or delete them."""
     places = {entry["file"]: _place(folder, entry) for entry in _entries(manifest)[1:]}
     return {name: place.read_bytes() for name, place in places.items() if place.is_file()}

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from autoq.errors import InputError, one_line
+from autoq.models.arguments import storable
 from autoq.models.copies import copy_of
 from autoq.models.sentence_transformers import sentence_sources
 from autoq.models.sources import adopt, architecture_from, source_of, written_by
@@ -28,7 +27,8 @@ from autoq.quant.layers.embedding import unsigned
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.ties import borrowed
 from autoq.runtimes.onnx.model import OnnxModel
-from autoq.storage import folder, state
+from autoq.storage import folder, state, tensor_file
+from autoq.storage.manifest import Description, Manifest
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -47,49 +47,48 @@ def _borrowed_tables(model: nn.Module) -> dict[str, str]:
     return {names[table]: names[head] for table, head in pairs if table.qweight.equal(unsigned(head.qweight))}
 
 
+def _save_torch(model: nn.Module, path: Path, description: Description, files: Mapping[str, bytes]) -> None:
+    others: dict[str, Tensor] = {}
+    description["state"] = state.describe(model, others) | {"tensors": list(others)}
+    description["tables"] = _borrowed_tables(model)
+    contents = tensor_file.Contents.of(_tensors(model) | others, left_out=description["tables"])
+    description["aliases"], description["forms"] = contents.aliases, contents.forms
+    for name, module in model.named_modules():
+        if isinstance(module, QuantLayer):
+            description["dtypes"][name] = str(module.float_dtype).removeprefix("torch.")
+    record = record_of(model)
+    description["rewrites"], description["architecture"] = asdict(record.rewrites), record.architecture
+    folder.write(path, description, "model.safetensors", contents.write, files)
+
+
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a folder that `load` reads. A crash on the way leaves the model that was there whole."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     record = record_of(model)
-    source = record.source
+    source = storable(record.source, model)
     if "factory" not in (source or {}) and (now := source_of(model)):
         source = (source or {}) | now
     files = companions.to_save(source, record.files)
     files.pop(folder.MANIFEST, None)
-    manifest: dict[str, Any] = {"plan": record.plan.to_dict(), "machine": machine.describe(), "source": source}
-    manifest |= {"evidence": record.evidence} if record.evidence else {}
+    description = Description(
+        runtime=model.runtime if isinstance(model, OnnxModel) else "torch",
+        plan=record.plan.to_dict(),
+        machine=machine.describe(),
+        source=source,
+        evidence=record.evidence,
+        signature=asdict(model.signature) if isinstance(model, OnnxModel) else {},
+        rewrites={},
+        architecture={},
+        dtypes={},
+        aliases={},
+        tables={},
+        forms={},
+        state={},
+    )
     if isinstance(model, OnnxModel):
-        manifest |= {"runtime": model.runtime, "signature": asdict(model.signature)}
-        folder.write(Path(path), manifest, "model.onnx", lambda file: file.write_bytes(model.graph), files)
-        return
-    stored: dict[str, Tensor] = {}
-    first_names: dict[Any, str] = {}
-    aliases: dict[str, str] = {}
-    tensors, others, tables = _tensors(model), dict[str, Tensor](), _borrowed_tables(model)
-    held, memories = state.describe(model, others), set()
-    for name, tensor in (tensors | others).items():
-        first = first_names.setdefault((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), name)
-        if first in tables:
-            aliases |= {name: first} if first != name else {}
-        elif first == name:
-            whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-            whole &= tensor.data_ptr() not in memories  # safetensors refuses two views of one memory
-            memories.add(tensor.data_ptr())
-            stored[name] = tensor.detach() if whole else tensor.detach().clone(memory_format=torch.contiguous_format)
-        else:
-            aliases[name] = first
-    quantized = {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
-    manifest |= {
-        "runtime": "torch",
-        "engine": True,
-        "rewrites": asdict(record.rewrites),
-        "dtypes": {name: str(module.float_dtype).removeprefix("torch.") for name, module in quantized.items()},
-        "aliases": aliases,
-        "tables": tables,
-        "state": held | {"tensors": list(others)},
-        "architecture": record.architecture,
-    }
-    folder.write(Path(path), manifest, "model.safetensors", lambda file: save_file(stored, file), files)
+        folder.write(Path(path), description, "model.onnx", lambda file: file.write_bytes(model.graph), files)
+    else:
+        _save_torch(model, Path(path), description, files)
 
 
 def _check_architecture(saved: Mapping[str, Any], found: Mapping[str, Any], grown: set[str]) -> None:
@@ -146,26 +145,14 @@ def _assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[Any, Any]:
     return replaced
 
 
-def _kernels(manifest: Mapping[str, Any], plan: Plan) -> dict[str, str | None]:
-    """Those to ask for. oneDNN's and torch's, if they were picked without a timing of the engine, hold only for AMX."""
-    outdated = () if manifest.get("engine") or machine.has("amx_int8") else ("onednn", "int_mm")
-    return {name: None if kernel in outdated else kernel for name, kernel in plan.kernels.items()}
-
-
-def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -> nn.Module:
-    try:
-        tensors = load_file(path)
-    except SafetensorError as error:
-        raise InputError(f"{path} is truncated or damaged ({one_line(error)})") from None
-    tensors |= {name: unsigned(tensors[head]) for name, head in manifest.get("tables", {}).items() if head in tensors}
+def _load_torch(manifest: Manifest, path: Path, architecture: nn.Module, fuse: bool) -> nn.Module:
+    tensors = tensor_file.read(path, manifest["forms"])
+    tensors |= {name: unsigned(tensors[head]) for name, head in manifest["tables"].items() if head in tensors}
     tensors |= {name: tensors[first] for name, first in manifest["aliases"].items() if first in tensors}
-    held = manifest.get("state", {"extra": {}, "loose": [], "holders": {}, "tensors": []})
-    plan = Plan.from_dict(manifest["plan"])
-    own = manifest["rewrites"]
-    rewrites = Rewrites(own["captured"], own["channels_last"], own.get("grafts", False))
+    held, plan, rewrites = manifest["state"], Plan.from_dict(manifest["plan"]), Rewrites(**manifest["rewrites"])
     prepared = prepare(architecture, rewrites.grafts)
     _check_architecture(manifest["architecture"], architecture_of(prepared), state.regrow(prepared, held, tensors))
-    layers, built, wanted = find_layers(prepared), {}, _kernels(manifest, plan)
+    layers, built, wanted = find_layers(prepared), {}, plan.kernels
     for name, choice in plan.items():
         if choice != SKIP or name in plan.kernels:
             if name not in layers or (handler := layers[name].handler) is None:
@@ -189,30 +176,34 @@ def _load_torch(manifest: dict[str, Any], path: Path, architecture: nn.Module) -
             stacklevel=3,
         )
     record = Record(
-        replace(plan, kernels=kernels), rewrites, manifest["architecture"], manifest["source"], manifest.get("evidence")
+        replace(plan, kernels=kernels), rewrites, manifest["architecture"], manifest["source"], manifest["evidence"]
     )
-    model = assemble(filled, layers, built, record, tensors=replaced)
+    model = assemble(filled, layers, built, record, tensors=replaced, fuse=fuse)
     state.restore_extra(model, held, tensors)
     adopt(model, manifest["source"])
     return model
 
 
-def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, trust_code: bool = False) -> nn.Module:
+def load(
+    path: str | os.PathLike[str], model: nn.Module | None = None, *, trust_code: bool = False, fuse: bool = True
+) -> nn.Module:
     """Reads a folder that `save` wrote. `model` gives the architecture; its weights do not matter.
 
     A model of transformers or sentence-transformers needs no `model`. Nor does one from a config's factory. That, and
-    any code that came with a checkpoint, is run only with `trust_code`.
+    any code that came with a checkpoint, is run only with `trust_code`. With `fuse=False` only the layers are
+    swapped, and the model's own code runs around them.
     """
     manifest, data = folder.read(Path(path))
+    if not fuse and manifest["runtime"] != "torch":
+        raise InputError(f"fuse=False: {path} is a graph for {manifest['runtime']}, and has no layers to run alone")
     source, files = manifest["source"], folder.read_companions(Path(path), manifest)
     try:
         if manifest["runtime"] != "torch":
             folder.verify(data, manifest["data"])
             return OnnxModel.from_manifest(manifest, data.read_bytes(), files, trust_code)
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.inference_mode(False):
-            loaded = _load_torch(
-                manifest, data, architecture_from(source, files, trust_code) if model is None else model
-            )
+            architecture = architecture_from(source, files, trust_code) if model is None else model
+            loaded = _load_torch(manifest, data, architecture, fuse)
             if source and source.keys() >= {"transformers", sentence_sources.KEY}:
                 sentence_sources.add_head(loaded, source, files, trust_code)
         amend(loaded, files=files)

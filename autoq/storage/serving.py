@@ -1,7 +1,6 @@
 """What MLflow calls to serve a logged model. It imports nothing of MLflow."""
 
 import json
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 
 from autoq.models.batches import named_tensors
 from autoq.models.caller import call
+from autoq.storage.migrations import unpickled
 from autoq.storage.saving import load
 
 
@@ -30,6 +30,6 @@ class Served:
 def _load_pyfunc(data_path: str) -> Served:
     folder = Path(data_path)
     # An MLflow model carries code, and loading one is already a decision to run it.
-    architecture = pickle.loads(path.read_bytes()) if (path := folder / "architecture.pkl").exists() else None
+    architecture = unpickled(path.read_bytes()) if (path := folder / "architecture.pkl").exists() else None
     model = load(folder / "model", architecture, trust_code=True)
     return Served(model, json.loads((folder / "call.json").read_bytes())["positional"])

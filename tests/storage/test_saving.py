@@ -76,8 +76,8 @@ def test_a_truncated_file_is_named(saved, name):
 
 
 def test_a_newer_format_is_refused(saved):
-    edit_manifest(format_version=2)
-    with pytest.raises(autoq.InputError, match="format version 2"):
+    edit_manifest(format_version=99)
+    with pytest.raises(autoq.InputError, match="format version 99"):
         autoq.load("saved", small.mlp())
 
 
@@ -161,8 +161,9 @@ def test_a_model_saved_before_the_engine_moves_to_it_and_keeps_its_residuals():
     model, batches = small.resnet(), small.pictures()["calibration"]
     plan = autoq.plan_of(autoq.quantize(model, autoq.Choice("static"), batches))
     old = autoq.quantize(model, autoq.Plan(plan, kernels=dict.fromkeys(plan, "onednn")), batches)
+    amend(old, evidence=None)
     autoq.save(old, "saved")
-    edit_manifest(engine=None, rewrites={"captured": [], "shared": [], "channels_last": True})
+    edit_manifest(format_version=1, rewrites={"captured": [], "shared": [], "channels_last": True})
     loaded = autoq.load("saved", model)
     if engine() and not machine.has("amx_int8"):
         assert set(autoq.plan_of(loaded).kernels.values()) == {engine().name}
@@ -170,6 +171,68 @@ def test_a_model_saved_before_the_engine_moves_to_it_and_keeps_its_residuals():
         relative_error(loaded(batches[0]), unfused(old, batches[0]))
         < relative_error(old(batches[0]), loaded(batches[0])) / 2
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*(Sparse|ComplexHalf|quantize_per)")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.complex(x, 2 * x).to(torch.complex128),
+        lambda x: torch.complex(x, 2 * x).to(torch.complex32),
+        lambda x: torch.complex(x, 2 * x).conj(),
+        lambda x: torch.complex(x, 2 * x).to_sparse(),
+        lambda x: x.to_sparse(),
+        lambda x: x.to_sparse_csr(),
+        lambda x: x.to_sparse_bsc((2, 2)),
+        lambda x: torch.quantize_per_tensor(x, 0.1, 3, torch.quint8),
+        lambda x: torch.quantize_per_channel(x, torch.linspace(0.1, 0.2, 4), torch.arange(4), 1, torch.qint8),
+        lambda x: x.to(torch.float8_e4m3fn),
+        lambda x: x[:1].expand(4, 4),
+        lambda x: x[:0],
+    ],
+)
+@pytest.mark.parametrize("registered", [True, False])
+def test_a_tensor_of_any_type_and_layout_comes_back(make, registered):
+    def holding(table):
+        model = nn.Sequential(nn.Linear(16, 16))
+        (model.register_buffer if registered else model.__setattr__)("table", table)
+        return model
+
+    def values(table):
+        return (table.dequantize() if table.is_quantized else table.to_dense()).to(torch.complex128)
+
+    table = make(torch.randn(4, 4).relu())
+    autoq.save(autoq.quantize(holding(table), autoq.Choice("dynamic")), "saved")
+    found = autoq.load("saved", holding(make(torch.ones(4, 4)))).table
+    assert (found.dtype, found.layout) == (table.dtype, table.layout) and values(found).equal(values(table))
+
+
+class Graph(nn.Sequential):
+    def __init__(self):
+        super().__init__(*small.mlp())
+        self.register_buffer("edges", torch.eye(4).roll(1, 0).to_sparse())
+
+    def forward(self, x):
+        return torch.sparse.mm(self.edges, super().forward(x).T).T
+
+
+def test_a_model_with_a_sparse_buffer_is_tuned():
+    result = small.tuner(Graph(), metric="cosine", trials=2).tune()
+    assert result.trial == 1 and relative_error(result.model(X), Graph()(X)) < 0.05
+
+
+def test_a_config_that_holds_infinity_loads_by_itself():
+    model = small.bert(limits={"steps": [0.0, float("inf")]}, floor=float("-inf"), hub_token="made-up-token")
+    autoq.save(autoq.quantize(model, autoq.Choice("dynamic")), "saved")
+    config = autoq.load("saved").config
+    assert (config.limits, config.floor) == ({"steps": [0.0, float("inf")]}, float("-inf"))
+    assert not any(b"made-up-token" in path.read_bytes() for path in Path("saved").iterdir())
+
+
+def test_a_model_can_be_loaded_as_its_swapped_layers_alone(saved):
+    loaded = autoq.load("saved", small.mlp(), fuse=False)
+    assert not any("forward" in vars(module) for module in loaded.modules())
+    assert small.quantized_layers(loaded) == {"0", "2", "4"} and relative_error(loaded(X), saved(X)) < 0.01
 
 
 def test_files_beside_the_weights_are_replaced_unless_the_user_changed_them():
