@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autoq.report.entities import in_markdown
+from autoq.report.description import in_markdown
 
 
 def _workload(own: Mapping[str, Any]) -> str:
@@ -15,8 +15,11 @@ def _workload(own: Mapping[str, Any]) -> str:
 
 def card(facts: Mapping[str, Any], sentences: Sequence[str], source: Mapping[str, Any] | None, files: Any) -> bytes:
     machine, runs_code = facts["machine"], {"factory", "code"} & (source or {}).keys()
-    further = ", float_architecture" if source is None and facts["runtime"] == "torch" else ""
-    further += ", trust_code=True" * bool(runs_code and facts["runtime"] == "torch")
+    further = ""
+    if facts["runtime"] == "torch" and (source is None or source.get("withheld", {}).get("unknown")):
+        further = ", float_architecture"
+    elif facts["runtime"] == "torch" and runs_code:
+        further = ", trust_code=True"
     code = ["import autoq", "", f'model = autoq.load("path/to/this/folder"{further})']
     if "transformers" in (source or {}) and any("tokenizer" in name or "processor" in name for name in files):
         code[1:1] = ["import transformers"]

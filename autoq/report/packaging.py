@@ -1,12 +1,14 @@
 """Packs a delivered model as an MLflow pyfunc model that carries autoq's code."""
 
+import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -19,21 +21,28 @@ from torch import Tensor
 
 import autoq
 from autoq.errors import one_line
+from autoq.models.arguments import arguments_of
 from autoq.models.batches import named_tensors, parts_of, relative_error
 from autoq.models.caller import Caller
 from autoq.models.copies import copy_of, own_buffers
 from autoq.quant.builder import record_of
-from autoq.report import user_code
 from autoq.report.files import write_json
 from autoq.report.result import Result
+from autoq.report.user_code import Architecture, is_installed
 from autoq.search.setup import Setup
 from autoq.storage.saving import load
 
 _TRY_IT = """
 import importlib, pickle, sys
-served, inputs = importlib.import_module(sys.argv[3])._load_pyfunc(sys.argv[1]), pickle.load(sys.stdin.buffer)
-pickle.dump(served.predict(inputs) if inputs else None, open(sys.argv[2], "wb"))
+data, loader, inputs, modules = pickle.load(sys.stdin.buffer)
+served = importlib.import_module(loader)._load_pyfunc(data)
+outputs = served.predict(inputs) if inputs else None
+for name in modules:
+    importlib.import_module(name)
+with open("answer", "wb") as file:
+    pickle.dump((outputs, list(sys.modules)), file)
 """
+_AUTOQ = Path(autoq.__file__).parent
 _FOR_TASKS = ("transformers", "pandas", "pydantic", "scipy", "scikit-learn", "pillow", "soundfile", "seqeval")
 
 
@@ -77,13 +86,21 @@ def _stands_alone(folder: Path, source: Mapping[str, Any]) -> bool:
     return True
 
 
-def _check_elsewhere(packed: Path, loader: str, inputs: Any, expected: dict[str, Tensor]) -> None:
-    """In a new process, which has the installed packages and nothing of the user's."""
-    paths = [str(packed / "code"), *(path for path in sys.path if path and user_code.is_installed(path))]
+def _check_elsewhere(
+    data: Path, loader: str, inputs: Any, expected: dict[str, Tensor], architecture: Architecture | None
+) -> list[str]:
+    """Serves it in a new process, with the user's modules but no other file of theirs. Returns what it imported."""
     with tempfile.TemporaryDirectory() as scratch:
+        code = Path(scratch, "code")
+        shutil.copytree(_AUTOQ, code / "autoq")
+        if architecture:
+            architecture.write_modules(code, architecture.files)
+        paths = [str(code), *(path for path in sys.path if path and is_installed(path))]
         done = subprocess.run(
-            [sys.executable, "-B", "-P", "-c", _TRY_IT, packed / "data" / "autoq", "answer", loader],
-            input=pickle.dumps(inputs),
+            [sys.executable, "-B", "-P", "-c", _TRY_IT],
+            input=pickle.dumps(
+                (str(data.resolve()), loader, inputs, architecture.imported_by_forward if architecture else [])
+            ),
             capture_output=True,
             cwd=scratch,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
@@ -91,10 +108,17 @@ def _check_elsewhere(packed: Path, loader: str, inputs: Any, expected: dict[str,
         if done.returncode:
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise NotServable(f"it does not run in a new process ({last[:300]})")
-        found = pickle.loads(Path(scratch, "answer").read_bytes())
+        found, imported = pickle.loads(Path(scratch, "answer").read_bytes())
     arrays = found.values() if isinstance(found, dict) else [found]
     if inputs and not relative_error(list(map(torch.from_numpy, arrays)), expected) < 0.02:
         raise NotServable("in a new process it gives other answers, so it depends on something that was not packed")
+    return imported
+
+
+def _task_signature(task: Mapping[str, Any], tensors: Sequence[str]) -> ModelSignature:
+    """Every column is optional, since a request holds either raw inputs or the model's own tensors."""
+    inputs = [*task["signature"]["inputs"], *({"type": "any", "name": name, "required": False} for name in tensors)]
+    return ModelSignature(*(Schema.from_json(json.dumps(own)) for own in (inputs, task["signature"]["outputs"])))
 
 
 @torch.no_grad()
@@ -113,31 +137,43 @@ def pack(result: Result, setup: Setup, data: Path, target: Path) -> None:
         inputs = {}  # such as a prompt's length, so it takes raw inputs only
     if not outputs[0] or not all(isinstance(value, Tensor) for value in inputs.values()):
         raise NotServable("its inputs or outputs are not plain tensors")
-    needs = user_code.Needs(b"", distributions={"transformers"} if result.runtime == "torch" else set())
+    architecture = None
     try:
-        signature = ModelSignature(
-            _schema(inputs, [named for named, _ in others], named=list(inputs) != ["input_0"]),
-            _schema(outputs[0], outputs[1:], named=list(outputs[0]) != ["output"]),
+        signature = (
+            _task_signature(task, list(inputs))
+            if task
+            else ModelSignature(
+                _schema(inputs, [named for named, _ in others], named=list(inputs) != ["input_0"]),
+                _schema(outputs[0], outputs[1:], named=list(outputs[0]) != ["output"]),
+            )
         )
         if not _stands_alone(data / "model", source):
-            needs = user_code.architecture(setup.builder.untouched)
-            (data / "architecture.pkl").write_bytes(needs.pickled)
+            secrets = arguments_of(source, result.model).withheld_texts() if "factory" in source else ()
+            architecture = Architecture.of(setup.builder.untouched, secrets)
+            (data / "architecture.pkl").write_bytes(architecture.pickled)
     except Exception as error:  # pickling runs the model's own code
         raise NotServable(one_line(error)) from error
     dtypes = {name: str(tensor.numpy().dtype) for name, tensor in inputs.items()}
     write_json({"positional": positional, "dtypes": dtypes, "task": task}, data / "call.json")
     loader = "autoq.tasks.serving" if task else "autoq.storage.serving"
-    names = {"torch", "numpy", "safetensors", "cloudpickle", result.runtime, *needs.distributions}
+    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+    imported = _check_elsewhere(data, loader, arrays, outputs[0], architecture) or []
+    names = {"torch", "numpy", "safetensors", "cloudpickle", result.runtime}
+    if architecture:
+        names |= architecture.distributions(imported)
+    elif result.runtime == "torch":
+        names.add("transformers")
     names |= {"sentence-transformers"} if "sentence_transformers" in source else set()
     names |= set(filter(_is_installed, _FOR_TASKS)) if task else set()
     # MLflow asks for an input example, which would put the user's data into the model.
-    with warnings.catch_warnings(action="ignore"):
+    with tempfile.TemporaryDirectory() as code, warnings.catch_warnings(action="ignore"):
+        if architecture:
+            architecture.write_modules(Path(code), imported)
         mlflow.pyfunc.save_model(
             str(target),
             loader_module=loader,
             data_path=str(data),
-            signature=None if task else signature,  # no signature allows both raw inputs and tensors
-            code_paths=[str(Path(autoq.__file__).parent), *sorted(needs.files)],
+            signature=signature,
+            code_paths=[str(path) for path in (_AUTOQ, *sorted(Path(code).iterdir()))],
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in sorted(names)],
         )
-    _check_elsewhere(target, loader, {name: tensor.numpy() for name, tensor in inputs.items()}, outputs[0])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from autoq.measure.goals import Goal
 from autoq.measure.grading import Holdout
 from autoq.quant.choice import SKIP, Plan
+from autoq.search.loop import TIME_UP
 from autoq.search.ranking import drops_of
 from autoq.search.trial import Trial
 from autoq.search.verdict import Look, Outcome
@@ -180,28 +181,37 @@ def _fusion_sentences(fusion: list[dict[str, Any]]) -> list[str]:
     return found + _by_reason("Not fused as a whole", {e["module"]: e["reason"] for e in fusion if not e["fused"]})
 
 
+def _float_sentences(facts: dict[str, Any], outcome: Outcome, holdout: Holdout) -> list[str]:
+    """Why the float model is delivered."""
+    if outcome.picked:
+        return [
+            f"Certified: trial {facts['trial']}, the float model, was picked, so nothing is quantized.",
+            _cost_sentence(facts),
+        ]
+    if outcome.ranking.float_is_best:
+        return ["Certified: the float model is within the limits, so it is delivered as it is.", _cost_sentence(facts)]
+    if facts["search_ended_because"] == TIME_UP:
+        return [
+            f"Missed: time ran out after {facts['trials']} trials, so the float model is delivered. "
+            "To go on, raise the timeout and tune again."
+        ]
+    if facts["broken_limits"]:
+        missed = "no plan keeps every budget and limit"
+    else:
+        missed = "no plan both improves on float and keeps the budget"
+    return [f"Missed: {missed}, so the float model is delivered.", *_nearest(outcome, holdout)]
+
+
 def sentences_for(facts: dict[str, Any], outcome: Outcome, holdout: Holdout, plan: Plan) -> list[str]:
     """The first is the verdict."""
     recipes = _recipe_sentences(outcome, holdout)
     if (look := outcome.chosen) is None:
-        if outcome.ranking.float_is_best:
-            return [
-                "Certified: the float model is within the limits, so it is delivered as it is.",
-                _cost_sentence(facts),
-                *recipes,
-            ]
-        missed = (
-            "no plan keeps every budget and limit"
-            if facts["broken_limits"]
-            else "no plan both improves on float and keeps the budget"
-        )
-        return [f"Missed: {missed}, so the float model is delivered.", *_nearest(outcome, holdout), *recipes]
+        return _float_sentences(facts, outcome, holdout) + recipes
     found = [_verdict_sentence(facts, look), _cost_sentence(facts), *_check_sentences(look), *look.grade.reasons]
     if look.grade.verdict == "certified":
         found += holdout.caveats()
-    else:
-        sure = [other.trial for other in outcome.looks if other.grade.verdict == "certified"]
-        found += [f"Trial {trial.number} is certified, at {trial.speedup:.2f}× eager float." for trial in sure]
+    elif best := outcome.ranking.best([own.trial for own in outcome.looks if own.grade.verdict == "certified"]):
+        found.append(f"Trial {best.number} is certified, at {best.speedup:.2f}× eager float.")
     if facts["shape_bounds"]:
         found.append(f"The exported graph takes only inputs with {'; '.join(facts['shape_bounds'])}.")
     return found + _coverage_sentences(facts, plan) + _fusion_sentences(facts["fusion"]) + recipes

@@ -9,6 +9,8 @@ import pandas as pd
 
 from autoq.capture.report import fusion_of
 from autoq.measure.grading import Holdout
+from autoq.models.arguments import storable
+from autoq.models.tensor_forms import bytes_of
 from autoq.models.transformers.companions import CARD
 from autoq.quant import machine
 from autoq.quant.builder import amend, plan_of, record_of
@@ -74,7 +76,7 @@ def _layer_table(bench: Bench, plan: Plan, fusion: list[dict[str, Any]]) -> pd.D
                 "fused_in": _fused_in(name, fusion),
                 "time_share": share.time,
                 "multiplications": share.work,
-                "float_mb": sum(p.nbytes for p in own) / 1e6,
+                "float_mb": sum(map(bytes_of, own)) / 1e6,
                 "reason": plan.reasons.get(name, ""),
             }
         )
@@ -95,7 +97,7 @@ def _accuracy_facts(holdout: Holdout, outcome: Outcome) -> dict[str, Any]:
     reference, look = holdout.reference, outcome.chosen
     findings = look.grade.findings if look else reference.unchanged
     bounds = look.grade.bounds if look else [0.0] * len(findings)
-    main, unchanged = findings[0], "certified" if outcome.ranking.float_is_best else "missed"
+    main, unchanged = findings[0], "certified" if outcome.picked or outcome.ranking.float_is_best else "missed"
     return {
         "verdict": look.grade.verdict if look else unchanged,
         "metric_name": main.goal.name,
@@ -162,7 +164,7 @@ def summarize(
             facts |= {name: getattr(trial, name), f"float_{name}": getattr(eager, name)}
     sentences, model = sentences_for(facts, outcome, holdout, plan), setup.handed_over(outcome.model, outcome.evidence)
     record = record_of(model)
-    amend(model, files={**record.files, CARD: card(facts, sentences[:2], record.source, record.files)})
+    amend(model, files={**record.files, CARD: card(facts, sentences[:2], storable(record.source, model), record.files)})
     return Result(
         model,
         plan,

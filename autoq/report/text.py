@@ -17,8 +17,12 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     table.map(_cell).to_csv(path, index=False)
 
 
+def is_about_size(facts: Mapping[str, Any]) -> bool:
+    return facts["objective"] == "size" or (facts["objective"] == "accuracy" and "latency_ms" not in facts["limits"])
+
+
 def headline(facts: Mapping[str, Any]) -> str:
-    if facts["objective"] == "size" or (facts["objective"] == "accuracy" and "latency_ms" not in facts["limits"]):
+    if is_about_size(facts):
         return f"{facts['verdict']}, {facts['size_mb'] / facts['float_size_mb']:.0%} of the float size"
     return f"{facts['verdict']}, {facts['speedup']:.2f}× eager float"
 

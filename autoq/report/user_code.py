@@ -1,92 +1,141 @@
-"""Pickles a model's architecture with the user's own code in it, and finds what else that needs to load."""
+"""Pickles a model's architecture with the user's own code in it, and packs the modules that this code imports."""
 
 import ast
 import dis
+import importlib
+import importlib.util
 import io
+import os
 import pickle
 import sys
 import sysconfig
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from importlib.metadata import packages_distributions
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 from torch import nn
 
+from autoq.models.arguments import is_credential
 from autoq.models.copies import hollow
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_ALWAYS_THERE = {"autoq", "torch", "numpy", "cloudpickle", "__main__", *sys.stdlib_module_names}
+_SHORTEST_SECRET = 6  # shorter text also occurs by chance
 
 
 def is_installed(file: str | None) -> bool:
     return file is None or file.startswith(_LIBRARIES) or "-packages" in file
 
 
-def _own_file(name: str) -> str | None:
-    """Where a top-level module of the user's lies."""
-    if name in ("autoq", "__main__", "__mp_main__"):
-        return None
-    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else PathFinder.find_spec(name)
-    place = str(next(iter(spec.submodule_search_locations or [spec.origin]))) if spec else ""
-    return place if Path(place).is_absolute() and not is_installed(place) else None
+def _is_the_users(name: str, module: Any) -> bool:
+    spec = getattr(module, "__dict__", {}).get("__spec__")
+    if spec is None or name.partition(".")[0] in ("autoq", "__main__", "__mp_main__"):
+        return False
+    place = str(next(iter(spec.submodule_search_locations or [spec.origin])))
+    return os.path.isabs(place) and not is_installed(place)
 
 
-def _imported_by(file: Path) -> Iterator[str]:
-    for source in [file] if file.is_file() else file.rglob("*.py"):
-        for node in ast.walk(ast.parse(source.read_bytes())) if source.suffix == ".py" else ():
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield str(node.module)
+def _loaded_modules() -> dict[str, ModuleType]:
+    """The user's."""
+    return {name: module for name, module in list(sys.modules.items()) if _is_the_users(name, module)}
+
+
+def _imports_of(function: FunctionType) -> Iterator[str]:
+    """The modules that it may import, by their full names. `from a import b` gives both `a` and `a.b`."""
+    instructions = [own for own in dis.get_instructions(function) if own.opname != "EXTENDED_ARG"]
+    for level, names, statement in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if statement.opname == "IMPORT_NAME":
+            relative = "." * level.argval + statement.argval
+            module = importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
+            yield from [module, *(f"{module}.{name}" for name in names.argval or ())]
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Notes the modules that loading will import, and those that the code imports when it runs."""
+    """Notes the modules that loading will import, and those that the code may import when it runs."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.named, self.imported = set[str](), set[str]()
+        self.named, self.imported_by_forward = set[str](), set[str]()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):
-            self.imported.update(own.argval for own in dis.get_instructions(obj) if own.opname == "IMPORT_NAME")
-        if isinstance(obj, ModuleType):
+            self.named.update(own.argval for own in dis.get_instructions(obj) if own.opname == "IMPORT_NAME")
+        elif isinstance(obj, ModuleType):
             self.named.add(obj.__name__)
         elif callable(obj) and hasattr(obj, "__name__"):
             self.named.add(vars(pickle)["whichmodule"](obj, obj.__name__))
+        if isinstance(obj, FunctionType) and obj.__name__ == "forward":
+            self.imported_by_forward.update(_imports_of(obj))
         return super().reducer_override(obj)
 
 
-@dataclass
-class Needs:
+def _known_secrets(model: nn.Module, modules: Iterable[ModuleType]) -> set[str]:
+    """Text that goes by a credential's name in the environment, the user's modules or the model."""
+    found = {value for name, value in os.environ.items() if name.upper().endswith(("_TOKEN", "_KEY"))}
+    tables: list[Mapping[str, Any]] = [os.environ, *map(vars, [sys.modules["__main__"], *modules, *model.modules()])]
+    for table in tables:
+        found |= {value for name, value in table.items() if isinstance(value, str) and is_credential(name)}
+    return found - {os.environ.get("PWD")}
+
+
+def _blanked(content: bytes, secrets: Collection[str]) -> bytes:
+    """Lengths stay, since a pickle records them."""
+    for secret in sorted((text.encode() for text in secrets if len(text) >= _SHORTEST_SECRET), key=len, reverse=True):
+        content = content.replace(secret, b"*" * len(secret))
+    return content
+
+
+@dataclass(frozen=True)
+class Architecture:
     pickled: bytes
-    files: set[str] = field(default_factory=set)  # the user's modules and packages
-    distributions: set[str] = field(default_factory=set)
+    named: set[str]  # the modules that the pickle and its code name
+    imported_by_forward: list[str]  # on any branch, and so perhaps not in a trial call
+    files: dict[str, tuple[Path, bytes]]  # of each module of the user's that is loaded: a relative path, and content
 
+    @classmethod
+    def of(cls, model: nn.Module, secrets: Collection[str]) -> "Architecture":
+        """`secrets`, and whatever else is known to be one, is overwritten in the pickle and the files."""
+        taken = cloudpickle.list_registry_pickle_by_value()
+        roots = {m for name, m in _loaded_modules().items() if "." not in name and name == m.__name__ not in taken}
+        pickler = _Pickler(stream := io.BytesIO())
+        try:
+            for module in roots:
+                cloudpickle.register_pickle_by_value(module)
+            pickler.dump(hollow(model))
+        finally:
+            for module in roots:
+                cloudpickle.unregister_pickle_by_value(module)
+        for name in pickler.imported_by_forward:
+            with suppress(ImportError):  # it may be an attribute, or optional
+                importlib.import_module(name)
+        modules, files = _loaded_modules(), {}
+        secrets = {*secrets, *_known_secrets(model, modules.values())}
+        for name, module in modules.items():
+            if module.__spec__ and module.__spec__.has_location and (file := Path(str(module.__file__))).is_file():
+                folders = name.split(".") if hasattr(module, "__path__") else name.split(".")[:-1]
+                files[name] = Path(*folders, file.name), _blanked(file.read_bytes(), secrets)
+        imported = sorted(pickler.imported_by_forward & modules.keys())
+        return cls(_blanked(stream.getvalue(), secrets), pickler.named, imported, files)
 
-def architecture(model: nn.Module) -> Needs:
-    roots = [module for name, module in list(sys.modules.items()) if "." not in name and _own_file(name)]
-    taken = cloudpickle.list_registry_pickle_by_value()
-    roots = [m for m in roots if sys.modules.get(m.__name__) is m and m.__name__ not in taken]
-    pickler = _Pickler(stream := io.BytesIO())
-    try:
-        for module in roots:
-            cloudpickle.register_pickle_by_value(module)
-        pickler.dump(hollow(model))
-    finally:
-        for module in set(roots):
-            cloudpickle.unregister_pickle_by_value(module)
-    needs, waiting = Needs(stream.getvalue()), list(pickler.imported)
-    while waiting:
-        pickler.named.add(root := waiting.pop().partition(".")[0])
-        if (file := _own_file(root)) and file not in needs.files:
-            needs.files.add(file)
-            waiting += _imported_by(Path(file))
-    known = packages_distributions()
-    tops = {name.partition(".")[0] for name in pickler.named} & known.keys()
-    needs.distributions = {own for top in tops - {"autoq"} if not _own_file(top) for own in known[top]}
-    return needs
+    def write_modules(self, folder: Path, names: Iterable[str]) -> None:
+        for path, content in (self.files[name] for name in self.files.keys() & set(names)):
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(content)
+
+    def distributions(self, packed: Iterable[str]) -> set[str]:
+        """Those that the pickle and the packed modules import."""
+        named = set(self.named)
+        for path, content in (self.files[name] for name in self.files.keys() & set(packed)):
+            for node in ast.walk(ast.parse(content)) if path.suffix == ".py" else ():
+                if isinstance(node, ast.Import):
+                    named.update(alias.name for alias in node.names)
+                elif isinstance(node, ast.ImportFrom) and not node.level:
+                    named.add(str(node.module))
+        tops = {name.partition(".")[0] for name in named} - {*_ALWAYS_THERE, *_loaded_modules()}
+        known = packages_distributions() if tops else {}  # which takes seconds
+        return {distribution for top in tops for distribution in known.get(top, ())}

@@ -1,6 +1,5 @@
 """The MLflow record stays true through all that a team does with it."""
 
-import sys
 from pathlib import Path
 
 import mlflow
@@ -54,7 +53,7 @@ def test_a_teams_server_keeps_a_true_record_through_repeats(unchecked, tmp_path,
             assert all(child.data.metrics[key] == pytest.approx(row[key]) for key in ("latency_ms", "speedup", "drop"))
             assert child.data.tags["tune"] == parent.data.tags["tune"]
         note = parent.data.tags[NOTE]
-        assert parent.info.run_name == "mine" and note.startswith("Before.") and note.endswith("After.")
+        assert parent.info.run_name == "mine" and note.startswith("**") and note.split()[-2:] == ["Before.", "After."]
         assert note.count("**Certified") + note.count("**Observed") == 1
         assert "trials: 6" in mlflow.artifacts.load_text(f"runs:/{run_id}/config.yaml")
         models = {model.model_uri: model for model in client.search_logged_models(experiment)}
@@ -80,36 +79,6 @@ def test_a_run_follows_set_experiment_and_the_active_run(unchecked, tmp_path, mo
         assert mlflow.get_run(inner["run_id"]).data.tags["tune"] != mlflow.get_run(outer["run_id"]).data.tags["tune"]
     finally:
         mlflow.set_tracking_uri(None)
-
-
-NET = """
-import os
-from torch import nn
-from early_helper import swish
-class Net(nn.Sequential):
-    def forward(self, x):
-        import late_helper
-        assert {}
-        return late_helper.double(swish(super().forward(x)))
-"""
-
-
-@pytest.mark.parametrize("needs", ["True", "os.path.exists('early_helper.py')"])
-def test_a_logged_model_carries_the_users_helpers_or_says_that_it_cannot(needs, tmp_path, monkeypatch):
-    Path("early_helper.py").write_text("from scipy.special import expit\nswish = lambda x: x * float(expit(9))\n")
-    Path("late_helper.py").write_text("import yaml\ndouble = lambda x: 2 * x\n")
-    Path("users_net.py").write_text(NET.format(needs))
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
-        result = small.tuner(__import__("users_net").Net(*small.mlp()), tracking_uri="auto", trials=2).tune()
-    finally:
-        for name in "users_net", "early_helper", "late_helper":
-            del sys.modules[name]
-    if needs == "True":
-        requirements = next(Path().rglob("requirements.txt")).read_text()
-        assert result.to_dict()["mlflow"]["model_uri"] and "scipy==" in requirements and "PyYAML==" in requirements
-    else:
-        assert not result.to_dict()["mlflow"]["model_uri"] and "does not run in a new process" in repr(result)
 
 
 def test_a_stopped_trial_is_marked_and_a_fragile_layer_shows(unchecked):

@@ -1,6 +1,7 @@
 """Drives a real MLflow server in Chromium. Set SCREENSHOTS to a folder to keep what it saw."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -58,9 +59,14 @@ def test_a_run_can_be_reviewed_with_no_internet(unchecked, tmp_path):
             page.screenshot(path=shots / f"{name}.png")
 
         page.goto(f"{url}/#/experiments/1/runs")
+        expect(page.get_by_role("link", name=re.compile(r"^certified \d+% size, trial")).first).to_be_visible()
         for title in "Sequential, cosine within", "BertForSequenceClassification, cosine within":
             expect(page.get_by_text(title).first).to_be_visible()
         page.screenshot(path=shots / "runs.png")
+        page.goto(f"{url}/#/experiments/1/models")
+        expect(page.get_by_text("current, by autoq")).to_have_count(2)
+        expect(page.get_by_text("picked, by autoq")).to_be_in_viewport()
+        page.screenshot(path=shots / "models.png")
         for own, standing in (result, "Current: "), (picked, "Picked by hand: "):
             page.goto(f"{url}/#/experiments/1/models/{own.to_dict()['mlflow']['model_uri'].removeprefix('models:/')}")
             for words in f"trial {own.trial} {own.verdict}", standing, "holdout_drop":
