@@ -84,7 +84,7 @@ class Data(Section):
     audio: str = "audio"
     """The column of sounds, or of their paths."""
     prefix: str = ""
-    """For text-to-text: what comes before each text, such as "translate English to German: "."""
+    """What comes before each text of text-to-text or feature-extraction, such as "translate English to German: "."""
     unanswerable: bool = False
     """For question-answering: the model may say that there is no answer, as in SQuAD 2."""
     candidates: Annotated[int, Field(ge=2, le=10_000)] = 100
