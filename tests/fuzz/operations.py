@@ -43,10 +43,11 @@ PHRASES = {
     "RMS": "s = {X.pow(2)|X.square()|(X * X)|(X ** 2)|X.float().pow(2)}.mean(-1, keepdim=True); "
     "n = {X * torch.rsqrt(s + EPS)|X / torch.sqrt(s + EPS)|(s + EPS).pow(-0.5) * X}",
     "HEADS": "{unflatten(-1, (H, -1)).transpose(1, 2)|view(*X.shape[:2], H, -1).permute(0, 2, 1, 3)}",
+    # Keys and values must be as many: torch's attention does not check, and reads past the end.
     "QKV": "{q = SQUARE(X).HEADS; k = SQUARE(X).HEADS; v = SQUARE(X).HEADS"
     "|a, b, c = <<nn.Linear(N, 3 * N)>>(X).chunk(3, -1); q = a.HEADS; k = b.HEADS; v = c.HEADS"
     "|q = SQUARE(X).HEADS; k = SQUARE(z).unflatten(-1, (H, -1)).transpose(1, 2); v = k * 2"
-    "|q = SQUARE(X); k = {X|Y}; v = {X|SQUARE(X)}}",
+    "|q = SQUARE(X); k = {X|Y.expand_as(X)}; v = {X|SQUARE(X)}}",
     "KEYS": "{KEEP[:, None, None, :]|KEEP[:, None, None, :]|KEEP[:, None]|KEEP[:, None, :, None]"
     "|(KEEP[:, None, None, :] & CAUSAL)|CAUSAL}",
     "CAUSAL": "{torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril()"
@@ -315,5 +316,5 @@ REPLACEMENTS = {
     r"\.mean\(": ".{sum|amax}(",
     r"keepdim=True": "keepdim=False",
     r"pow\(2\)": "{abs()|pow(4)}",
-    r"\bX\b": "{Y|X.flip(-1)|X.detach()}",
+    r"\bX\b": "{Y.expand_as(X)|X.flip(-1)|X.detach()}",
 }

@@ -24,6 +24,8 @@ _CODE = 1 / 64  # of a tensor's largest value: a step of 7-bit codes that cover 
 _MARGIN = 4  # times the furthest that any noisy run moved an element
 _MOST_RUNS = 48  # so a code that flips in every other run is missed once in 2**48
 _UNDERFLOW = 1e-33
+_LEAST_WEIGHT = 1e-17  # the engine's attention takes weights below 2**-60 for zero
+_LARGEST_TERM = 1e35  # a few thousand of these still add up to a float32
 _LARGEST_MOVED = 1e38  # beyond this, noise would turn a mask's finfo.min into infinity
 
 _EXACT = re.compile(
@@ -32,6 +34,7 @@ _EXACT = re.compile(
 )
 # A sum is off by a share of its terms, not of itself, so these have their operands moved too.
 _SUMS = re.compile(r".*(linear|conv|matmul|bmm|sum|mean|var|std|norm|avg_pool|attention|lerp|addcmul|interpolate).*")
+_SUMS_PRODUCTS = re.compile(".*(var|std|(layer|rms|group)_norm|normalize|attention)")
 # These are computed as a difference from 1, in torch or in the engine, and so are off by a share of 1.
 _SATURATING = re.compile("tanh|erf|gelu|hardswish|hardsigmoid|elu|sin|cos|log_softmax")
 _ARITHMETIC = re.compile("[ri]?(add|sub|mul)")
@@ -39,6 +42,21 @@ _ARITHMETIC = re.compile("[ri]?(add|sub|mul)")
 
 def _is_float(value):
     return type(value) in (Tensor, torch.nn.Parameter) and value.dtype is torch.float32
+
+
+def _largest(x):
+    return float(x.abs().nan_to_num(0, 0).max())
+
+
+def _floor(name, args):
+    """A result that is smaller than this is still off by a share of this."""
+    if _SATURATING.fullmatch(name):
+        return 0.2
+    if name == "softmax":
+        return _LEAST_WEIGHT / NOISE
+    if name == "scaled_dot_product_attention" and len(args) > 2 and args[2].numel():
+        return _LEAST_WEIGHT / NOISE * _largest(args[2])
+    return 0.0
 
 
 class _Noise(TorchFunctionMode):
@@ -54,8 +72,13 @@ class _Noise(TorchFunctionMode):
 
     def _moved(self, x, floor=0.0):
         if self.coarse and x.numel():
-            return x + self._error(x, float(x.abs().nan_to_num(0, 0).max()), _CODE)
+            return x + self._error(x, _largest(x), _CODE)
         return x + self._error(x, floor)
+
+    def _term(self, x, name):
+        """Near float32's limit, whether a sum overflows depends on its order and on the width of its accumulator."""
+        limit = _LARGEST_TERM**0.5 if _SUMS_PRODUCTS.fullmatch(name) else _LARGEST_TERM
+        return self._moved(torch.where(x.abs() > limit, x * math.inf, x))
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         full_name, kwargs = function.__name__, kwargs or {}
@@ -63,7 +86,7 @@ class _Noise(TorchFunctionMode):
         if _EXACT.fullmatch(name):
             return function(*args, **kwargs)
         if _SUMS.fullmatch(name):
-            args = [*(self._moved(x) if _is_float(x) else x for x in args[:3]), *args[3:]]
+            args = [*(self._term(x, name) if _is_float(x) else x for x in args[:3]), *args[3:]]
         result = function(*args, **kwargs)
         if not _is_float(result):
             return result
@@ -73,7 +96,7 @@ class _Noise(TorchFunctionMode):
         # Masks and positions are exact, and `(1 - mask) * finfo.min` relies on it.
         if is_view or (_ARITHMETIC.fullmatch(name) and result.equal(result.round().clamp(-1e4, 1e4))):
             return result
-        return result.add_(self._error(result, floor=0.2 if _SATURATING.fullmatch(name) else 0.0))
+        return result.add_(self._error(result, _floor(name, args)))
 
     def after_layer(self, layer, args, output):
         """An int8 layer's arithmetic is out of torch's sight. Its bias may cancel most of its sum."""

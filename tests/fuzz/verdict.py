@@ -138,11 +138,21 @@ def _compare_call(case, call, fused, unfused, verdict):
         raise Failure("aliasing", min(extra))
 
 
+@torch.no_grad()
+def _can_run(module, arguments):
+    try:
+        module(*arguments)
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    return True
+
+
 def _models(case):
     module, plan = case.module(), case.plan()
     needs_data = any(choice.mode == "static" or choice.smooth for choice in plan.values())
+    calls = [call for call in case.calibration if needs_data and _can_run(module, case.arguments(call))]
     for fuse in True, False:
-        calibration = [tuple(case.arguments(call)) for call in case.calibration] if needs_data else None
+        calibration = [tuple(case.arguments(call)) for call in calls] or None
         yield autoq.quantize(module, plan, calibration, forward=lambda model, batch: model(*batch), fuse=fuse)
 
 
