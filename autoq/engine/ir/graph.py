@@ -53,15 +53,12 @@ class Graph:
                 buffers.update(op.writes)
         return buffers
 
-    def source(self, value: object, kind: type[OpType]) -> OpType | None:
-        """The operation of this kind whose result is this very view."""
-        op = self.writer.get(value.buffer) if isinstance(value, View) else None
-        return op if isinstance(op, kind) and op.out == value else None
-
     def private_source(self, value: object, kind: type[OpType]) -> OpType | None:
-        """The same, provided that it has one reader, which can therefore absorb it."""
-        op = self.source(value, kind)
-        return op if op and len(self.readers[op.out.buffer]) == 1 else None
+        """The operation of this kind whose result is this very view, if it has one reader, which can so absorb it."""
+        op = self.writer.get(value.buffer) if isinstance(value, View) else None
+        if isinstance(op, kind) and op.out == value and len(self.readers[op.out.buffer]) == 1:
+            return op
+        return None
 
 
 def pruned(ops: Sequence[Op], outputs: Sequence[View]) -> list[Op]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from autoq.engine.ir.dtypes import FLOAT32, DType
@@ -19,7 +19,7 @@ class Buffer:
     dtype: DType
     shape: Shape
 
-    @property
+    @cached_property
     def size(self) -> Int:
         return product(self.shape)
 

@@ -1,11 +1,13 @@
 """Rewrites a captured graph into native operations. A pass is a function from a graph to its new operations."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from autoq.engine.ir.graph import Graph, pruned
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Guards
+from autoq.engine.ir.text import as_text
 from autoq.engine.ir.verify import Verifier
 from autoq.engine.passes.attention import lower_attention
 from autoq.engine.passes.elementwise import lower_activations, lower_elementwise
@@ -37,14 +39,22 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
+def _log(graph: Graph, after: str) -> None:
+    logger = logging.getLogger("autoq.engine")
+    if logger.isEnabledFor(logging.DEBUG):
+        logger.debug("after %s:\n%s", after, as_text(graph))
+
+
 def optimized(graph: Graph, target: Target, passes: Sequence[Pass] = PASSES) -> Graph:
     """Raises InvalidGraph, with the name of the pass, if one breaks a rule. The given graph stays as it is."""
     graph = replace(graph, ops=pruned(graph.ops, graph.outputs), guards=Guards(graph.guards.conditions))
     verify = Verifier()
+    _log(graph, "capture")
     verify(graph, "capture")
     for rewrite in passes:
         ops = rewrite(graph, target)
         if list(ops) != list(graph.ops):
             graph = replace(graph, ops=pruned(ops, graph.outputs))
+            _log(graph, rewrite.__name__)
             verify(graph, rewrite.__name__)
     return graph

@@ -67,7 +67,7 @@ _FUNCTIONS: Mapping[Function, Callable[..., Formula]] = {
 }
 
 
-def _can_be_part(op: Op | None) -> bool:
+def _can_be_part(op: Op) -> bool:
     """Whether it is a function of each row by itself, in float, that formulas have."""
     if isinstance(op, Elementwise):
         has_size = any(isinstance(operand, Size) for operand in op.operands)
@@ -79,14 +79,14 @@ def _can_be_part(op: Op | None) -> bool:
     return isinstance(op, Activate) and op.out.dtype == FLOAT32
 
 
-def _chains(graph: Graph, last: Op, place_of: Mapping[Op, int]) -> Iterator[tuple[View, list[Op]]]:
+def _chains(last: Op, parts: Mapping[View, Op], place_of: Mapping[Op, int]) -> Iterator[tuple[View, list[Op]]]:
     """Ever longer runs of operations that end in `last` and read a single view, each with that view."""
     chain = [last]
     needed = set(last.reads)
     while len(chain) <= _MOST_OPS:
         if len(needed) == 1:
             yield next(iter(needed)), sorted(chain, key=place_of.__getitem__)
-        sources = [op for view in needed if (op := graph.source(view, Op)) and _can_be_part(op)]  # type: ignore[type-abstract]
+        sources = [parts[view] for view in needed if view in parts]
         if not sources:
             return
         latest = max(sources, key=place_of.__getitem__)
@@ -143,11 +143,12 @@ def _replacement(x: View, chain: Sequence[Op]) -> list[Op] | None:
 def find_formulas(graph: Graph, target: Target) -> list[Op]:
     """The last operation of the longest formula is replaced. The others go unless something else reads them."""
     place_of = {op: place for place, op in enumerate(graph.ops)}
+    parts = {op.out: op for op in graph.ops if _can_be_part(op)}  # by their results
     ops: list[Op] = []
     for last in graph.ops:
         replacement = [last]
-        if isinstance(last, Elementwise) and _can_be_part(last):
-            for x, chain in _chains(graph, last, place_of):
+        if isinstance(last, Elementwise) and last.out in parts:
+            for x, chain in _chains(last, parts, place_of):
                 if x.shape == last.out.shape:
                     replacement = _replacement(x, chain) or replacement
         ops += replacement
