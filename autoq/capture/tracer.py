@@ -45,6 +45,7 @@ _NUMBERS = {"item", "int", "index", "tolist"}
 _IN_PLACE_OPERATORS = {"iand", "ior", "ixor", "ilshift", "irshift", "ifloordiv", "imod", "setitem"}
 _DEPENDS_ON_LAYOUT = ("as_strided", "resize", "set_", "data")  # the starts of names; a program has layouts of its own
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
+_CONCATENATIONS = {"cat", "concat", "concatenate"}  # the only rule that takes empty tensors
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _ARGUMENTS = (*PLAIN, *_TORCH_CONSTANTS, View, Size, type(...), range)
 _UNFIT = (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError)  # a rule met arguments of another kind
@@ -287,21 +288,21 @@ class Tracer(TorchFunctionMode):
         return self._results[key]
 
     def _describe(self, views: Sequence[View], tensors: Sequence[Tensor]) -> bool:
-        """Whether the views have the tensors' types and shapes. No axis may then become empty."""
+        """Whether the views have the tensors' types and shapes. Later calls must have the same empty axes."""
         described = [(view.dtype, tuple(map(hint, view.shape))) for view in views]
         if described != [(ir_dtype(tensor.dtype), tensor.shape) for tensor in tensors]:
             return False
         for view in views:
             for size in view.shape:
-                self._guards.at_most(1, size)
+                if not self._guards.at_most(1, size):
+                    self._guards.fixed(size)
         return True
 
     def _by_rule(self, call: _Call, result: Any) -> list[View] | None:
         rule, tensors = RULES.get(call.function), _tensors(result)
-        if rule is None or not all(tensor.numel() for tensor in tensors):
+        if rule is None:
             return None
-        takes_empty = any(0 in map(hint, view.shape) for view in call.reads)
-        if takes_empty and _name(call.function) not in ("cat", "concat", "concatenate"):
+        if any(view.is_empty() for view in call.reads) and _name(call.function) not in _CONCATENATIONS:
             return None
         dtype = ir_dtype(tensors[0].dtype)
         try:
@@ -309,6 +310,9 @@ class Tracer(TorchFunctionMode):
         except _UNFIT:
             return None
         views = [View.new(dtype, *answer)] if isinstance(answer, Predicted) else views_in(answer)
+        arguments = {view.buffer for view in call.reads}
+        if any(view.is_empty() and view.buffer not in arguments for view in views):
+            return None  # a slice may be empty, but no operation of the compiler's writes nothing
         if not self._describe(views, tensors):
             return None
         if isinstance(answer, Predicted):

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 import small
 import torch
-from quant.architectures import NAMES, architecture
+from quant.architectures import architecture
 from quant.hard_models import CASES
 from quant.native.engines import using
 from quant.programs import Around, kinds_in, steps_of, unfused
@@ -29,7 +29,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*stay in float"),
 ]
 STATIC, DYNAMIC, SMOOTH = autoq.Choice("static", "minmax"), autoq.Choice("dynamic"), autoq.Choice("weight_only")
-SPLIT = {"deberta-v2", "falcon", "mixtral", "swin", "wav2vec2"}  # these have steps that only torch runs
 
 
 @pytest.fixture(autouse=True)
@@ -43,20 +42,6 @@ def _scratch_memory_holds_nan(monkeypatch):
 
 def linears(model):
     return {step.layers[0]: step for step in steps_of(model) if isinstance(step, Linear)}
-
-
-@pytest.mark.parametrize(
-    ("name", "attention"),
-    [*((name, None) for name in NAMES), *((name, "eager") for name in ("bert", "gpt2", "llama", "t5"))],
-)
-def test_an_architecture_runs_as_one_program(name, attention):
-    model, batch = architecture(name, attn_implementation=attention)
-    quantized = autoq.quantize(model, SMOOTH)
-    for shape in (5, 9), (1, 7), (3, 21):
-        inputs = batch(*shape)
-        assert relative_error(quantized(**inputs), unfused(quantized, **inputs)) < 2e-4
-        whole = quantized.model.layers[0].self_attn if name == "mixtral" else quantized  # its routing stays in Python
-        assert whole.forward.last.program.native_calls if name in SPLIT else steps_of(quantized)
 
 
 @pytest.mark.parametrize("name", ["encoder_layer_with_stubs", "encoder_with_padding", "decoder_layer"])

@@ -131,7 +131,8 @@ def _sliced(guards: Guards, x: View, axis: int, index: slice) -> View:
     size, step = x.shape[axis], guards.fixed(1 if index.step is None else index.step)
     start = 0 if index.start is None else _slice_end(guards, index.start, size)
     stop = size if index.stop is None else _slice_end(guards, index.stop, size)
-    return x.narrowed(axis, start, (stop - start + step - 1) // step, step)
+    length = (stop - start + step - 1) // step
+    return x.narrowed(axis, start, length, step) if guards.at_most(1, length) else x.narrowed(axis, 0, 0)
 
 
 def _selected(guards: Guards, x: View, axis: int, index: Int) -> View:

@@ -146,6 +146,11 @@ class Linear(NativeOp):
             checker.require(self.x.quantization is self.layer.quantization, "its codes must be its layer's")
         if self.other:
             _check_matrix(checker, self.other, (self.rows, dimensions.outputs), "other")
+            checker.require(isinstance(self.other, View) or not self.gates, "a gate must be floats")
+        for codes in self.out, self.other:
+            checker.require(
+                not isinstance(codes, Codes) or codes.quantization.is_static, "an epilogue's codes are static"
+            )
         if self.norm:
             _check_norm(checker, self.norm, dimensions.outputs)
         checker.require(not (self.chosen and dimensions.dims), "a convolution works on all rows")
@@ -184,6 +189,7 @@ class Normalize(NativeOp):
         shape = matrix_shape(self.x)
         _check_matrix(checker, self.x, shape, "x")
         checker.require((self.kind is None) == (self.norm is None), "a kind of norm goes with its parameters")
+        checker.require(self.kind or not (self.out or self.activation), "without a norm it writes only codes")
         checker.require(len(self.codes) <= MOST_CODES, "it has too many codes")
         if self.norm:
             _check_norm(checker, self.norm, shape[1])
@@ -225,6 +231,7 @@ class Attention(NativeOp):
         checker.require(len(self.masks) <= MOST_MASKS, "it has too many masks")
         for mask in self.masks:
             _check_mask(checker, mask)
+            checker.require(mask.masking is not Masking.SCALES, "a mask cannot scale the scores")
             checker.shape(mask.values.shape, (batch, heads, queries, keys), "a mask")
         _check_rows_out(checker, self.out, (batch * queries, heads * value_width))
 

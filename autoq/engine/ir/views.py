@@ -118,6 +118,10 @@ class View:
         """Whether it is its whole buffer, with the axes in any order."""
         return self.is_flat() or self.permuted(self.order).is_flat()
 
+    def is_empty(self) -> bool:
+        """For the hints. A guard keeps it so."""
+        return 0 in map(hint, self.shape)
+
     def is_broadcast(self) -> bool:
         return any(stride == 0 and size != 1 for size, stride in zip(self.shape, self.strides, strict=True))
 
