@@ -16,6 +16,7 @@ import pytest
 import requests
 
 PASSWORD = "s3cret-pass"
+ADMIN_PASSWORD = "made-up-admin-pass"
 
 
 @contextmanager
@@ -54,6 +55,24 @@ def mlflow_process(*args, health, python=sys.executable, **environment):
 
 def tracking_server(uri, *options):
     return mlflow_process("server", "--backend-store-uri", uri, *options, health="/health")
+
+
+def sign_in_server(uri, folder, *options):
+    """Its administrator is `admin`, with ADMIN_PASSWORD. Other users may only read."""
+    settings = {
+        "default_permission": "READ",
+        "database_uri": f"sqlite:///{folder}/users.db",
+        "admin_username": "admin",
+        "admin_password": ADMIN_PASSWORD,
+        "auth_cache_ttl_seconds": 600,  # or each request hashes the password again
+    }
+    Path(folder, "auth.ini").write_text("[mlflow]\n" + "".join(f"{key} = {own}\n" for key, own in settings.items()))
+    return mlflow_process(
+        *("server", "--app-name", "basic-auth", "--backend-store-uri", uri, *options),
+        health="/health",
+        MLFLOW_AUTH_CONFIG_PATH=f"{folder}/auth.ini",
+        MLFLOW_FLASK_SERVER_SECRET_KEY="for-this-test",
+    )
 
 
 def model_server(model_uri, tracking_uri, python=sys.executable):

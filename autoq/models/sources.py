@@ -59,7 +59,7 @@ def function_named(name: str) -> Callable[..., Any]:
 
 def _is_private(key: str, value: Any) -> bool:
     """A config keeps where it was read from, and any keyword that it was given and does not know."""
-    return key == "_name_or_path" or (isinstance(value, str) and is_credential(key))
+    return key == "_name_or_path" or (isinstance(value, str) and not value.isdecimal() and is_credential(key))
 
 
 def source_of(model: nn.Module) -> dict[str, Any] | None:

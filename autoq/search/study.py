@@ -136,7 +136,8 @@ class Study:
         if others:
             stored = [attributes["facts"] for attributes in others.values()]
             changes = ([key for key, fact in self._facts.items() if facts.get(key) != fact] for facts in stored)
-            changed = " and ".join(min(changes, key=len)) or "CPU"
+            fewest = min(changes, key=len)
+            changed = " and ".join(fewest) or "CPU"
             self.notes.append(f"The {changed} changed since the stored study, so this is a new one; the old is kept.")
         name = f"autoq-{_hash(self._facts)}"
         while name in others:

@@ -1,7 +1,7 @@
 """Every stored format's version, and the steps that bring what an earlier release stored up to it.
 
 A step takes plain data of one version and returns that of the next. To change a format, add a step to its list, which
-raises its version. No other module knows an older shape.
+raises its version.
 """
 
 import base64

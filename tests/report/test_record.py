@@ -1,10 +1,12 @@
 """The MLflow record stays true through all that a team does with it."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow
 import pandas as pd
 import pytest
+import requests
 import servers
 import small
 import torch
@@ -19,11 +21,41 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 NOTE = "mlflow.note.content"
 
 
-def test_a_teams_server_keeps_a_true_record_through_repeats(unchecked, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def team_server(tmp_path_factory):
+    """It needs a sign-in, keeps its runs in PostgreSQL, and takes the artifacts itself."""
+    folder = tmp_path_factory.mktemp("server")
     with (
         servers.postgresql() as database,
-        servers.tracking_server(database, "--artifacts-destination", str(tmp_path / "proxied")) as (url, _),
+        servers.sign_in_server(database, folder, "--artifacts-destination", str(folder / "proxied")) as (url, _),
     ):
+        yield url, folder
+
+
+@contextmanager
+def signed_in():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_USERNAME", "admin")
+        patch.setenv("MLFLOW_TRACKING_PASSWORD", servers.ADMIN_PASSWORD)
+        yield
+
+
+def test_a_server_that_refuses_the_user_stops_the_run_before_its_search(team_server, monkeypatch):
+    url, _ = team_server
+    with signed_in():
+        mlflow.MlflowClient(url).create_experiment("read only")
+    reader = {"username": "reader", "password": "made-up-reader-pass"}
+    assert requests.post(f"{url}/api/2.0/mlflow/users/create", json=reader, auth=("admin", servers.ADMIN_PASSWORD)).ok
+    monkeypatch.setattr(Bench, "measure", lambda *_: pytest.fail("a trial ran"))
+    for user in "", "admin:made-up-wrong@", "reader:made-up-reader-pass@":
+        with pytest.raises(autoq.InputError, match="needs to sign in") as refusal:
+            small.tuner(tracking_uri=url.replace("://", f"://{user}"), experiment="read only").tune()
+        assert "made-up" not in str(refusal.value)
+
+
+def test_a_teams_server_keeps_a_true_record_through_repeats(unchecked, untimed, team_server, monkeypatch):
+    url, folder = team_server
+    with signed_in():
         monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
         monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "team")
         client, config = mlflow.MlflowClient(url), small.write_config(".", tracking={}, metric="cosine")
@@ -63,10 +95,12 @@ def test_a_teams_server_keeps_a_true_record_through_repeats(unchecked, tmp_path,
         assert own.name.startswith(f"trial {other} {picked['verdict']}") and "Picked by hand" in own.tags[NOTE]
         assert {m.key: m.value for m in own.metrics}["holdout_drop"] == pytest.approx(picked["drop"])
         assert mlflow.pyfunc.load_model(own.model_uri).predict(torch.ones(3, 16).numpy()).shape == (3, 4)
-        assert list((tmp_path / "proxied").rglob("front.html"))
+        assert list((folder / "proxied").rglob("front.html"))
+        written = [path for path in (*Path().rglob("*"), *(folder / "proxied").rglob("*")) if path.is_file()]
+        assert not any(servers.ADMIN_PASSWORD.encode() in path.read_bytes() for path in written)
 
 
-def test_a_run_follows_set_experiment_and_the_active_run(unchecked, tmp_path, monkeypatch):
+def test_a_run_follows_set_experiment_and_the_active_run(unchecked, untimed, tmp_path, monkeypatch):
     monkeypatch.setattr("mlflow.tracking.fluent._active_experiment_id", None)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")
     mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/team.db")
@@ -81,7 +115,7 @@ def test_a_run_follows_set_experiment_and_the_active_run(unchecked, tmp_path, mo
         mlflow.set_tracking_uri(None)
 
 
-def test_a_stopped_trial_is_marked_and_a_fragile_layer_shows(unchecked):
+def test_a_stopped_trial_is_marked_and_a_fragile_layer_shows(unchecked, untimed):
     model = small.mlp()
     model[0].bias.data[0], model[2].weight.data[:, 0] = 3000, 0
     result = small.tuner(model, metric="agreement", tracking_uri="auto").tune()

@@ -14,7 +14,7 @@ from torch import nn
 from autoq.report.files import write_report
 from autoq.search.bench import Bench
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("unchecked")]
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("unchecked", "untimed")]
 PARENT = "mlflow.parentRunId"
 
 

@@ -21,7 +21,7 @@ QUIET = [
 SPLITS = {name: [small.tokens(4, 6)] for name in ("calibration", "validation", "holdout")}
 
 
-def test_a_run_can_be_reviewed_with_no_internet(unchecked, tmp_path):
+def test_a_run_can_be_reviewed_with_no_internet(unchecked, untimed, tmp_path):
     uri, shots = f"sqlite:///{tmp_path}/mlflow.db", Path(os.environ.get("SCREENSHOTS", tmp_path))
     result = small.tuner(metric="cosine", tracking_uri=uri, trials=8).tune()
     picked = result.deliver(1 + (result.trial == 1))

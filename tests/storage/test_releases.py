@@ -1,7 +1,9 @@
 """What each release stored still opens. fixtures/releases/record.py made the archives, by running those releases."""
 
 import json
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import mlflow
@@ -31,7 +33,11 @@ def unpacked(release, monkeypatch, untimed):
     """In the working directory, on what passes for the CPU that it was tuned on."""
     with tarfile.open(HERE / f"{release}.tar.xz") as archive:
         archive.extractall(filter="data")
-    for path in [*Path().glob("*/resolved-config.yaml"), *Path().glob("*/model/manifest.json")]:
+    for path in [
+        *Path().glob("*/resolved-config.yaml"),
+        *Path().glob("*/model/manifest.json"),
+        Path("size/study.journal"),
+    ]:
         path.write_text(path.read_text().replace(str(PLACE), str(Path.cwd())))
     cpu = read("size/result.json")["machine"]["cpu"]
     monkeypatch.setattr("autoq.quant.machine.cpu", lambda: cpu)
@@ -63,11 +69,22 @@ def test_a_stored_run_is_loaded_verified_exported_delivered_and_continued(unpack
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_stored_study_is_upgraded_once(unpacked, monkeypatch):
-    command = "tune", "size.yaml", "--set", "tracking.uri=null"
-    assert any("An earlier autoq" in note for note in small.cli_json(*command)["notes"])
+def test_a_stored_study_is_upgraded_once_and_keeps_its_mlflow_run(unpacked, unchecked, monkeypatch):
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        for table, column in ("experiments", "artifact_location"), ("runs", "artifact_uri"):
+            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (str(PLACE), str(Path.cwd())))
+    before, command = read("size/result.json")["mlflow"], ("tune", "size.yaml", "--set", "metric=cosine")
+    facts = small.cli_json(*command)
+    assert any("An earlier autoq" in note for note in facts["notes"]) and facts["mlflow"]["run_id"] == before["run_id"]
+    client = mlflow.MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
+    run = client.get_run(before["run_id"])
+    assert run.info.run_name.startswith(facts["verdict"]) and run.data.tags["mlflow.note.content"].count("**") == 2
+    assert client.get_logged_model(before["model_uri"].removeprefix("models:/")).tags["standing"] == "superseded"
+
     monkeypatch.setattr(Bench, "measure", lambda *_: pytest.fail("a trial was measured again"))
-    assert not any("An earlier autoq" in note for note in small.cli_json(*command)["notes"])
+    assert not any(
+        "An earlier autoq" in note for note in small.cli_json(*command, "--set", "tracking.uri=null")["notes"]
+    )
 
 
 @pytest.mark.parametrize("release", RELEASES)
