@@ -12,14 +12,14 @@ from autoq.measure.metrics.entities import EntityF1
 from autoq.measure.metrics.ranks import RocAuc, Spearman
 from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.metrics.similarity import CentredCosine, Cosine
-from autoq.measure.metrics.texts import Chrf, Wer
+from autoq.measure.metrics.texts import Cer, Chrf, Wer
 from autoq.measure.outputs import Head
 from autoq.models.batches import inputs_of, parts_of, target_of, tensors_in
 
 METRICS: dict[str, Scoring] = {
     own.name: own
     for own in (
-        *(Accuracy(), F1(), RocAuc(), EntityF1(), Agreement(), Perplexity(), Chrf(), Wer()),
+        *(Accuracy(), F1(), RocAuc(), EntityF1(), Agreement(), Perplexity(), Chrf(), Wer(), Cer()),
         *(MeanSquaredError(), Correlation(), Spearman(), RSquared(), Cosine(), CentredCosine()),
     )
 }
@@ -44,6 +44,8 @@ def default_scoring(batch: Any, head: Head) -> Scoring:
     if len(parts_of(batch)) == 2:
         return METRICS["spearman"]
     if (target := target_of(batch)) is None:
+        if head.cross_encoder and head.scalar:  # its scores rank, and no threshold is a decision
+            return METRICS["r2"]
         if not head.outputs or head.multi_label or (head.probabilities and head.scalar):
             return METRICS["agreement"]
         return METRICS["r2" if head.scalar and len(head.outputs) == 1 else "centred_cosine"]

@@ -51,6 +51,24 @@ class Graph:
                     self.attention_products.append(node)
         self.sites = [step for step in self.steps if isinstance(step, Site)]
 
+    def _has_one_index(self, gather: onnx.NodeProto) -> bool:
+        """OpenVINO checks a GatherND's indices, unless it has one for each item and so becomes a Gather."""
+        stacked = next((node for node in self.model.graph.node if gather.input[1] in node.output), None)
+        if stacked is None or any(attribute.name == "batch_dims" and attribute.i for attribute in gather.attribute):
+            return False
+        return stacked.op_type == "Unsqueeze" or (stacked.op_type == "Concat" and len(stacked.input) == 1)
+
+    def index_limits(self, node: onnx.NodeProto) -> tuple[int, int] | None:
+        """For a look-up in a constant table that is no layer's: its rows, and the lowest index that torch takes."""
+        if node.op_type not in ("Gather", "GatherND") or node.input[0] not in self._constants:
+            return None
+        if node.input[1] in self._constants or (node.op_type == "GatherND" and not self._has_one_index(node)):
+            return None
+        axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+        rows = self._constants[node.input[0]].dims[axis]
+        # The exporter names a node after torch's operator.
+        return rows, 0 if node.name.startswith(("node_embedding", "node_index_select")) else -rows
+
     def only_reader(self, name: str, op_type: str) -> onnx.NodeProto | None:
         readers = self.readers[name]
         return readers[0] if len(readers) == 1 and readers[0].op_type == op_type and name not in self.outputs else None

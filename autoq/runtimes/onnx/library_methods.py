@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError, require
-from autoq.models.sentence_transformers import sentence_sources
+from autoq.models.sentence_transformers import sentence_models, sentence_sources
 from autoq.quant.builder import record_of
 
 CANNOT_GENERATE = "an ONNX file has no key-value cache, so its model cannot generate"
@@ -56,7 +56,8 @@ class LibraryMethods(nn.Module):
         return {name: value for name, value in given.items() if name in inputs or not _changes_nothing(name, value)}
 
     def _features(self, features: Mapping[str, Any], **_: Any) -> dict[str, Any]:
-        return {**features, **self(**{name: own for name, own in features.items() if name != "prompt_length"})}
+        output = self(**{name: own for name, own in features.items() if name != "prompt_length"})
+        return {**features, **sentence_models.as_forward_gives(output)}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_outer"}

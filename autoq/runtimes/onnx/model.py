@@ -1,6 +1,7 @@
 """A module that runs an ONNX graph on ONNX Runtime or OpenVINO, called like the model that it came from."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from autoq.runtimes.onnx.shape_bounds import ShapeBounds
 
 Session = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 
+BAD_INDEX = "an index is outside the table"  # how the node is named that fails on one
 _ORT_TYPES = {"float": "float32", "double": "float64"}
 
 
@@ -70,17 +72,34 @@ def _openvino(graph: bytes, threads: int, bf16: bool) -> Session:
         "ENABLE_CPU_PINNING": False,
         "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
     }
-    compiled = core.compile_model(core.read_model(graph), "CPU", settings)
-    ports = [(port.get_names(), port.get_element_type().to_dtype()) for port in compiled.inputs]
-    idle: list[Any] = []  # a request holds one call's tensors, so no two calls may share one
+
+    @cache
+    def compiled() -> tuple[Any, list[Any]]:
+        """With its idle requests. A request holds one call's tensors, so no two calls may share one."""
+        if threads > 1:
+            model = core.compile_model(core.read_model(graph), "CPU", settings)
+            if model.get_property("INFERENCE_NUM_THREADS") > 1:
+                return model, []
+        # A stream of one thread drops an operator's error, and returns the outputs of the call before. With no
+        # stream, the model runs on the caller's thread, and the error is raised.
+        return core.compile_model(core.read_model(graph), "CPU", settings | {"NUM_STREAMS": 0}), []
+
+    ports = [(port.get_names(), port.get_element_type().to_dtype()) for port in compiled()[0].inputs]
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         arrays = [next(_as(inputs[n], dtype, n) for n in names if n in inputs) for names, dtype in ports]
+        model, idle = compiled()
         try:
             request = idle.pop()
         except IndexError:
-            request = compiled.create_infer_request()
-        outputs = list(request.infer(arrays, share_inputs=True).values())
+            request = model.create_infer_request()
+        try:
+            outputs = list(request.infer(arrays, share_inputs=True).values())
+        except RuntimeError as error:
+            # An operator that has failed, such as GatherND, may keep its error, and then fails good inputs too.
+            if BAD_INDEX not in str(error):
+                compiled.cache_clear()
+            raise
         idle.append(request)
         return outputs
 
@@ -171,16 +190,39 @@ class OnnxModel(LibraryMethods):
                 found[name] = np.isnan(array) if "mask" in name or name in self.signature.masks else ~np.isfinite(array)
         return {name: places for name, places in found.items() if places.any()}
 
-    def forward(self, *args: Tensor, **kwargs: Any) -> Any:
-        given = dict(zip(self.signature.inputs, args, strict=False)) | self.fitted(kwargs, self.signature.inputs)
-        if given.keys() != set(self.signature.inputs) or len(args) > len(given):
-            raise TypeError(f"this model takes exactly {', '.join(self.signature.inputs)}")
+    def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The graph's inputs. It has no optional ones, since what None would skip is a part of it."""
+        names = self.signature.inputs
+        takes = f"this model was exported to take exactly {', '.join(names)}"
+        if any(extra is not None for extra in args[len(names) :]):
+            raise TypeError(f"{takes}, but was given {len(args)} arguments")
+        given = dict(zip(names, args, strict=False))
+        for name, value in self.fitted(kwargs, names).items():
+            if name in given or name not in names:
+                raise TypeError(f"{takes}, but was given {name}{' twice' if name in given else ''}")
+            given[name] = value
+        for name in names:
+            if not isinstance(value := given.get(name), Tensor):
+                found = "is missing or None" if value is None else f"is a {type(value).__name__}, not a tensor"
+                raise TypeError(f"{takes}, but {name} {found}")
+        return given
+
+    def _run(self, arrays: dict[str, np.ndarray]) -> list[Tensor]:
+        try:
+            return list(map(torch.from_numpy, self._current_session()(arrays)))
+        except Exception as error:
+            if named := re.search(rf"{BAD_INDEX} of \d+ rows", str(error)):
+                raise IndexError(named[0]) from error
+            raise
+
+    def forward(self, *args: Tensor | None, **kwargs: Any) -> Any:
+        given = self._by_name(args, kwargs)
         arrays = {name: tensor.detach().contiguous().numpy() for name, tensor in given.items()}
         if why := self.signature.bounds.objection({name: array.shape for name, array in arrays.items()}):
             raise InputError(f"the model was not exported for this input: {why}")
         spoilt = self._spoilt(arrays)
         arrays |= {name: np.where(places, 0, arrays[name]) for name, places in spoilt.items()}
-        outputs = list(map(torch.from_numpy, self._current_session()(arrays)))
+        outputs = self._run(arrays)
         for name, places in spoilt.items():
             if not places.ndim or any(y.shape[:1] != places.shape[:1] or not y.is_floating_point() for y in outputs):
                 raise InputError(f"{name} holds NaN or infinity")

@@ -179,6 +179,8 @@ class OnnxBased(Runtime):
                 node = onnx.NodeProto()
                 node.CopyFrom(step)
                 node.output[0] = raw
+                if limits := self.graph.index_limits(step):
+                    node.input[1] = writer.checked_index(step.input[1], *limits)
                 if output in attention:
                     node.input[:] = [writer.on_grid(x, self._range_grid(x, bool(i))) for i, x in enumerate(step.input)]
                 writer.nodes.append(node)

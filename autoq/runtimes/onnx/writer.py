@@ -1,6 +1,7 @@
 """Writes layers as standard ONNX operators, in the patterns that runtimes turn into integer kernels."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from autoq.quant.layers.embedding import QuantEmbedding
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear
 from autoq.runtimes.onnx.graph import Site
+from autoq.runtimes.onnx.model import BAD_INDEX
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -78,8 +80,24 @@ class Writer:
             self.grids[self._known[x, grid]] = grid
         return self._known[x, grid]
 
+    def checked_index(self, index: str, rows: int, lowest: int = 0) -> str:
+        """The same index, by way of a node that fails if it is outside the table.
+
+        ONNX counts a negative index from the end, and past the end OpenVINO gives zeros. torch refuses both.
+        """
+        index = self.op("Cast", index, to=onnx.TensorProto.INT64)
+        inside = self.op("Clip", index, self.constant(lowest, np.int64), self.constant(rows - 1, np.int64))
+        outside = self.op("Cast", self.op("Not", self.op("Equal", index, inside)), to=onnx.TensorProto.INT64)
+        size = self.op("Add", self.op("ReduceSum", outside, keepdims=0), self.constant(1, np.int64))
+        places = self.op("Range", self.constant(0, np.int64), size, self.constant(1, np.int64))
+        zero = self.op("Reshape", places, self.constant([], np.int64))  # a scalar takes exactly one value
+        self.nodes[-1].name = f"{BAD_INDEX} of {rows} rows ({self.nodes[-1].name})"
+        return self.op("Add", index, zero)
+
     def layer(self, site: Site, source: Any, built: nn.Module) -> None:
         """`source` is the float layer, and `built` what the torch runtime would run."""
+        if isinstance(source, nn.Embedding):
+            site = replace(site, input=self.checked_index(site.input, len(source.weight)))
         if isinstance(built, QuantEmbedding):
             codes, scale, offset = (
                 self.op("Gather", self.constant(_array(t), None, (t.data_ptr(), place)), site.input)
