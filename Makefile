@@ -4,10 +4,11 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 unexport PYTHONDONTWRITEBYTECODE  # packages are compiled as they are first imported, and that must last
 
 NATIVE := autoq/engine/native
+ARM_CC ?= aarch64-linux-gnu-gcc
 COMMA := ,
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Werror
 
-.PHONY: demo test test-sanitized test-clang test-oldest test-arm test-ui test-install lint lint-python lint-c setup
+.PHONY: demo test fuzz test-sanitized test-clang test-oldest test-arm test-ui test-install lint lint-python lint-c lint-arm setup
 
 demo: setup
 	rm -rf out/demo
@@ -15,6 +16,13 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# 20,000 random modules, then every architecture in every mode. `make fuzz COUNT=500 START=20000` tries others.
+COUNT ?= 20000
+START ?= 0
+fuzz: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz --count $(COUNT) --start $(START)
+	FULL_SWEEP=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/fuzz/test_architectures.py
 
 test-sanitized: setup
 	SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
@@ -37,11 +45,12 @@ test-arm: arm-neoverse-n1 arm-max
 arm-%: ARM = PYTHONPATH=build/arm/site:. qemu-aarch64-static -L build/arm/root -cpu $*$(if $(filter max,$*),$(COMMA)sve=off$(COMMA)sme=off$(COMMA)pauth=off) build/arm/root/usr/bin/python3.11
 arm-%: build/arm/saved
 	$(ARM) tests/arm/moved.py check build/arm/saved
-	EXAMPLES=8 $(ARM) -m pytest -q -p no:cacheprovider tests/quant/native/test_kernels.py tests/quant/native/test_jobs.py -k $(if $(filter max,$*),neon_i8mm,neon_dot)
+	EXAMPLES=8 $(ARM) -m pytest -q -p no:cacheprovider $(addprefix tests/quant/native/test_,kernels.py jobs.py extremes.py) \
+		-k $(if $(filter max,$*),neon_i8mm,neon_dot)
 
 build/arm/saved: .venv/installed build/arm/ready tests/arm/moved.py
 	$(PYTHON) $(NATIVE)/instruction_sets.py aarch64 | while read -r source flags; do \
-		aarch64-linux-gnu-gcc $$flags $(WARNINGS) -shared -fPIC $$source -lm -o $(NATIVE)/_$$(basename $$source .c).abi3.so || exit; done
+		$(ARM_CC) $$flags $(WARNINGS) -shared -fPIC $$source -lm -o $(NATIVE)/_$$(basename $$source .c).abi3.so || exit; done
 	$(BIN)/python tests/arm/moved.py save $@
 	touch $@
 
@@ -62,8 +71,12 @@ lint-python: setup
 	$(BIN)/mypy
 
 lint-c:
-	$(PYTHON) $(NATIVE)/instruction_sets.py | while read -r source flags; do \
+	$(PYTHON) $(NATIVE)/instruction_sets.py $(MACHINE) | while read -r source flags; do \
 		$(CC) $$flags $(WARNINGS) -shared -fPIC $$source -o /dev/null || exit; done
+
+# The NEON tiles, cross-compiled.
+lint-arm:
+	$(MAKE) lint-c CC=$(ARM_CC) MACHINE=aarch64
 
 setup: .venv/installed
 

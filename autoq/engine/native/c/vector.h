@@ -119,7 +119,7 @@ INLINE Ints load_codes(const uint8_t *from) {
 #elif defined(YMM)
     return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
 #elif defined(NEON)
-    return (Ints)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)broadcast_bytes(from))));
+    return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)broadcast_bytes(from)))));
 #else
     Bytes codes;
     memcpy(&codes, from, sizeof codes);
