@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError, require
 from autoq.models.sentence_transformers import sentence_models, sentence_sources
+from autoq.models.sources import config_settings
 from autoq.quant.builder import record_of
 
 CANNOT_GENERATE = "an ONNX file has no key-value cache, so its model cannot generate"
@@ -39,11 +40,11 @@ class LibraryMethods(nn.Module):
 
     @cached_property
     def config(self) -> Any:
-        settings = self._source("transformers", "config")["config"]
+        settings = config_settings(self._source("transformers", "config"))
         transformers = require("transformers", "transformers")
         known = settings.get("model_type") in transformers.CONFIG_MAPPING
         kind = transformers.CONFIG_MAPPING[settings["model_type"]] if known else transformers.PreTrainedConfig
-        return kind.from_dict(dict(settings))
+        return kind.from_dict(settings)
 
     def can_generate(self) -> bool:
         return False

@@ -1,0 +1,48 @@
+"""What a saved model knows of its weights and data, and what `verify` makes of that."""
+
+import json
+from pathlib import Path
+
+import pytest
+import small
+
+import autoq
+
+pytestmark = [pytest.mark.usefixtures("untimed"), pytest.mark.filterwarnings("error::UserWarning")]
+
+
+def nudged():
+    model = small.mlp()
+    model[4].bias.data += 1e-3
+    return model
+
+
+def other_data(kind):
+    data = small.data()
+    return {
+        "fresh": data | {"holdout": small.labelled(640, 9)},
+        "rebatched": data | {"holdout": small.labelled(640, 3, size=20)[::-1]},
+        "swapped": data | {"validation": small.labelled(256, 9), "holdout": data["validation"] + data["calibration"]},
+    }[kind]
+
+
+def verify(folder, status=0, **changes):
+    return small.cli_json("verify", folder, small.write_config(".", **changes), status=status)
+
+
+def test_a_tuned_model_holds_nothing_of_single_rows_and_is_certified_only_on_unused_ones():
+    small.tuner(trials=2).tune().save("saved")
+    evidence = json.loads(Path("saved/manifest.json").read_text())["evidence"]
+    assert evidence.pop("finalists") == 1
+    assert {name: len(value) for name, value in evidence.items()} == {"weights": 64, "searched": 64, "judged": 64}
+    for kind, verdict in ("fresh", "certified"), ("rebatched", "certified"), ("swapped", "observed"):
+        facts = verify("saved", data={"factory": f"{__file__}:other_data", "args": {"kind": kind}})
+        assert facts["verdict"] == verdict, kind
+    facts = verify("saved", 3, model={"factory": f"{__file__}:nudged"})
+    assert "other weights" in facts["summary"] and facts["drop"] == 0
+
+
+def test_a_model_from_quantize_knows_its_weights_too():
+    autoq.save(autoq.quantize(small.mlp(), autoq.Choice("dynamic")), "saved")
+    assert verify("saved")["verdict"] == "observed"
+    assert verify("saved", 3, model={"factory": f"{__file__}:nudged"})["other_weights"]
