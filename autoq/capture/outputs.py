@@ -30,6 +30,8 @@ class Outputs:
 
     def view_for(self, tensor: Tensor, traced: Traced) -> View:
         view, origin = traced
+        if view.is_empty():
+            return view
         needs_layout = view not in self._caches and _has_another_layout(tensor, view)
         if needs_layout or view.buffer in self._borrowed or self._owners.setdefault(view.buffer, origin) is not origin:
             return self._graph.copy(view)

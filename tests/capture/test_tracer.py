@@ -146,4 +146,9 @@ def test_a_nan_in_a_token_that_a_mask_hides_spreads_as_in_torch():
 
 
 def test_a_slice_may_be_empty_on_the_first_call():
-    assert compare(lambda m, x: m.fc(x)[:, 1:3] * 2, (tokens(2, 1),), (tokens(2, 4),))["fused"]
+    def run(m, x):
+        y = m.fc(x)
+        return y[:, 1:3] * 2, y.mT[..., 1:].contiguous(), torch.cat([y[:, 1:], y[:, :1]], 1)
+
+    for length in 1, 4:
+        assert compare(run, (tokens(2, 1),), (tokens(2, length),))["fused"]
