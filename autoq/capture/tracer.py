@@ -44,6 +44,7 @@ _NUMBERS = {"item", "int", "index", "tolist"}
 
 _IN_PLACE_OPERATORS = {"iand", "ior", "ixor", "ilshift", "irshift", "ifloordiv", "imod", "setitem"}
 _DEPENDS_ON_LAYOUT = ("as_strided", "resize", "set_", "data")  # the starts of names; a program has layouts of its own
+_OUTSIDE_OPERATORS = {"set", "delete", "grad", "backward"}  # what sets an attribute, or works on the autograd graph
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
 _CONCATENATIONS = {"cat", "concat", "concatenate"}  # the only rule that takes empty tensors
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -267,7 +268,7 @@ class Tracer(TorchFunctionMode):
             raise NotCaptured(f"it calls {function.__qualname__}, whose code torch hides from the tracer")
         if torch.is_autocast_enabled("cpu"):
             raise NotCaptured("it turns autocast on")
-        if name.startswith(_DEPENDS_ON_LAYOUT):
+        if name.startswith(_DEPENDS_ON_LAYOUT) or name in _OUTSIDE_OPERATORS:
             raise NotCaptured(f"it uses Tensor.{name}")
         if call.in_place and not (call.args and isinstance(call.args[0], View)):
             raise NotCaptured(f"{name}() writes into an argument")
@@ -356,10 +357,12 @@ class Tracer(TorchFunctionMode):
     def _bound(self, result: Any, views: Sequence[View], arguments: Sequence[Tensor], sharing: Sharing) -> Any:
         """Gives each tensor of the result its view, and returns the result."""
         self._require_plain(_tensors(result))
-        if sharing is not Sharing.AS_SEEN and any(result is argument for argument in arguments):
-            result = result.view_as(result)  # another call may get a copy, so this must be an object of its own
+        given = set(map(id, arguments))
+        if sharing is not Sharing.AS_SEEN and not given.isdisjoint(map(id, _tensors(result))):
+            # Another call may get a new tensor in an argument's place, so this one needs an object of its own.
+            result = mapped(result, lambda leaf: leaf.view_as(leaf) if id(leaf) in given else leaf)
         for tensor, view in zip(_tensors(result), views, strict=True):
-            if not any(tensor is argument for argument in arguments):
+            if id(tensor) not in given:
                 self._made.add(tensor)
                 self._traced.bind(tensor, Traced(view, self._origin(tensor, view, arguments, sharing)))
         return result

@@ -152,3 +152,10 @@ def test_a_slice_may_be_empty_on_the_first_call():
 
     for length in 1, 4:
         assert compare(run, (tokens(2, 1),), (tokens(2, length),))["fused"]
+
+
+def test_a_result_that_is_its_argument_only_at_some_sizes_is_not_taken_for_it():
+    def run(m, x, gain):
+        return torch.broadcast_tensors(m.fc(x)[:, 0, 0], gain[0])[1].sum()
+
+    compare(run, (tokens(1), torch.ones(2, 1)), (tokens(3), torch.ones(2, 1)))

@@ -115,7 +115,7 @@ class _Demands:
             self._read(view)
 
     def _read(self, view: View, demand: Demand | None = None, row_axes: int = 0) -> None:
-        if isinstance(view.buffer, CONSTANTS):
+        if isinstance(view.buffer, CONSTANTS) or view.is_empty():
             return
         if demand is None or not _is_by_token(view, row_axes, demand):
             demand = _tokens_reached(view, self._graph.guards)
