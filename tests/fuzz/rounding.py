@@ -24,6 +24,7 @@ _CODE = 1 / 64  # of a tensor's largest value: a step of 7-bit codes that cover 
 _MARGIN = 4  # times the furthest that any noisy run moved an element
 _MOST_RUNS = 48  # so a code that flips in every other run is missed once in 2**48
 _UNDERFLOW = 1e-33
+_GELU_BIAS = 2e-5  # the engine's GELU is off by about this share near 0
 _LEAST_WEIGHT = 1e-17  # the engine's attention takes weights below 2**-60 for zero
 _LARGEST_TERM = 1e35  # a few thousand of these still add up to a float32
 _LARGEST_MOVED = 1e38  # beyond this, noise would turn a mask's finfo.min into infinity
@@ -36,7 +37,7 @@ _EXACT = re.compile(
 _SUMS = re.compile(r".*(linear|conv|matmul|bmm|sum|mean|var|std|norm|avg_pool|attention|lerp|addcmul|interpolate).*")
 _SUMS_PRODUCTS = re.compile(".*(var|std|(layer|rms|group)_norm|normalize|attention)")
 # These are computed as a difference from 1, in torch or in the engine, and so are off by a share of 1.
-_SATURATING = re.compile("tanh|erf|gelu|hardswish|hardsigmoid|elu|sin|cos|log_softmax")
+_SATURATING = re.compile("erf|gelu|hardswish|hardsigmoid|elu|sin|cos|log_softmax")
 _ARITHMETIC = re.compile("[ri]?(add|sub|mul)")
 
 
@@ -90,6 +91,10 @@ class _Noise(TorchFunctionMode):
         result = function(*args, **kwargs)
         if not _is_float(result):
             return result
+        if name in ("gelu", "hardswish"):  # of a vast value, torch's give infinity or NaN as its layout has it
+            result.copy_(result.where(~(args[0] > _LARGEST_TERM), torch.where(result.isnan(), math.inf, math.nan)))
+        if name == "erf":  # in a GELU that the engine takes over, its error is alike in all values and so adds up
+            result.add_(result.sign() * self._error(torch.ones(()), share=_GELU_BIAS))
         writes = full_name == f"{name}_" or name in ("iadd", "isub", "imul", "itruediv") or kwargs.get("inplace")
         memory = result.untyped_storage().data_ptr()
         is_view = not writes and any(_is_float(x) and x.untyped_storage().data_ptr() == memory for x in args)

@@ -6,10 +6,11 @@ import warnings
 from dataclasses import dataclass, field
 
 import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 import autoq
 from autoq.capture.report import fusion_of
-from tests.fuzz.hidden import masks_a_nan
 from tests.fuzz.rounding import first_difference, noisy
 
 # A module may be refused for what it does. These reasons say that the fault is the compiler's.
@@ -33,7 +34,7 @@ class Verdict:
     failure: Failure | None = None
     compared: int = 0  # calls
     fused: int = 0  # calls that ran the whole module as a program with native code in it
-    excused: int = 0  # calls that differed with a NaN behind a mask
+    excused: int = 0  # calls that differed by a NaN in causal attention
     refusals: set[str] = field(default_factory=set)
 
 
@@ -84,6 +85,23 @@ def check_forms(found, expected):
             raise Failure("form", f"output {place} is a {forms[0]}, not a {forms[1]}")
 
 
+class _NanInTheFuture(TorchFunctionMode):
+    """Watches for the one difference that is allowed.
+
+    In torch's causal attention, a NaN or an infinity in a later token spoils earlier ones too, since 0 * NaN is NaN.
+    The engine does not read later tokens.
+    """
+
+    found = False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention and kwargs.get("is_causal"):
+            _, keys, values = args[:3]
+            self.found |= not (keys.isfinite().all() and values.isfinite().all())
+        return function(*args, **kwargs)
+
+
 class _Run:
     """One model's calls. It keeps their outputs, which a later call must neither change nor give out again."""
 
@@ -131,7 +149,9 @@ def _compare_call(case, call, fused, unfused, verdict):
     check_forms(found, expected)
     # The arguments count as further outputs, since a module may write into them.
     if difference := first_difference([*found, *ours], [*expected, *theirs], rerun):
-        if not masks_a_nan(unfused.model, case.arguments(call)):
+        with _NanInTheFuture() as watch, torch.no_grad():
+            unfused.model(*case.arguments(call))
+        if not watch.found:
             raise Failure("values", difference)
         verdict.excused += 1
     if extra := fused.aliases(found, ours) - unfused.aliases(expected, theirs):
