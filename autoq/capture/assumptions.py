@@ -1,175 +1,205 @@
-"""What a capture takes for granted about a module, and a quick check that it is still so."""
+"""What a capture takes for granted, and a quick check that it is still so.
 
-import dataclasses
-import gc
+The check runs before every call, with the CPU's caches cold. So like things are kept in flat lists, and each list is
+checked by one loop in C.
+"""
+
 import operator
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import starmap
-from pathlib import Path
-from types import FrameType, ModuleType
+from itertools import chain
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from autoq.capture.errors import NotCaptured
-from autoq.capture.versions import versions_of
-from autoq.quant.kernels.memory import has_memory
-from autoq.quant.layers.base import QuantLayer
+from torch import Tensor
 
 PLAIN = (bool, int, float, str, type(None))
-_LARGEST = 256  # a container with more items, such as a vocabulary, is watched only for its length
-_DEEPEST = 4  # for objects within objects within a module
-_UNWATCHED = frozenset(vars(nn.Module())) - {
-    *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"),
-}
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<frozen")
-_OUTSIDE_WORLD = {"time", "io", "_io", "posix", "nt", "datetime", "_datetime"}
+MISSING: Any = object()  # the value of what is not there
+
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
-class Assumptions:
-    """A module's attributes, hooks, children and classes, where its tensors lie, and the globals that its code reads.
+def is_same(found: Any, expected: Any) -> bool:
+    """The very object, or an equal one that code cannot tell from it. 1, 1.0 and True all differ."""
+    if found is expected:
+        return True
+    if type(found) is not type(expected):
+        return False
+    if type(found) is float:
+        return found.hex() == expected.hex()
+    if type(found) in (tuple, list):
+        return len(found) == len(expected) and all(map(is_same, found, expected))
+    if type(found) is dict:
+        return is_same(list(found.items()), list(expected.items()))
+    return type(found) in (*PLAIN, bytes) and found == expected
 
-    The tensors' values are not among them: the engine reads those where they lie.
+
+def _last_keys(spaces: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    return map(next, map(reversed, spaces))  # type: ignore[arg-type]
+
+
+class Assumptions:
+    """Each is about the present state of what a method is given.
+
+    A namespace is the dictionary behind an object, a class or a Python module. Tensors' values are not assumed, since
+    programs read those where they are.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, names: Collection[str]) -> None:
+        """`names` are the attributes that the code may use. They can grow until the last assumption is added."""
         self.tensors: dict[int, Tensor] = {}
-        self._seen: set[int] = set()
-        self._containers: list[Any] = []
-        self._contents: list[Any] = []
-        self._large: list[Any] = []
-        self._lengths: list[int] = []
-        self._globals: list[tuple[dict[str, Any], str, Any]] = []
+        self._names = names
+        self._entries: dict[int, tuple[Mapping[str, Any], dict[str, Any]]] = {}  # by namespace
+        self._absent: dict[tuple[int, str], Mapping[str, Any]] = {}
+        self._keyed: list[tuple[Mapping[str, Any], frozenset[str], bool]] = []
+        self._fields: list[tuple[Any, str, Any]] = []
+        self._classes: list[tuple[Any, type]] = []
+        self._collections: list[tuple[Collection[Any], list[Any]]] = []
+        self._probes: list[tuple[Callable[[], Any], Any]] = []
         self._addresses: list[int] = []
-        self._gradients: list[bool] = []
-        self._memory: list[Tensor] = []  # kept, so that other values cannot come to lie at the same address
-        self._counted = 0
-        self._read_versions: Callable[[], bytes] | None = None
-        self._watch(module, _DEEPEST)
+        self._aliases: list[Tensor] = []  # also keep the memory, so that no other values can take its address
+        self._shaped: list[tuple[Tensor, Tensor, bool]] = []
+        self._check: _Check | None = None
 
-    def _keep(self, container: Any, contents: Any) -> None:
-        self._containers.append(container)
-        self._contents.append(contents)
+    def entry(self, space: Mapping[str, Any], name: str) -> Any:
+        """The namespace has this value under this name, or goes on lacking it. Returns the value, or MISSING."""
+        value = space.get(name, MISSING)
+        if value is MISSING:
+            self._absent[id(space), name] = space
+        else:
+            self._entries.setdefault(id(space), (space, {}))[1].setdefault(name, value)
+        return value
 
-    def _watch(self, value: Any, depth: int) -> None:
-        if type(value) in PLAIN or id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        if isinstance(value, Tensor):
-            if has_memory(value):
-                self.tensors[id(value)] = value
-                self._memory.append(value.detach())
-                self._addresses.append(value.data_ptr())
-                self._gradients.append(value.requires_grad)
-        elif isinstance(value, nn.Module):
-            self._keep(vars(value), dict(vars(value)))
-            if id(type(value)) not in self._seen:
-                self._seen.add(id(type(value)))
-                [own] = gc.get_referents(vars(type(value)))  # the dictionary behind the proxy
-                self._keep(own, dict(own))
-            derived = ("derived", "packed") if isinstance(value, QuantLayer) else ()
-            for name, item in vars(value).items():
-                if name not in _UNWATCHED and name not in derived:
-                    self._watch(item, _DEEPEST)
-        elif isinstance(value, dict | list | set | tuple):
-            items = value.values() if isinstance(value, dict) else value
-            if len(value) > _LARGEST and not isinstance(next(iter(items)), nn.Module | Tensor):
-                self._large.append(value)
-                self._lengths.append(len(value))
-                return
-            if not isinstance(value, tuple):
-                self._keep(value, next(kind(value) for kind in (dict, list, set) if isinstance(value, kind)))
-            for item in items:
-                self._watch(item, depth)
-        elif depth and hasattr(value, "__dict__") and not (callable(value) or isinstance(value, ModuleType)):
-            frozen = dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
-            if not frozen and type(value).__module__ != "logging":
-                self._watch(vars(value), depth - 1)
+    def keys(self, space: Mapping[str, Any], every_name: bool = False) -> None:
+        """The namespace gains no name that the code may use."""
+        self._keyed.append((space, frozenset(space), every_name))
 
-    def _has_same_contents(self) -> bool:
-        """With the caches cold, comparing every dictionary would take a twentieth of a small model's time."""
-        if (read := self._read_versions) is None or len(self._containers) != self._counted:
-            pairs = list(zip(self._containers, self._contents, strict=False))
-            self._others = [pair for pair in pairs if not isinstance(pair[0], dict)]
-            self._counted, self._versions = len(pairs), b""
-            read = self._read_versions = versions_of([own for own, _ in pairs if isinstance(own, dict)])
-        if (versions := read()) and versions == self._versions:
-            return all(starmap(operator.eq, self._others))
-        same = self._containers == self._contents
-        self._versions = versions if same else b""
-        return same
+    def field(self, holder: Any, name: str) -> Any:
+        """For an attribute that is in no namespace, such as a function's defaults. Returns its value."""
+        value = getattr(holder, name)
+        self._fields.append((holder, name, value))
+        return value
 
-    def hold(self, gradients: bool = False) -> bool:
+    def class_of(self, value: Any) -> None:
+        self._classes.append((value, type(value)))
+
+    def items(self, collection: Collection[Any]) -> list[Any]:
+        """It has these items, in this order. Returns them."""
+        items = list(collection)
+        self._collections.append((collection, items))
+        return items
+
+    def result(self, probe: Callable[[], Any], expected: Any) -> None:
+        self._probes.append((probe, expected))
+
+    def address(self, tensor: Tensor) -> None:
+        if id(tensor) not in self.tensors:
+            self.tensors[id(tensor)] = tensor
+            self._addresses.append(tensor.data_ptr())
+            self._aliases.append(tensor.detach())
+
+    def tensor(self, tensor: Tensor) -> None:
+        """Its address, its shape and strides, and whether it requires a gradient."""
+        self.address(tensor)
+        self._shaped.append((tensor, tensor.detach(), tensor.requires_grad))
+
+    def keeps_only(self, addresses: set[int]) -> bool:
+        """Whether all the tensors' memory that it keeps alive is at these addresses."""
+        return addresses.issuperset(self._addresses)
+
+    def hold(self) -> bool:
+        """Nothing can be added after the first call."""
+        if self._check is None:
+            self._check = _Check(self)
         try:
-            return (
-                self._has_same_contents()
-                and list(map(Tensor.data_ptr, self.tensors.values())) == self._addresses
-                and list(map(len, self._large)) == self._lengths
-                and all(space.get(name) is value for space, name, value in self._globals)
-                and (not gradients or list(map(_REQUIRES_GRAD, self.tensors.values())) == self._gradients)
-            )
-        except (RuntimeError, ValueError):  # an array took another's place, and `==` went on to compare their values
+            return self._check.passes()
+        except (LookupError, AttributeError, ValueError, RuntimeError):  # it is gone, or another thread is changing it
             return False
 
-    def _notice(self, frame: FrameType, event: str, callee: Any) -> None:
-        code = frame.f_code
-        if event == "c_call":
-            home = callee.__module__ or type(callee.__self__).__module__
-            outside = home in _OUTSIDE_WORLD or callee is print
-            if home in ("random", "_random") or (outside and _is_users(code.co_filename)):
-                raise NotCaptured(f"it calls {callee.__name__}()")
-        elif event == "call" and id(code) not in self._seen:
-            self._seen.add(id(code))
-            if _is_users(code.co_filename):
-                with torch._C.DisableTorchFunction():
-                    self._watch_names_in(frame)
 
-    def _watch_names_in(self, frame: FrameType) -> None:
-        for name in frame.f_globals.keys() & set(frame.f_code.co_names):
-            self._globals.append((frame.f_globals, name, frame.f_globals[name]))
-            self._watch(frame.f_globals[name], 1)
-        for name in frame.f_code.co_freevars:
-            self._watch(frame.f_locals.get(name), 1)
+class _Check:
+    def __init__(self, assumed: Assumptions) -> None:
+        entries = list(assumed._entries.values())
+        self._spaces = [space for space, _ in entries]
+        # With one name an itemgetter would return no tuple.
+        names = [[*values] if len(values) > 1 else [*values, *values] for _, values in entries]
+        self._getters = [operator.itemgetter(*group) for group in names]
+        self._holders = [holder for holder, _, _ in assumed._fields]
+        self._fields = [name for _, name, _ in assumed._fields]
+        self._instances = [instance for instance, _ in assumed._classes]
+        self._empty = [collection for collection, items in assumed._collections if not items]
+        self._filled = [collection for collection, items in assumed._collections if items]
+        self._lengths = [len(items) for _, items in assumed._collections if items]
+        self._values = [
+            *(values[name] for (_, values), group in zip(entries, names, strict=True) for name in group),
+            *(value for _, _, value in assumed._fields),
+            *(cls for _, cls in assumed._classes),
+            *(item for _, items in assumed._collections for item in items),
+        ]
+        self._lacking = list(assumed._absent.values())
+        self._absent = [name for _, name in assumed._absent]
+        self._names, self._keyed = assumed._names, assumed._keyed
+        self._keyed_spaces = [space for space, _, _ in assumed._keyed]
+        self._outline: tuple[list[int], list[str]] | None = None
+        self._probes = [probe for probe, _ in assumed._probes]
+        self._results = [expected for _, expected in assumed._probes]
+        self._tensors, self._addresses = list(assumed.tensors.values()), assumed._addresses
+        self._shaped = [tensor for tensor, _, _ in assumed._shaped]
+        self._aliases = [alias for _, alias, _ in assumed._shaped]
+        self._gradients = [requires_grad for _, _, requires_grad in assumed._shaped]
 
-    @contextmanager
-    def noticing(self) -> Iterator[None]:
-        """Meanwhile, what the user's code reads outside its module is added, and what it does there is refused."""
-        free, drawn = sys.getprofile() is None, np.random.get_state()  # a profiler that is running keeps its place
-        collects = gc.isenabled()
-        gc.disable()  # a collection runs other code's finalizers and callbacks, which would pass for the module's
-        if free:
-            sys.setprofile(self._notice)
-        try:
-            yield
-        finally:
-            if free:
-                sys.setprofile(None)
-            if collects:
-                gc.enable()
-        if not all(map(np.array_equal, drawn, np.random.get_state())):
-            np.random.set_state(drawn)  # its own code is about to draw them again
-            raise NotCaptured("it draws random numbers")
+    def passes(self) -> bool:
+        return (
+            all(map(is_same, map(operator.call, self._probes), self._results))
+            and not any(self._empty)
+            and list(map(len, self._filled)) == self._lengths
+            and self._has_same_values()
+            and self._has_no_new_names()
+            and not any(map(operator.contains, self._lacking, self._absent))
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            and all(map(Tensor.is_set_to, self._shaped, self._aliases))
+            and list(map(_REQUIRES_GRAD, self._shaped)) == self._gradients
+        )
 
+    def _present_values(self) -> Iterator[Any]:
+        return chain(
+            chain.from_iterable(map(operator.call, self._getters, self._spaces)),
+            map(getattr, self._holders, self._fields),
+            map(type, self._instances),
+            chain.from_iterable(self._filled),
+        )
 
-def _is_users(file: str) -> bool:
-    return not file.startswith(_LIBRARIES) and "-packages" not in file
+    def _has_same_values(self) -> bool:
+        if all(map(operator.is_, self._present_values(), self._values)):
+            return True
+        values = list(self._present_values())
+        changed = [(new, old) for new, old in zip(values, self._values, strict=True) if new is not old]
+        # An equal list is not the one whose items are assumed.
+        if not all(type(new) in (*PLAIN, bytes) and is_same(new, old) for new, old in changed):
+            return False
+        self._values = values
+        return True
+
+    def _has_no_new_names(self) -> bool:
+        """A new key comes last in a dictionary, so the names are looked at only if a length or a last key changed."""
+        outline = list(map(len, self._keyed_spaces)), list(_last_keys(filter(None, self._keyed_spaces)))
+        if outline == self._outline:
+            return True
+        for space, keys, every_name in self._keyed:
+            for name in space.keys() - keys:
+                is_special_method = name.startswith("__") and callable(space[name])
+                if name in self._names or is_special_method or (every_name and not name.startswith("__")):
+                    return False
+        self._outline = outline
+        return True
 
 
 @contextmanager
 def unnoticed() -> Iterator[None]:
-    """Within `noticing`, for autoq's own work, which would be several times as slow."""
-    profile = sys.getprofile()
-    mine = isinstance(getattr(profile, "__self__", None), Assumptions)
-    if mine:
-        sys.setprofile(None)
+    """For the tracer's own work within a watched call, which would be several times as slow."""
+    watching = sys.gettrace()
+    sys.settrace(None)
     try:
         yield
     finally:
-        if mine:
-            sys.setprofile(profile)
+        sys.settrace(watching)

@@ -1,11 +1,16 @@
 """One call of a module: its arguments, and whether anything is watching it."""
 
+import operator
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as modules
 
 from autoq.capture.errors import NotCaptured
@@ -14,41 +19,107 @@ from autoq.models.swapped import is_capturing
 from autoq.quant.kernels.memory import has_memory
 from autoq.quant.layers.attention import zero_padding
 
+HAS_HOOKS = "it has hooks inside"
+
 _COLLECTING = "transformers.utils.output_capturing"  # its hooks stay for good, and are idle unless a caller asks
+_UNFUSED = ContextVar("unfused", default=False)
+_MOST_LAYOUTS = 1024
+_SHAPE, _DTYPE, _REQUIRES_GRAD = map(operator.attrgetter, ("shape", "dtype", "requires_grad"))
+
+
+class Layout(NamedTuple):
+    """All of a tensor's shape and strides but how large they are."""
+
+    is_contiguous: bool
+    sizes: tuple[int, ...]  # 0, 1, or 2 for many
+    order: tuple[int, ...]  # of the axes that have many items and are not broadcast, outermost in memory first
+    is_dense: bool  # there are no gaps between its items
+
+
+@lru_cache(maxsize=_MOST_LAYOUTS)
+def _layout(shape: torch.Size, strides: tuple[int, ...]) -> Layout:
+    if 0 in shape:
+        raise NotCaptured("it is given an empty tensor")
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    order = sorted((axis for axis in long_axes if strides[axis]), key=lambda axis: -strides[axis])
+    is_dense, dense_stride = True, 1
+    for axis in reversed(order):
+        is_dense = is_dense and strides[axis] == dense_stride
+        dense_stride *= shape[axis]
+    return Layout(is_dense and order == long_axes, tuple(min(size, 2) for size in shape), tuple(order), is_dense)
 
 
 class Arguments(Tree):
+    """Calls with equal `kind` may share a program. It is checked once for each value of `layouts`."""
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__((args, kwargs))
-        if not all(has_memory(tensor) and tensor.numel() for tensor in self.tensors):
-            raise NotCaptured("it is given an empty or unusual tensor")
-        gradients = torch.is_grad_enabled()
-        tensors = [(x.dtype, x.dim(), x.is_contiguous(), gradients and x.requires_grad) for x in self.tensors]
-        self.kind = self.spec, tensors, gradients, torch.get_default_dtype()  # all but the tensors' sizes and values
+        tensors = self.tensors
+        if not all(map(has_memory, tensors)):
+            raise NotCaptured("it is given a tensor that is not a plain one")
+        self.layouts = tuple(map(_layout, map(_SHAPE, tensors), map(Tensor.stride, tensors)))
+        self.kind = (
+            list(map(_DTYPE, tensors)),
+            [(len(layout.sizes), layout.is_contiguous) for layout in self.layouts],
+            list(map(_REQUIRES_GRAD, tensors)) if torch.is_grad_enabled() else None,
+            torch.get_default_dtype(),
+            self.spec,
+        )
+
+
+def run_own_code(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Meanwhile every module that this thread calls runs its own code."""
+    token = _UNFUSED.set(True)
+    try:
+        yield
+    finally:
+        _UNFUSED.reset(token)
 
 
 def is_observed() -> bool:
     """Whether something watches, or changes, the operations that a module's own code would run."""
     return bool(
         is_capturing()
+        or _UNFUSED.get()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or torch.is_autocast_enabled("cpu")
         or modules._global_forward_hooks
         or modules._global_forward_pre_hooks
     )
 
 
-def hooks_inside(module: nn.Module) -> Callable[[], Any]:
-    """Raises NotCaptured for any that a program would have to call. Returns a test for the others being in use."""
-    collects = False
+def _hooks_inside(module: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     for part in module.modules():
-        for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()) if part is not module else ():
-            own = getattr(hook, "__module__", None) == _COLLECTING and hasattr(
-                sys.modules[_COLLECTING], "_active_collector"
-            )
-            if not (own or hook is zero_padding) or not part._modules:  # a layer is one step, with no hooks
-                raise NotCaptured("it has hooks inside")
-            collects |= own
-    return sys.modules[_COLLECTING]._active_collector.get if collects else bool
+        tables = [part._forward_pre_hooks, part._forward_hooks]
+        if torch.is_grad_enabled():
+            tables += [part._backward_pre_hooks, part._backward_hooks]  # type: ignore[list-item]
+        if part is not module:
+            yield from ((part, hook) for table in tables for hook in table.values())
+
+
+def _collects_outputs(hook: Any) -> bool:
+    is_of_transformers = getattr(hook, "__module__", None) == _COLLECTING
+    return is_of_transformers and hasattr(sys.modules[_COLLECTING], "_active_collector")
+
+
+def has_hooks_inside(module: nn.Module) -> bool:
+    """Any that a program would have to call."""
+    for part, hook in _hooks_inside(module):
+        is_layer = not part._modules  # a layer is one step, with no hooks
+        if is_layer or not (hook is zero_padding or _collects_outputs(hook)):
+            return True
+    return False
+
+
+def is_being_collected(module: nn.Module) -> bool:
+    """Whether a transformers model around it is gathering its parts' outputs, as for `output_hidden_states`."""
+    collector = getattr(sys.modules.get(_COLLECTING), "_active_collector", None)
+    return bool(collector and collector.get()) and any(_collects_outputs(hook) for _, hook in _hooks_inside(module))

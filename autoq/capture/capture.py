@@ -1,76 +1,169 @@
 """Records what a module does on one call, as a graph for any call of the same kind.
 
-The module's own code runs, on a copy of it, so matching goes by operations and never by class names.
+The module's own code runs, on a twin of it, so matching goes by operations and never by class names.
 """
 
-import copy
+import contextvars
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoq.capture.assumptions import Assumptions
-from autoq.capture.calls import Arguments
+from autoq.capture.calls import HAS_HOOKS, Arguments, Layout, has_hooks_inside
 from autoq.capture.compiled import Graph, NotCaptured, Tracer, fixed_widths, settled
-from autoq.capture.trees import Rebuilder, Spec, Tree, built
+from autoq.capture.guards.reach import Reach, Reads
+from autoq.capture.guards.watcher import BACKWARD_HOOKS, KEEPS_STATE, MODULE_NAMES, Watcher
+from autoq.capture.trees import Rebuilder, Spec, Tree, built, fixed_parts, tensors_by_position
+from autoq.capture.twins import is_still_twin, twin_of
 from autoq.errors import one_line
+
+
+@dataclass(frozen=True)
+class Guards:
+    """What must hold for a capture, or a refusal, to apply to one module."""
+
+    outside: Assumptions  # about what the module shares with its copies: classes, globals, context variables
+    inside: Assumptions
+
+    def hold(self) -> bool:
+        return self.outside.hold() and self.inside.hold()
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list((self.outside.tensors | self.inside.tensors).values())
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a call read. It gives guards for the module that was called, or for a copy with other layers."""
+
+    reads: Reads
+    outside: Assumptions
+    shared: Mapping[int, Any]  # by id, the objects that `outside` covers
+
+    @classmethod
+    def of(cls, reach: Reach) -> "Footprint":
+        shared = {key: value for key, value in reach.reached.items() if reach.is_outside(value)}
+        return cls(reach.reads, reach.assumptions, shared)
+
+    def guards(self, module: nn.Module, layers: Iterable[nn.Module], partial: bool = False) -> Guards:
+        """With `partial`, they stop short at what cannot be guarded. That is enough for a refusal."""
+        reach = Reach(self.reads, known=self.shared, is_final=True)
+        try:
+            reach.add(module)
+            for layer in layers:
+                reach.add_layer(layer)
+            reach.finish()
+        except NotCaptured:
+            if not partial:
+                raise
+        return Guards(self.outside, reach.assumptions)
 
 
 @dataclass(frozen=True)
 class Capture:
     graph: Graph
-    rebuild: Rebuilder  # the module's output and, if it changes them, its arguments after the call
-    differentiable: list[bool]
+    footprint: Footprint
+    result: Spec  # the module's output and, if it changes them, its arguments after the call
+    rebuild: Rebuilder
+    changes_arguments: bool
+    differentiable: list[bool]  # for each output
+    layouts: tuple[Layout, ...]  # of the tensors that it was given
+
+    def takes(self, arguments: Arguments) -> bool:
+        """False if the code may see something of these tensors that their kind does not tell."""
+        names = self.footprint.reads.names
+        if "is_contiguous" in names and arguments.layouts != self.layouts:
+            return False
+        return names.isdisjoint(chain.from_iterable(map(vars, arguments.tensors)))
 
 
-def _stand_in(tracer: Tracer, name: str, layer: nn.Module) -> nn.Module:
-    twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), forward=partial(tracer.call_layer, name, layer))
-    return twin
+class Refused(NotCaptured):
+    """A refusal that applies to every call of this kind for as long as what it read stays the same."""
+
+    def __init__(self, reason: str, footprint: Footprint | None = None) -> None:
+        """With no footprint, it depends on the module's parts and their hooks."""
+        super().__init__(reason)
+        self.footprint = footprint or Footprint.of(Reach(Reads({*MODULE_NAMES, *BACKWARD_HOOKS})))
 
 
-def _traced(
-    tracer: Tracer, twin: nn.Module, assumptions: Assumptions, spec: Spec, inputs: list[Tensor]
-) -> tuple[Tree, list[Tensor]]:
-    """Also returns the tensors that the arguments then hold."""
-    args, kwargs = passed = built(spec, inputs, {})
-    before = Tree(passed)
-    with tracer, assumptions.noticing():
-        output = type(twin).forward(twin, *args, **kwargs)
-    after = Tree(passed, settle=settled)
-    changed = after.spec != spec or not all(map(operator.is_, after.tensors, inputs))
-    return Tree((output, passed) if changed else (output,), before.containers, settled), after.tensors
-
-
-def capture(
-    module: nn.Module,
-    layers: Mapping[str, nn.Module],
-    assumptions: Assumptions,
-    arguments: Arguments,
-) -> tuple[Capture, list[Tensor]]:
-    """Also returns what the module's own code gave."""
-    tracer = Tracer(assumptions.tensors)
-    memo: dict[int, Any] = dict(assumptions.tensors)
-    memo |= {id(layer): _stand_in(tracer, name, layer) for name, layer in layers.items()}
-    memo |= {id(record): record for record in [vars(module).get("_autoq")]}
+def capture(module: nn.Module, layers: Mapping[str, nn.Module], arguments: Arguments) -> tuple[Capture, list[Tensor]]:
+    """Also returns what the module's own code gave, by position. Raises Refused."""
+    if has_hooks_inside(module):
+        raise Refused(HAS_HOOKS)
     gradients = torch.is_grad_enabled()
-    try:
-        with torch.inference_mode(False), torch.set_grad_enabled(gradients):
-            twin = copy.deepcopy(module, memo)
-            untouched = Assumptions(twin)
-            given = [x.detach().clone().requires_grad_(gradients and x.requires_grad) for x in arguments.tensors]
-            views = tracer.add_inputs(given, fixed_widths(layers))
-            result, held = _traced(tracer, twin, assumptions, arguments.spec, given)
-            graph = tracer.graph(views, result.tensors, held)
-    except Exception as error:
-        raise NotCaptured(f"it cannot be traced ({one_line(error)})") from error
-    spec, expected = result.spec, [tensor.detach() for tensor in result.tensors]
-    differentiable = [gradients and tensor.requires_grad for tensor in result.tensors]
-    del result, given, held
-    if not (untouched.hold() and assumptions.hold()) or tracer.has_leaked():
-        raise NotCaptured("it keeps state between calls")
-    return Capture(graph, Rebuilder(spec, arguments.spec), differentiable), expected
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+        try:
+            recording = _Recording(module, layers)
+        except Exception as error:
+            raise Refused(f"it cannot be copied ({one_line(error)})") from error
+        try:
+            return contextvars.copy_context().run(recording.run, arguments)  # so that what it sets there is lost
+        except NotCaptured as why:
+            reason = str(why)
+        except Exception as error:
+            reason = f"it cannot be traced ({one_line(error)})"
+    if recording.watcher.filled_a_cache:  # the next call finds it filled, and may well be captured
+        raise NotCaptured(reason)
+    raise Refused(reason, Footprint.of(recording.watcher.reach))
+
+
+class _Recording:
+    def __init__(self, module: nn.Module, layers: Mapping[str, nn.Module]) -> None:
+        self._module, self._layers = module, layers
+        constants: dict[int, Tensor] = {}  # the watcher adds each tensor before the code can use it
+        self._tracer = Tracer(constants)
+        self._twin, self._copies = twin_of(module, layers, self._tracer.call_layer)
+        self.watcher = Watcher(Reach(Reads(set(MODULE_NAMES)), self._copies, tensors=constants))
+
+    def run(self, arguments: Arguments) -> tuple[Capture, list[Tensor]]:
+        self.watcher.reach.add(self._twin, *fixed_parts(arguments.spec))
+        found, expected = self._trace(arguments)
+        self.watcher.refuse_changes()
+        if self._tracer.has_leaked() or not is_still_twin(self._module, self._copies):
+            raise NotCaptured(KEEPS_STATE)
+        if not found.takes(arguments):
+            raise NotCaptured("it may read an attribute of a tensor that it is given")
+        return found, expected
+
+    def _trace(self, arguments: Arguments) -> tuple[Capture, list[Tensor]]:
+        """Once it returns, nothing of its own holds a tensor that the call made."""
+        gradients = torch.is_grad_enabled()
+        inputs = [x.detach().clone().requires_grad_(gradients and x.requires_grad) for x in arguments.tensors]
+        views = self._tracer.add_inputs(inputs, fixed_widths(self._layers))
+        args, kwargs = passed = built(arguments.spec, inputs, {})
+        before = Tree(passed)
+        with self._tracer:
+            output = self.watcher.run(self._twin, args, kwargs)
+        if torch.is_grad_enabled() != gradients:
+            raise NotCaptured("it turns gradients on or off for its caller")
+        after = Tree(passed, settle=settled)
+        changes_arguments = after.spec != arguments.spec or not all(map(operator.is_, after.tensors, inputs))
+        result = Tree((output, passed) if changes_arguments else (output,), before.containers, settled)
+        self._check_result(result, inputs)
+        graph = self._tracer.graph(views, result.tensors, after.tensors)
+        self.watcher.reach.finish()
+        found = Capture(
+            graph,
+            Footprint.of(self.watcher.reach),
+            result.spec,
+            Rebuilder(result.spec, arguments.spec),
+            changes_arguments,
+            differentiable=[gradients and tensor.requires_grad for tensor in result.tensors],
+            layouts=arguments.layouts,
+        )
+        return found, tensors_by_position(result.spec, [tensor.detach() for tensor in result.tensors])
+
+    def _check_result(self, result: Tree, inputs: list[Tensor]) -> None:
+        """A program builds its result anew from tensors alone."""
+        reached = self.watcher.reach.reached
+        for container in result.containers:
+            if id(container) in reached:
+                raise NotCaptured(f"it returns a {type(container).__name__} that it keeps")
+        if any(vars(tensor) for tensor in (*inputs, *result.tensors) if id(tensor) not in reached):
+            raise NotCaptured("it sets an attribute on a tensor")

@@ -1,47 +1,156 @@
-"""Checks a program's outputs against those of the module's own code."""
+"""Checks a program's outputs against those of the module's own code.
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+They need not be equal. A last digit that differs can change an int8 code, and that the next layer's codes. So an
+output that is not close is compared with how far rounding alone moves it, which is found by running the module's own
+code with noise of that size.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from autoq.capture.compiled import Compiler, Graph
-from autoq.models.batches import relative_error
+from autoq.capture.calls import Arguments, run_own_code, unfused
+from autoq.capture.capture import Capture
+from autoq.capture.trees import Tree, built, tensors_by_position
+from autoq.capture.twins import twin_of
+from autoq.quant.layers.base import QuantLayer
 
-_CLOSE = 0.02
-_DRAWS = 6
+# Relative errors that pass with no noisy run.
+_CLOSE_IN_FLOAT = 1e-3
+_CLOSE_IN_INT8 = 0.02  # where a layer rounds its input
+_CLOSE_IF_LOSSY = 1.0  # `int8_residuals` and `int8_attention` may cost accuracy, but not more than all of it
+
+_DRAWS = 8
+_MARGIN = 3  # times the error of a noisy run
+_FLOAT_NOISE = 2e-5  # relative. Float32 sums in another order differ by less, up to some thousand terms.
+_TAIL_NOISE = 2e-6  # absolute, for the functions below: they flatten out, and their tails have no correct digit
+_SATURATING = frozenset({"gelu", "silu", "sigmoid", "tanh", "erf", "softmax"})
 
 
-class _Dithered(nn.Module):
-    def __init__(self, layer: nn.Module, random: torch.Generator) -> None:
+class Error(NamedTuple):
+    mismatches: float  # entries that differ in kind: as NaN, as an infinity, or as an integer
+    relative: float  # the L2 distance over the others
+
+
+def error_of(found: Tensor, expected: Tensor) -> Error:
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return Error(math.inf, math.inf)
+    if found.is_complex():
+        found, expected = torch.view_as_real(found.resolve_conj()), torch.view_as_real(expected.resolve_conj())
+    differs = found != expected
+    if not found.is_floating_point() or not differs.any():
+        return Error(int(differs.sum()), 0.0)
+    mismatches = 0
+    if not (finite := found.isfinite() & expected.isfinite()).all():
+        mismatches = int((differs & ~finite & ~(found.isnan() & expected.isnan())).sum())
+        found, expected = found.where(finite, 0), expected.where(finite, 0)
+    # Huge entries that are equal, such as a mask's, must not make the errors of the rest look small.
+    largest = torch.maximum(found.abs(), expected.abs()).mul_(differs).max()
+    distance = float(torch.linalg.vector_norm(found - expected, dtype=torch.float64))
+    size = float(torch.linalg.vector_norm(expected.clamp(-largest, largest), dtype=torch.float64))
+    return Error(mismatches, distance / max(size, math.ulp(0)) if distance else 0.0)
+
+
+class Reference:
+    """The module's own code on one call. Its guards hold, so running it again has no effect."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        layers: Mapping[str, nn.Module],
+        capture: Capture,
+        arguments: Arguments,
+        expected: list[Tensor] | None = None,
+    ) -> None:
+        """`expected` is what that code gave, if it has run already."""
+        self._module, self._layers, self._capture, self._arguments = module, layers, capture, arguments
+        self._expected = self._run(module) if expected is None else expected
+        self._noise: list[list[Error]] = []
+
+    def accepts(self, outputs: Sequence[Tensor], is_lossy: bool = False) -> bool:
+        """Whether each of a program's outputs is right by itself."""
+        found = tensors_by_position(self._capture.result, outputs)
+        if len(found) != len(self._expected):
+            return False
+        rounds = any(isinstance(layer, QuantLayer) and layer.rounds_input for layer in self._layers.values())
+        close = _CLOSE_IF_LOSSY if is_lossy else _CLOSE_IN_INT8 if rounds else _CLOSE_IN_FLOAT
+        with torch.no_grad():
+            errors = list(map(error_of, found, self._expected))
+        # Integers that a lossy program picks, as by argmax, may all differ.
+        judged = [place for place, x in enumerate(found) if x.is_floating_point() or not is_lossy]
+        mismatching = {place for place in judged if errors[place].mismatches}
+        far = {place for place in judged if errors[place].relative > close}
+        draws = self._noisy_errors()
+        while (mismatching or far) and (noise := next(draws, None)):
+            mismatching = {place for place in mismatching if errors[place][0] > _MARGIN * noise[place].mismatches}
+            far = {place for place in far if errors[place].relative > _MARGIN * noise[place].relative}
+        return not (mismatching or far)
+
+    def _run(self, module: nn.Module) -> list[Tensor]:
+        args, kwargs = passed = built(self._arguments.spec, self._arguments.tensors, {})
+        with unfused():
+            output = run_own_code(module, args, kwargs)
+        result = Tree((output, passed) if self._capture.changes_arguments else (output,))
+        return tensors_by_position(result.spec, [tensor.detach() for tensor in result.tensors])
+
+    def _noisy_errors(self) -> Iterator[list[Error]]:
+        """For each of some noisy runs, the error of each output. Runs are made only as they are needed."""
+        yield from self._noise
+        noise = _Noise(seed=len(self._noise))
+        with torch.inference_mode(False):
+            twin, _ = twin_of(self._module, self._layers, noise.call_layer)
+        for _ in range(_DRAWS - len(self._noise)):
+            with noise:
+                found = self._run(twin)
+            if [x.shape for x in found] == [x.shape for x in self._expected]:  # or the noise made it branch
+                self._noise.append(list(map(error_of, found, self._expected)))
+                yield self._noise[-1]
+
+
+class _Noise(TorchFunctionMode):
+    """Moves each float result by its rounding error, and each layer's input by as much as the layer rounds it."""
+
+    def __init__(self, seed: int) -> None:
         super().__init__()
-        self.run, self.dither = layer.forward, partial(_dither, random)
+        self._random = torch.Generator().manual_seed(seed)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*map(self.dither, args), **{name: self.dither(value) for name, value in kwargs.items()})
+    def _draw(self, x: Tensor) -> Tensor:
+        return torch.rand(x.shape, generator=self._random).mul_(2).sub_(1).to(x.dtype)
+
+    def _rounding(self, x: Tensor, absolute: float = 0.0) -> Tensor:
+        """Whole numbers, such as a mask's, are exact."""
+        size = x.abs() * max(_FLOAT_NOISE, torch.finfo(x.dtype).eps) + absolute
+        return torch.where(x.isfinite() & (x != x.round()), self._draw(x) * size, 0)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if _is_float(result) and name != "__get__" and not _shares_memory(result, [*args, *(kwargs or {}).values()]):
+            with torch.no_grad():
+                result += self._rounding(result, _TAIL_NOISE if name in _SATURATING else 0.0)
+        return result
+
+    def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def moved(x: Any) -> Any:
+            if not _is_float(x):
+                return x
+            if isinstance(layer, QuantLayer) and layer.rounds_input:
+                return x + self._draw(x) * layer.input_step(x.detach().nan_to_num(0, 0, 0)).to(x.dtype)
+            return x + self._rounding(x.detach())
+
+        with torch._C.DisableTorchFunction():
+            return layer.forward(*map(moved, args), **{key: moved(value) for key, value in kwargs.items()})
 
 
-def _dither(random: torch.Generator, x: Any) -> Any:
-    if not (isinstance(x, Tensor) and x.is_floating_point() and x.numel()):
-        return x
-    return x + (torch.rand(x.shape, generator=random) - 0.5).to(x.dtype) * (x.max() - x.min()) / 128
+def _is_float(value: Any) -> bool:
+    return type(value) is Tensor and value.is_floating_point() and value.numel() > 0
 
 
-def _noisy_runs(graph: Graph, target: Compiler) -> Callable[[list[Tensor]], list[Tensor]]:
-    """The captured steps one by one in torch, with each layer's input moved by up to a code."""
-    random = torch.Generator().manual_seed(0)
-    return target.stepwise(graph, {name: _Dithered(layer, random) for name, layer in target.layers.items()})
-
-
-def agrees(
-    found: Sequence[Tensor], expected: Sequence[Tensor], inputs: list[Tensor], graph: Graph, target: Compiler
-) -> bool:
-    """A last digit that differs can change a code, and that the next layer's codes. So where the outputs are far apart,
-    the measure is how far rounding alone moves this model's."""
-    if (error := relative_error(found, expected)) <= _CLOSE:
-        return True
-    noisy = _noisy_runs(graph, target)
-    first = noisy(inputs)  # two noisy runs are compared, so that a wrong graph cannot excuse itself
-    return any(error <= 2 * relative_error(noisy(inputs), first) for _ in range(_DRAWS))
+def _shares_memory(result: Tensor, arguments: list[Any]) -> bool:
+    memory = result.untyped_storage().data_ptr()
+    others = [x for x in arguments if type(x) in (Tensor, nn.Parameter)]
+    return result._is_view() or any(x.untyped_storage().data_ptr() == memory for x in others)

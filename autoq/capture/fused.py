@@ -5,57 +5,79 @@ Every module with layers inside has one. Where it cannot be captured its own cod
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from autoq.capture.assumptions import Assumptions
-from autoq.capture.calls import Arguments, hooks_inside, is_observed
-from autoq.capture.capture import Capture, capture
-from autoq.capture.check import agrees
+from autoq.capture.budget import Budget
+from autoq.capture.calls import HAS_HOOKS, Arguments, is_being_collected, is_observed, run_own_code
+from autoq.capture.capture import Capture, Guards, Refused, capture
+from autoq.capture.check import Reference
 from autoq.capture.compiled import Compiler, Miss, NotCaptured, Program, Settings, constants_of, serves_any_plan
-from autoq.capture.gradients import with_gradients
+from autoq.capture.gradients import Call, trainable_tensors, with_gradients
 from autoq.engine.native.library import NotFinite
 from autoq.errors import one_line
 from autoq.quant import machine
+from autoq.quant.layers.base import QuantLayer
 
 IN_FLOAT = "its layers are all in float"
-_MOST_PROGRAMS = 16  # for one module. Shapes need none of their own, but a branch on them does.
-_CREDIT, _REFUSAL, _EARNED = 24, 6, 1 / 200  # a capture costs 1, a refused one more, and each call earns a little
+CHANGED_OUTPUT = "fusing it changed its output"
+
+_MOST_VARIANTS = 16  # for one module. Shapes need none of their own, but a branch on them does.
+_MOST_MISSES = 8  # more than its hits, after which a module that is out of credit gives a variant up
+_CHECKS_EVERY_CALL = ContextVar("checks_every_call", default=False)
 
 Captures = dict[str, list[tuple[Any, Capture]]]  # by module, for each kind of arguments
 
 
-class _Variant(NamedTuple):
+@dataclass(eq=False)
+class Variant:
+    """A program, and the calls that it serves."""
+
     kind: Any
     capture: Capture
+    guards: Guards
     program: Program
+    checked: set[Any] = field(default_factory=set)  # the layouts of arguments with which it was checked
+    misses: int = 0  # recent calls of its kind that it did not fit, less those that it did
 
 
-@dataclass
-class _State:
-    assumptions: Assumptions
-    collecting: Callable[[], Any]
-    variants: list[_Variant] = field(default_factory=list)  # the last used first
-    refusals: list[tuple[Any, str]] = field(default_factory=list)
-
-
-class _Refused(NotCaptured):
-    """So it will be for all arguments of this kind."""
+class _Refusal(NamedTuple):
+    kind: Any
+    guards: Guards
+    reason: str
 
 
 class Fused:
     def __init__(self, module: nn.Module, name: str, settings: Settings, shared: Captures | None = None) -> None:
-        """`shared` is for models that differ only in their layers, and that nobody changes."""
+        """`shared` is for the trials of a search: models that differ only in their layers, and that nobody changes."""
         self.module, self.name, self.settings = module, name, settings
         self.last: Program | str | None = None  # what its last call ran, or why that was its own code
+        self.distrust: str | None = None  # why it runs its own code for good
+        # These lists are replaced and never changed, so that threads can read them without the lock.
+        self.variants: list[Variant] = []  # the last used first
+        self._refusals: list[_Refusal] = []
         self._shared = None if shared is None else shared.setdefault(name, [])
-        self._state: _State | None = None
-        self._last_refusal = ""
-        self._credit, self._lock = float(_CREDIT), threading.RLock()
+        self._last_refusal = "its calls keep differing"
+        self._budget, self._lock = Budget(), threading.RLock()
+
+    def install(self) -> None:
+        vars(self.module).update(forward=self, __reduce_ex__=self._reduce_module)
+
+    def _reduce_module(self, protocol: int) -> Any:
+        """Gives each copy of the module a forward of its own. A shallow one would otherwise run the original."""
+        make, arguments, state, *rest = type(self.module).__reduce_ex__(self.module, protocol)
+        if not isinstance(state, dict):
+            return make, arguments, state, *rest
+        state = {name: value for name, value in state.items() if value is not self and name != "__reduce_ex__"}
+        if vars(self.module).get("forward") is not self:  # the user has removed or wrapped it
+            return make, arguments, state, *rest
+        return _blank_module, (make, arguments, self.name, self.settings), state, *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fused, (self.module, self.name, self.settings)
@@ -73,122 +95,198 @@ class Fused:
         if not is_observed():
             try:
                 return self._run(arguments := Arguments(args, kwargs))
+            except Refused as why:
+                self.last = str(why)
+                refusal = _Refusal(arguments.kind, why.footprint.guards(self.module, (), partial=True), str(why))
             except NotCaptured as why:
                 self.last = str(why)
-                refusal = (self._state, arguments.kind, str(why)) if isinstance(why, _Refused) else None
-        output = type(self.module).forward(self.module, *args, **kwargs)
-        if refusal and refusal[0]:  # only now is it known that the arguments were not simply wrong
-            refusal[0].refusals.append(refusal[1:])
-            self._credit, self._last_refusal = self._credit - (_REFUSAL - 1), refusal[2]
+        output = run_own_code(self.module, args, kwargs)
+        if refusal:  # only now is it known that the arguments were not simply wrong
+            self._refusals = [refusal, *self._refusals[: _MOST_VARIANTS - 1]]
+            self._last_refusal = refusal.reason
+            self._budget.count_refusal()
         return output
 
-    def _current(self) -> _State:
-        state = self._state
-        if not (state and state.assumptions.hold(torch.is_grad_enabled())):
-            collecting = hooks_inside(self.module)
-            self._afford()
-            self._shared = None if state else self._shared
-            state = self._state = _State(Assumptions(self.module), collecting)
-        if state.collecting():
-            raise NotCaptured("it has hooks inside")
-        return state
-
-    def _afford(self) -> None:
-        if self._credit < 1:
-            raise NotCaptured(self._last_refusal or "its calls keep differing")
-
     def _run(self, arguments: Arguments) -> Any:
-        self._credit = min(self._credit + _EARNED, _CREDIT)
-        state = self._current()
-        known = state.variants
-        if not (found := self._first_fit(state, known, arguments)):
+        if self.distrust:
+            raise NotCaptured(self.distrust)
+        tried = self.variants
+        found = self._first_fit(tried, arguments)
+        if not found:
+            self._refuse_as_before(arguments)
             with self._lock:  # threads that arrive meanwhile wait, and so get the same digits as later calls do
-                newer = [variant for variant in state.variants if not any(variant is old for old in known)]
-                found = self._first_fit(state, newer, arguments) or self._add(state, arguments)
-        (_, own, self.last), outputs = found
-        if any(own.differentiable):
-            constants = list(state.assumptions.tensors.values())
-            outputs = with_gradients(self.module, arguments, constants, outputs, own.differentiable)
-        return own.rebuild(outputs, arguments.containers)[0]
+                newer = [variant for variant in self.variants if variant not in tried]
+                found = self._first_fit(newer, arguments) or self._add_variant(arguments)
+        variant, outputs = found
+        is_new_layout = arguments.layouts not in variant.checked and self._shared is None
+        if is_new_layout or _CHECKS_EVERY_CALL.get():
+            self._check(variant, arguments, outputs)
+        if any(variant.capture.differentiable):
+            call = Call(self.module, variant.capture, variant.guards, arguments.spec)
+            outputs = with_gradients(call, arguments.tensors, trainable_tensors(variant.guards), outputs)
+        self.last = variant.program
+        self._budget.count_hit()
+        return variant.capture.rebuild(outputs, arguments.containers)[0]
 
-    def _first_fit(self, state: _State, variants: Any, arguments: Arguments) -> tuple[_Variant, list[Tensor]] | None:
+    def _first_fit(self, variants: Iterable[Variant], arguments: Arguments) -> tuple[Variant, list[Tensor]] | None:
         for variant in variants:
             if variant.kind != arguments.kind:
                 continue
-            try:
-                with torch.no_grad():
-                    outputs = variant.program(arguments.tensors)
-            except Miss:
-                continue
-            except Exception as error:  # its own code now copes, or raises the error in its own words
-                raise NotCaptured(f"its program stopped ({one_line(error)})") from None
-            if not (state.variants and variant is state.variants[0]):
-                others = [other for other in state.variants if other is not variant]
-                state.variants = [variant, *others[: _MOST_PROGRAMS - 1]]
-            return variant, outputs
+            outputs = _outputs_of(variant, arguments)
+            if outputs is not None:
+                variant.misses = max(variant.misses - 1, 0)
+                if self.variants[:1] != [variant]:
+                    self._put_first(variant)
+                return variant, outputs
+            variant.misses += 1
+            if variant.misses > _MOST_MISSES and self._budget.is_spent:
+                self.variants = [other for other in self.variants if other is not variant]
         return None
 
-    def _program(self, found: Capture, target: Compiler) -> Program:
-        if not (self.settings.floats or target.has_quantized_layer(found.graph)):
-            raise _Refused(IN_FLOAT)
-        return target.program(found.graph)
+    def _put_first(self, variant: Variant) -> None:
+        others = [other for other in self.variants if other is not variant]
+        self.variants = [variant, *others[: _MOST_VARIANTS - 1]]
 
-    def _borrowed(self, state: _State, kind: Any, target: Compiler) -> Iterator[_Variant]:
-        addresses = set(map(Tensor.data_ptr, state.assumptions.tensors.values()))
-        for own_kind, found in self._shared or ():
-            new = own_kind == kind and not any(variant.capture is found for variant in state.variants)
-            if new and addresses.issuperset(map(Tensor.data_ptr, constants_of(found.graph))):
-                state.variants = [*state.variants, _Variant(kind, found, self._program(found, target))]
-                yield state.variants[-1]
+    def _refuse_as_before(self, arguments: Arguments) -> None:
+        for refusal in self._refusals:
+            if refusal.kind == arguments.kind:
+                if refusal.guards.hold():
+                    raise NotCaptured(refusal.reason)
+                if self._budget.is_spent:
+                    self._refusals = [other for other in self._refusals if other is not refusal]
+        if self._budget.is_spent:
+            self._budget.count_rest()
+            raise NotCaptured(self._last_refusal)
 
-    def _add(self, state: _State, arguments: Arguments) -> tuple[_Variant, list[Tensor]]:
-        if reason := next((reason for kind, reason in state.refusals if kind == arguments.kind), None):
-            raise NotCaptured(reason)
-        self._afford()
-        self._credit -= 1
-        target = Compiler(self.module, self.name, self.settings)
-        try:
-            if borrowed := self._first_fit(state, self._borrowed(state, arguments.kind, target), arguments):
-                return borrowed
-            try:
-                found, expected = capture(self.module, target.layers, state.assumptions, arguments)
-            except NotCaptured as why:
-                raise _Refused(str(why)) from None
-            with torch.no_grad():
-                program, outputs = self._checked(found, expected, arguments.tensors, target)
-        except NotFinite as error:
-            raise NotCaptured(str(error)) from None
-        except Exception as error:
-            raise _Refused(f"its captured steps do not run ({one_line(error)})") from error
-        state.variants = [_Variant(arguments.kind, found, program), *state.variants[: _MOST_PROGRAMS - 1]]
+    def _add_variant(self, arguments: Arguments) -> tuple[Variant, list[Tensor]]:
+        if self.distrust:  # by a thread that this one waited for
+            raise NotCaptured(self.distrust)
+        if is_being_collected(self.module):
+            raise NotCaptured(HAS_HOOKS)
+        self._budget.count_capture()
+        compiler = Compiler(self.module, self.name, self.settings)
+        if not (self.settings.floats or any(isinstance(layer, QuantLayer) for layer in compiler.layers.values())):
+            raise Refused(IN_FLOAT)
+        if borrowed := self._first_fit(self._borrowed(arguments.kind, compiler), arguments):
+            return borrowed
+        found, expected = capture(self.module, compiler.layers, arguments)
+        variant = self._variant(arguments.kind, found, compiler)
+        with _refusing_errors(found), torch.no_grad():
+            outputs = variant.program(arguments.tensors)
+        self._check(variant, arguments, outputs, expected)
+        self._drop_outdated(variant)
+        self._put_first(variant)
+        if self._shared is not None and serves_any_plan(found.graph):
+            self._shared.append((arguments.kind, found))
+        return variant, outputs
+
+    def _variant(self, kind: Any, found: Capture, compiler: Compiler) -> Variant:
+        if not (self.settings.floats or compiler.has_quantized_layer(found.graph)):
+            raise Refused(IN_FLOAT, found.footprint)
+        with _refusing_errors(found):
+            guards = found.footprint.guards(self.module, compiler.layers.values())
+            return Variant(kind, found, guards, compiler.program(found.graph))
+
+    def _borrowed(self, kind: Any, compiler: Compiler) -> Iterator[Variant]:
+        """Variants from the captures of earlier trials."""
+        for shared_kind, found in self._shared or ():
+            if shared_kind == kind and not any(variant.capture is found for variant in self.variants):
+                variant = self._variant(kind, found, compiler)
+                if _addresses(variant.guards.tensors) >= _addresses(constants_of(found.graph)):
+                    self.variants = [*self.variants, variant]
+                    yield variant
+
+    def _drop_outdated(self, new: Variant) -> None:
+        """Those that keep the memory of tensors which the module no longer has."""
+        present = _addresses(new.guards.tensors)
+        self.variants = [old for old in self.variants if old.guards.inside.keeps_only(present) or old.guards.hold()]
+        self._refusals = [old for old in self._refusals if old.guards.inside.keeps_only(present) or old.guards.hold()]
+
+    def _check(
+        self, variant: Variant, arguments: Arguments, outputs: list[Tensor], expected: list[Tensor] | None = None
+    ) -> None:
+        """Raises NotCaptured unless the module's own code gives these outputs too."""
+        compiler = Compiler(self.module, self.name, self.settings)
+        with _refusing_errors(variant.capture):
+            reference = Reference(self.module, compiler.layers, variant.capture, arguments, expected)
+            is_right = reference.accepts(outputs)
+            if not is_right and compiler.is_lossy and reference.accepts(outputs, is_lossy=True):
+                with torch.no_grad():
+                    exact = compiler.exact_program(variant.capture.graph)(arguments.tensors)
+                is_right = reference.accepts(exact)
+        if not is_right:
+            self._distrust()
+            raise NotCaptured(CHANGED_OUTPUT)
+        variant.checked.add(arguments.layouts)
         if self._shared is None:
             machine.release_free_memory()  # the unfused run's, which programs will not use
-        elif serves_any_plan(found.graph):
-            self._shared.append((arguments.kind, found))
-        return state.variants[0], outputs
 
-    def _checked(
-        self, found: Capture, expected: list[Tensor], inputs: list[Tensor], target: Compiler
-    ) -> tuple[Program, list[Tensor]]:
-        program = self._program(found, target)
-        outputs = program(inputs)
-        # The switches are meant to cost accuracy, so a program that they move far is checked without them.
-        if agrees(outputs, expected, inputs, found.graph, target) or (
-            target.is_lossy and agrees(target.exact_program(found.graph)(inputs), expected, inputs, found.graph, target)
-        ):
-            return program, outputs
-        warnings.warn(f'"{self.name or "the model"}" runs unfused: fusing it changed its output', stacklevel=2)
-        raise _Refused("fusing it changed its output")
+    def _distrust(self) -> None:
+        """The same passes would make its parts' programs, and a part's error may be too small there to be seen."""
+        for forward in fused_in(self.module).values():
+            forward.distrust, forward.variants = "it is part of a module whose output fusing changed", []
+        self.distrust, self.variants = CHANGED_OUTPUT, []
+        warnings.warn(f'"{self.name or "the model"}" runs unfused: {CHANGED_OUTPUT}', stacklevel=2)
+
+
+def _outputs_of(variant: Variant, arguments: Arguments) -> list[Tensor] | None:
+    """None if the call does not fit."""
+    if not (variant.guards.hold() and variant.capture.takes(arguments)):
+        return None
+    try:
+        if not torch.is_grad_enabled():
+            return variant.program(arguments.tensors)
+        with torch.no_grad():
+            return variant.program(arguments.tensors)
+    except Miss:
+        return None
+    except Exception as error:  # the module's own code now copes, or raises the error in its own words
+        raise NotCaptured(f"its program stopped ({one_line(error)})") from None
+
+
+@contextmanager
+def _refusing_errors(found: Capture) -> Iterator[None]:
+    try:
+        yield
+    except NotFinite as error:  # only this call's values are to blame
+        raise NotCaptured(str(error)) from None
+    except NotCaptured as why:
+        raise Refused(str(why), found.footprint) from None
+    except Exception as error:
+        raise Refused(f"its captured steps do not run ({one_line(error)})", found.footprint) from error
+
+
+def _addresses(tensors: Iterable[Tensor]) -> set[int]:
+    return set(map(Tensor.data_ptr, tensors))
+
+
+def _blank_module(make: Callable[..., nn.Module], arguments: tuple[Any, ...], name: str, settings: Settings) -> Any:
+    module = make(*arguments)
+    Fused(module, name, settings).install()
+    return module
 
 
 def fuse(model: nn.Module, settings: Settings, shared: Captures | None = None) -> None:
-    around = {name[:end] for name in settings.layers for end, mark in enumerate(name) if mark == "."}
+    around_layers = {name[:end] for name in settings.layers for end, mark in enumerate(name) if mark == "."}
     for name, module in model.named_modules():
         has_code = type(module).forward is not nn.Module.forward and "forward" not in vars(module)
-        if (name in around or not name) and has_code and name not in settings.layers:
-            vars(module)["forward"] = Fused(module, name, settings, shared)
+        if (name in around_layers or not name) and has_code and name not in settings.layers:
+            Fused(module, name, settings, shared).install()
 
 
 def fused_in(model: nn.Module) -> dict[str, Fused]:
-    found = {name: vars(module).get("forward") for name, module in model.named_modules()}
-    return {name: forward for name, forward in found.items() if isinstance(forward, Fused)}
+    forwards = {name: vars(module).get("forward") for name, module in model.named_modules()}
+    return {name: forward for name, forward in forwards.items() if isinstance(forward, Fused)}
+
+
+def check_programs(model: nn.Module, call: Callable[[], Any]) -> list[str]:
+    """Runs `call`, and checks every program that the model runs meanwhile against its module's own code.
+
+    Returns the names of the modules that have failed a check. They and their parts run unfused from then on.
+    """
+    token = _CHECKS_EVERY_CALL.set(True)
+    try:
+        call()
+    finally:
+        _CHECKS_EVERY_CALL.reset(token)
+    return [name for name, forward in fused_in(model).items() if forward.distrust == CHANGED_OUTPUT]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.capture.errors import NotCaptured
+from autoq.capture.guards.allowed import is_native
 
 _FIXED = (bool, int, float, str, type(None), torch.dtype, torch.device, Enum, type)
 _BUILT_IN = (object, tuple, list, dict, OrderedDict)
@@ -20,17 +21,25 @@ _COMMON = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
 _DEEPEST = 8
 _KEPT = object()  # for a container of the arguments that stays as it is
 
-Spec = tuple[
-    Any, ...
-]  # (None, a tensor's place), (a type, a fixed value) or (a type, a place, keys, items, attributes)
+# One of (None, a tensor's place), (a type, a fixed value) and (a type, a place, keys, items, attributes).
+Spec = tuple[Any, ...]
 
 
 @cache
 def _base(kind: type) -> type | None:
     """The built-in type that holds its items, if it has no state but those and its attributes."""
-    own = [cls for cls in kind.__mro__ if cls not in _BUILT_IN]
-    hidden = any(vars(cls).get("__slots__") or not cls.__flags__ & 1 << 9 or cls.__flags__ & 1 << 8 for cls in own)
-    return None if hidden or issubclass(kind, nn.Module) else next(cls for cls in kind.__mro__ if cls in _BUILT_IN)
+    if issubclass(kind, nn.Module):
+        return None
+    for cls in kind.__mro__:
+        if cls not in _BUILT_IN and (is_native(cls) or vars(cls).get("__slots__")):
+            return None
+    return next(cls for cls in kind.__mro__ if cls in _BUILT_IN)
+
+
+@cache
+def _holder(kind: type) -> type | None:
+    """Like `_base`, but torch's own tuples count too."""
+    return tuple if kind is torch.Size or hasattr(kind, "n_sequence_fields") else _base(kind)
 
 
 class Tree:
@@ -50,47 +59,69 @@ class Tree:
         return place
 
     def _spec(self, value: Any, depth: int) -> Spec:
-        if type(value) in _COMMON:
-            return type(value), value
-        if isinstance(value, Tensor):
+        kind: Any = type(value)
+        if kind in _COMMON:
+            return kind, value
+        if kind is Tensor or issubclass(kind, Tensor):
             return None, self._place(value, self.tensors)
         if isinstance(value, _FIXED):
             value = self._settle(value) if self._settle else value
             return type(value), value
-        kind: Any = type(value)
-        base = tuple if kind is torch.Size or hasattr(kind, "n_sequence_fields") else _base(kind)
+        base: Any = _holder(kind)
         if base is None or not depth:
             raise NotCaptured(f"it takes or returns a {kind.__name__}")
-        keys, items = (
-            (tuple(value), base.values(value)) if issubclass(base, dict) else (None, () if base is object else value)
-        )
         place = None if base is tuple else self._place(value, self.containers)
-        own = getattr(value, "__dict__", None) or {}
-        inner = [self._spec(item, depth - 1) for item in items]
-        return kind, place, keys, inner, {name: self._spec(item, depth - 1) for name, item in own.items()}
+        keys, items = None, []
+        if base is not object:
+            is_mapping = issubclass(base, dict)
+            keys = tuple(value) if is_mapping else None
+            items = [self._spec(item, depth - 1) for item in (base.values(value) if is_mapping else value)]
+        attributes = {}
+        for name, item in vars(value).items() if kind.__dictoffset__ else ():
+            # A key-value cache has hundreds of these, so the common ones are spared a call.
+            attributes[name] = (type(item), item) if type(item) in _COMMON else self._spec(item, depth - 1)
+        return kind, place, keys, items, attributes
+
+
+def _nodes_in(spec: Spec) -> Iterator[Spec]:
+    yield spec
+    if len(spec) > 2:
+        for inner in (*spec[3], *spec[4].values()):
+            yield from _nodes_in(inner)
+
+
+def tensors_by_position(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """One for each position that holds a tensor, even where several hold the same one."""
+    return [tensors[node[1]] for node in _nodes_in(spec) if node[0] is None]
+
+
+def fixed_parts(spec: Spec) -> Iterator[Any]:
+    """The classes of its containers, their keys, and its fixed values."""
+    for node in _nodes_in(spec):
+        if len(node) > 2:
+            yield from (node[0], *(node[2] or ()))
+        elif node[0] is not None:
+            yield node[1]
 
 
 def _containers_in(spec: Spec) -> Iterator[Spec]:
-    if len(spec) > 2:
-        yield spec
-        for inner in (*spec[3], *spec[4].values()):
-            yield from _containers_in(inner)
+    return (node for node in _nodes_in(spec) if len(node) > 2)
 
 
 def _outline(spec: Spec) -> Any:
     """All of a container but which tensors its attributes are, and what is inside the containers that it holds."""
-
-    def part(own: Spec, is_attribute: bool) -> Any:
-        if len(own) > 2:
-            return own[1] if own[1] is not None else object() if any(_tensors_under(own)) else own
-        return own if own[0] is not None else None if is_attribute else object()
-
     kind, _, keys, items, attributes = spec
-    return kind, keys, [part(own, False) for own in items], {name: part(own, True) for name, own in attributes.items()}
+    outlined_attributes = {name: None if item[0] is None else _outline_item(item) for name, item in attributes.items()}
+    return kind, keys, list(map(_outline_item, items)), outlined_attributes
 
 
-def _tensors_under(spec: Spec) -> Iterator[bool]:
-    return (len(inner) > 2 or inner[0] is None for inner in (*spec[3], *spec[4].values()))
+def _outline_item(spec: Spec) -> Any:
+    if len(spec) > 2 and spec[1] is not None:
+        return spec[1]  # the place of a container that can be changed
+    inner = list(_nodes_in(spec))
+    if any(node[0] is None or len(node) > 2 for node in inner[1:]) or spec[0] is None:
+        return object()  # equal to nothing: a tensor that is no attribute cannot be set, so its holder is built anew
+    return spec
 
 
 class Rebuilder:

@@ -44,4 +44,4 @@ def kinds_in(model):
 
 
 def variants_of(model):
-    return len(model.forward._state.variants)
+    return len(model.forward.variants)

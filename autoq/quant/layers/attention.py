@@ -97,13 +97,17 @@ class MultiheadAttention(nn.Module):
 
 
 def zero_padding(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
+    """A hook for an encoder's last layer. The conditions are those under which torch takes its nested-tensor path."""
     padding = kwargs.get("src_key_padding_mask")
     if padding is None or kwargs.get("src_mask") is not None or output.dim() != 3:
         return output
-    if torch.is_grad_enabled() or is_capturing():
+    if not torch.backends.mha.get_fastpath_enabled() or layer.training or is_capturing():
+        return output
+    if output.requires_grad or type(output) is not Tensor:
         return output
     padded = padding != 0
-    return output.masked_fill(padded[..., None] & (padded[:, 1:] >= padded[:, :-1]).all(), 0)
+    is_left_aligned = (padded[:, 1:] >= padded[:, :-1]).all()
+    return output.masked_fill(padded[..., None] & is_left_aligned, 0)
 
 
 def leave_nested_path(encoder: nn.TransformerEncoder) -> None:

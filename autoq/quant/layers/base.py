@@ -12,9 +12,10 @@ from autoq.models.swapped import SwappedLayer
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import Choice
 
-_MODULE_STATE = frozenset(vars(nn.Module()))
+MODULE_STATE = frozenset(vars(nn.Module()))
 ANCHOR = "dtype_anchor"
-_HOOK_TABLES = [name for name in _MODULE_STATE if name.startswith("_forward")]
+REVISION = "_revision"  # counts the changes to a layer's attributes, so that a guard need not read them all
+_HOOK_TABLES = [name for name in MODULE_STATE if name.startswith("_forward")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ def inherit(new: nn.Module, old: nn.Module, replaced: Collection[str]) -> None:
     custom = [cls for cls in type(old).__mro__[-2::-1] if not cls.__module__.startswith("torch.")]
     attributes = {name: value for cls in custom for name, value in vars(cls).items() if not hasattr(value, "__get__")}
     for name, value in (attributes | vars(old) | old._parameters | old._modules).items():
-        taken = name in replaced or name in _MODULE_STATE or name.startswith("__") or hasattr(type(new), name)
+        taken = name in replaced or name in MODULE_STATE or name.startswith("__") or hasattr(type(new), name)
         if not taken and not hasattr(new, name):
             setattr(new, name, value)
     for name, buffer in old._buffers.items():
@@ -59,12 +60,27 @@ def inherit(new: nn.Module, old: nn.Module, replaced: Collection[str]) -> None:
 class QuantLayer(SwappedLayer):
     """Stands in for a float layer: floats in, floats out. All it knows is in its state dict."""
 
+    rounds_input = False
+
     def __init__(self, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
         super().__init__()
         self.choice = choice
         self.kernel = kernel
         self.present_as(dtype)
         self.derived: dict[Any, Any] = {}  # packed weights and the like, rebuilt on demand
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_unchanged = name in vars(self) and vars(self)[name] is value  # as after each `eval()`
+        super().__setattr__(name, value)
+        vars(self)[REVISION] = vars(self).get(REVISION, 0) + (not is_unchanged)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        vars(self)[REVISION] += 1
+
+    def input_step(self, x: Tensor) -> Tensor:
+        """With `rounds_input`, about how far apart the values are to which it rounds this input."""
+        raise NotImplementedError
 
     def present_as(self, dtype: torch.dtype) -> None:
         """The empty parameter is for code that asks a module's first one for its dtype or device."""

@@ -2,11 +2,13 @@
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from autoq.engine.native.library import NotFinite
 from autoq.models.swapped import is_capturing
@@ -14,7 +16,7 @@ from autoq.quant.choice import Choice, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue
 from autoq.quant.kernels.registry import KERNELS, pick
-from autoq.quant.layers.linear import IntWeightLinear
+from autoq.quant.layers.linear import IntWeightLinear, is_differentiated
 from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 # A torch operator takes only tensors and numbers, so a compiled graph names its layer by a number.
@@ -28,6 +30,7 @@ class Int8Linear(IntWeightLinear):
     factor: Tensor | None
     input_scale: Tensor | None
     input_zero: Tensor | None
+    rounds_input = True
 
     def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
         super().__init__(geometry, choice, kernel, dtype)
@@ -58,12 +61,13 @@ class Int8Linear(IntWeightLinear):
         self.packed = KERNELS[self.kernel].pack(codes, self.geometry, input_qmax(self.choice))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"packed": self.qweight}
+        # An array, since multiprocessing sends a tensor as a handle to its memory, which would be freed by then.
+        return super().__getstate__() | {"packed": self.qweight.numpy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.kernel = pick(self.geometry, self.kernel)  # this may be another CPU
-        self.qweight = self.packed
+        self.qweight = torch.as_tensor(self.packed)
         self._register()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -91,8 +95,17 @@ class Int8Linear(IntWeightLinear):
             return weight
         return (g.by_group(weight) * self.factor.reshape(g.groups, 1, -1, 1)).reshape(weight.shape)
 
+    def input_step(self, x: Tensor) -> Tensor:
+        quantizer = self.quantizer
+        factor = 1 if self.factor is None else self.factor.reshape(-1, *[1] * self.geometry.dims)
+        if self.input_scale is not None:
+            return self.input_scale / factor
+        magnitudes = (x * factor).abs()
+        largest = magnitudes.amax(-1, keepdim=True) if quantizer.per_token else magnitudes.max()
+        return 2 * largest / quantizer.qmax / factor
+
     def forward(self, input: Tensor) -> Tensor:
-        if is_capturing() or self.geometry.size or type(input) is not Tensor:
+        if is_capturing() or self.geometry.size or type(input) is not Tensor or is_differentiated(input):
             return super().forward(input)
         # Each multiply leaves the caches cold, so the usual call takes as few steps through Python as it can.
         with torch._C.DisableTorchFunction():
@@ -105,8 +118,24 @@ class Int8Linear(IntWeightLinear):
         ):  # torch 2.9's is_exporting() is true in any compile
             return self._traceable(x)
         if torch.compiler.is_compiling():
-            return _compiled(x.detach(), self.handle)
-        return self._eager(x)
+            return _compiled(x, self.handle)
+        if _is_plain_subclass(x):  # it gets its say on the result, as it does with torch's own layers
+            return handle_torch_function(self._multiply_plainly, (x,), x)
+        return self._multiply_plainly(x)
+
+    def _multiply_plainly(self, x: Tensor) -> Tensor:
+        x = x.as_subclass(Tensor) if _is_plain_subclass(x) else x
+        return _StraightThrough.apply(x, self) if is_differentiated(x) else self._eager(x)
+
+    def input_gradient(self, shape: torch.Size, gradient: Tensor) -> Tensor:
+        """That of the same layer with no rounding of its input. Rounding's own derivative is zero almost everywhere."""
+        weight = self.float_weight()
+        if not self.geometry.dims:
+            return gradient @ weight.flatten(1)
+        is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad():
+            x = torch.zeros(shape, dtype=torch.float32, requires_grad=True)
+            return torch.autograd.grad(self.geometry.apply(x, weight), x, gradient, create_graph=is_recorded)[0]
 
     def _eager(self, x: Tensor) -> Tensor:
         g = self.geometry
@@ -152,6 +181,26 @@ class Int8Linear(IntWeightLinear):
         return y.movedim(-1, 1) if g.dims else y
 
 
+def _is_plain_subclass(x: Tensor) -> bool:
+    """One that only adds behaviour to a tensor with ordinary memory, as imaging libraries' classes do."""
+    kind = type(x)
+    return kind not in (Tensor, torch.nn.Parameter) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, layer: Int8Linear) -> Tensor:
+        return layer._eager(x).detach()  # autograd would forbid writing into a view, as an in-place ReLU does
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, Int8Linear], output: Tensor) -> None:
+        context.shape, context.layer = inputs[0].shape, inputs[1]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.layer.input_gradient(context.shape, gradient), None
+
+
 @torch.library.custom_op("autoq::int8_product", mutates_args=())
 def _compiled(x: Tensor, handle: int) -> Tensor:
     return _BY_HANDLE[handle]._eager(x)
@@ -162,3 +211,24 @@ def _(x: Tensor, handle: int) -> Tensor:
     g = _BY_HANDLE[handle].geometry
     y = x.new_empty(g.output_shape((x.movedim(1, -1) if g.dims else x).shape), dtype=torch.float32)
     return y.movedim(-1, 1) if g.dims else y
+
+
+@torch.library.custom_op("autoq::int8_gradient", mutates_args=())
+def _compiled_gradient(gradient: Tensor, shape: Sequence[int], handle: int) -> Tensor:
+    return _BY_HANDLE[handle].input_gradient(torch.Size(shape), gradient).contiguous()
+
+
+@_compiled_gradient.register_fake
+def _(gradient: Tensor, shape: Sequence[int], handle: int) -> Tensor:
+    return gradient.new_empty(shape)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+    ctx.shape, ctx.handle = inputs[0].shape, inputs[1]
+
+
+def _compiled_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    return _compiled_gradient(gradient, ctx.shape, ctx.handle), None
+
+
+_compiled.register_autograd(_compiled_backward, setup_context=_keep_for_backward)

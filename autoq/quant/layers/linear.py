@@ -2,12 +2,18 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from autoq.models.swapped import is_capturing, read_only
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.base import QuantLayer
 from autoq.quant.quantizer import dequantize_weight
+
+
+def is_differentiated(x: Tensor) -> bool:
+    """Whether autograd, backward or forward, may want the derivative by this tensor."""
+    return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
 class QuantLinear(QuantLayer):
@@ -76,6 +82,7 @@ class WeightOnlyLinear(IntWeightLinear):
 
 class Bf16Linear(QuantLinear):
     hweight: Tensor
+    rounds_input = True
 
     def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
         super().__init__(geometry, choice, kernel, dtype)
@@ -83,6 +90,9 @@ class Bf16Linear(QuantLinear):
 
     def float_weight(self) -> Tensor:
         return self.hweight.float()
+
+    def input_step(self, x: Tensor) -> Tensor:
+        return x.abs() * torch.finfo(torch.bfloat16).eps
 
     def multiply(self, x: Tensor) -> Tensor:
         return self.geometry.apply(x.bfloat16(), self.hweight) + self.offset.reshape(-1, *[1] * self.geometry.dims)
@@ -101,7 +111,7 @@ class PackedFloatLinear(QuantLinear):
         return self.fweight
 
     def multiply(self, x: Tensor) -> Tensor:
-        if is_capturing() or not x.numel():
+        if is_capturing() or not x.numel() or is_differentiated(x):  # oneDNN's packed kernels have no gradient
             return super().multiply(x)
         g, ops = self.geometry, torch.ops.mkldnn
         if "packed" not in self.derived:

@@ -1,0 +1,52 @@
+"""What one line of a function may read and write."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Path:
+    """A variable and a chain of attributes, such as `self.config.gain`."""
+
+    root: str | None  # None if the chain starts at the result of something else
+    is_global: bool = False
+    attributes: tuple[str, ...] = ()
+    is_item: bool = False  # it stands for something inside what the chain leads to
+
+    def __str__(self) -> str:
+        return ".".join((str(self.root), *self.attributes))
+
+
+UNKNOWN = Path(None)
+Operand = Path | str  # a str is a constant
+
+
+class Import(NamedTuple):
+    module: str  # with leading dots if it is relative
+    names: tuple[str, ...]  # those after `from module import`
+
+
+@dataclass(eq=False)
+class Lookup:
+    """An attribute whose name is a value, as in `getattr(holder, name)`."""
+
+    holder: Operand
+    name: Operand = UNKNOWN
+
+
+class Write(NamedTuple):
+    target: Path
+    is_attribute: bool  # or else an item
+
+
+@dataclass
+class Line:
+    globals: list[Path] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)  # the attributes that it uses of anything but a global's chain
+    cells: set[str] = field(default_factory=set)  # the variables of its closure that it uses
+    stored: set[str] = field(default_factory=set)  # the variables that it assigns
+    imports: list[Import] = field(default_factory=list)
+    lookups: list[Lookup] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    writes_result: bool = False  # it writes into something that is in no variable, such as a call's result
+    refusal: str | None = None

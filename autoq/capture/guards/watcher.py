@@ -1,0 +1,208 @@
+"""Runs a module's twin line by line, and assumes what each line can read before that line runs."""
+
+import gc
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import CodeType, FrameType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import handle_torch_function
+
+from autoq.capture.assumptions import MISSING
+from autoq.capture.calls import run_own_code
+from autoq.capture.errors import NotCaptured
+from autoq.capture.guards.bytecode import lines_of
+from autoq.capture.guards.lines import Import, Line, Lookup, Operand, Write
+from autoq.capture.guards.reach import CONTAINERS, MACHINERY, Reach
+
+KEEPS_STATE = "it keeps state between calls"
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+MODULE_NAMES = (*REGISTRIES, "forward", "_forward_hooks", "_forward_pre_hooks")  # every call of a module uses these
+BACKWARD_HOOKS = frozenset({"_backward_hooks", "_backward_pre_hooks"})
+
+_WHOLE_STATE = frozenset({"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"})
+_UNWATCHED_MODULES = (*MACHINERY, "warnings", "_py_warnings")
+# One reads nothing but the registries, and the other only hands a call to the tracer.
+_KNOWN_CODE = frozenset(id(function.__code__) for function in (nn.Module.__getattr__, handle_torch_function))
+
+Trace = Callable[[FrameType, str, Any], Any]
+
+
+class Watcher:
+    """It refuses a line before it runs if the line can reach what cannot be guarded, or writes outside the twin.
+
+    So the effect happens once, when the module's own code runs after all.
+    """
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
+        self.filled_a_cache = False
+        self._idle_names = frozenset() if torch.is_grad_enabled() else BACKWARD_HOOKS
+        self._lines: dict[int, dict[int, Line]] = {}  # by the id of their code
+        self._seen: set[tuple[int, int, int]] = set()
+        self._refusal: NotCaptured | None = None
+        self._on_event: Trace = self._event  # one object, by which watched frames are known
+
+    def run(self, twin: nn.Module, args: Any, kwargs: Any) -> Any:
+        tracing, collects, on_call = sys.gettrace(), gc.isenabled(), self._on_call
+        gc.disable()  # a collection runs other code's finalizers and callbacks, which would pass for the module's
+        sys.settrace(on_call)
+        try:
+            output = run_own_code(twin, args, kwargs)
+            was_watched = sys.gettrace() is on_call
+        finally:
+            sys.settrace(tracing)  # a debugger's or coverage's
+            if collects:
+                gc.enable()
+        if self._refusal or not was_watched:  # the module's code caught it
+            raise self._refusal or NotCaptured("its code could not be watched")
+        return output
+
+    def refuse_changes(self) -> None:
+        """Refuses a call that changed what it read."""
+        if not (self.reach.about_copies.hold() and self.reach.assumptions.hold()):
+            raise NotCaptured(KEEPS_STATE)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Trace | None:
+        code, caller = frame.f_code, frame.f_back
+        if id(code) in _KNOWN_CODE or caller is None:
+            return None
+        if not self._is_called_by_module(code, caller):
+            return None
+        if id(code) in self.reach.memoized:
+            return self._on_memoized
+        if id(code) not in self._lines:
+            if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED_MODULES):
+                return None
+            self._lines[id(code)] = lines_of(code)
+            self._guarded(self.reach.run, code)
+        return self._on_event
+
+    def _is_called_by_module(self, code: CodeType, caller: FrameType) -> bool:
+        if caller.f_code is handle_torch_function.__code__ and code.co_name == "__torch_function__":
+            caller = caller.f_back or caller  # a mode that the module's code has entered
+        return caller.f_trace is self._on_event or caller.f_code is run_own_code.__code__
+
+    def _on_memoized(self, frame: FrameType, event: str, result: Any) -> Trace:
+        if event == "return":
+            self.filled_a_cache = True
+            self._guarded(self.reach.add, result)
+        return self._on_memoized
+
+    def _event(self, frame: FrameType, event: str, argument: Any) -> Trace:
+        if event == "line" and (line := self._lines[id(frame.f_code)].get(frame.f_lineno)):
+            place = id(frame.f_code), frame.f_lineno, id(frame.f_globals)
+            if place not in self._seen:
+                self._seen.add(place)
+                self._guarded(self._assume_reads, frame, line)
+            if line.lookups or line.writes:
+                self._guarded(self._follow_variables, frame, line)
+        elif event == "return" and isinstance(argument, CONTAINERS) and self.reach.is_outside(argument):
+            self._guarded(self._check_returned, frame.f_back, argument)
+        return self._on_event
+
+    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            with torch._C.DisableTorchFunction():  # the tracer must not take the guards' reads for the module's
+                action(*arguments)
+        except NotCaptured as refusal:
+            self._refusal = refusal
+            raise
+
+    def _assume_reads(self, frame: FrameType, line: Line) -> None:
+        if line.refusal:
+            raise NotCaptured(line.refusal)
+        if line.cells & line.stored and self.reach.has_function(frame.f_code):
+            raise NotCaptured("it keeps state in a closure")
+        for path in line.globals:
+            value = self.reach.assumptions.entry(frame.f_globals, str(path.root))
+            if value is MISSING:
+                value = self.reach.assumptions.entry(frame.f_builtins, str(path.root))
+            self._assume_chain(value, path.attributes)
+        for statement in line.imports:
+            self._assume_import(frame, statement)
+        self.reach.use_names(line.names - self._idle_names)
+        self.reach.use_cells(frame.f_code, line.cells)
+
+    def _assume_chain(self, value: Any, attributes: tuple[str, ...]) -> None:
+        """Of a Python module that the chain only passes through, nothing else can be read."""
+        while attributes and _is_plain_member(value, attributes[0]):
+            value, attributes = self.reach.assumptions.entry(vars(value), attributes[0]), attributes[1:]
+        self.reach.add(value)
+        self.reach.use_names((*attributes, "__getattr__") if isinstance(value, ModuleType) else attributes)
+
+    def _assume_import(self, frame: FrameType, statement: Import) -> None:
+        """The import is done here, where it is not watched. The line then finds it done."""
+        try:
+            name = importlib.util.resolve_name(statement.module, frame.f_globals.get("__package__"))
+            module = importlib.__import__(name, fromlist=statement.names)
+        except ImportError:
+            raise NotCaptured(f"it tries to import {statement.module}") from None
+        self.reach.assumptions.entry(sys.modules, name)
+        for attributes in [(member,) for member in statement.names] or [()]:
+            self._assume_chain(module, attributes)
+
+    def _follow_variables(self, frame: FrameType, line: Line) -> None:
+        """What a line looks up by name, and what it writes into, depends on its variables' values each time."""
+        for lookup in line.lookups:
+            self._assume_lookup(lookup, frame, line)
+        for write in line.writes:
+            self._check_write(write, _value_of(write.target, frame, line, whole=False))
+
+    def _assume_lookup(self, lookup: Lookup, frame: FrameType, line: Line) -> None:
+        name = _value_of(lookup.name, frame, line)
+        if isinstance(name, str) and name not in _WHOLE_STATE:
+            self.reach.use_names([name])
+        elif (holder := _value_of(lookup.holder, frame, line)) is not MISSING:
+            self.reach.open(holder)
+        else:
+            raise NotCaptured("it looks up attributes by names that it computes")
+
+    def _check_write(self, write: Write, target: Any) -> None:
+        if not self.reach.is_outside(target):
+            return
+        is_held = write.target.is_item and isinstance(target, ContextVar)
+        if isinstance(target, CONTAINERS) or is_held or write.is_attribute:
+            raise NotCaptured(f"it keeps state in {write.target}")
+
+    def _check_returned(self, caller: FrameType | None, container: Any) -> None:
+        """As in `get_log().append(x)`."""
+        line = self._lines.get(id(caller.f_code), {}).get(caller.f_lineno) if caller else None
+        if line and line.writes_result:
+            raise NotCaptured(f"it keeps state in a {type(container).__name__} outside itself")
+
+
+def _is_plain_member(value: Any, name: str) -> bool:
+    return isinstance(value, ModuleType) and name in vars(value) and not hasattr(type(value), name)
+
+
+def _value_of(operand: Operand, frame: FrameType, line: Line, whole: bool = True) -> Any:
+    """MISSING if only running code could tell. Without `whole`, an item's container stands for it."""
+    if isinstance(operand, str):
+        return operand
+    if operand.root is None or (operand.is_item and whole):
+        return MISSING
+    if operand.is_global:
+        value = frame.f_globals.get(operand.root, MISSING)
+    else:  # a variable that the line assigns may not have its value yet
+        value = MISSING if operand.root in line.stored else frame.f_locals.get(operand.root, MISSING)
+    for name in operand.attributes:
+        value = MISSING if value is MISSING else _attribute(value, name)
+    return value
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    if isinstance(holder, nn.Module):
+        for registry in REGISTRIES:
+            if name in vars(holder).get(registry, ()):
+                return vars(holder)[registry][name]
+    value = inspect.getattr_static(holder, name, MISSING)
+    if isinstance(value, MemberDescriptorType) and not isinstance(holder, type):
+        return getattr(holder, name, MISSING)
+    return MISSING if inspect.isdatadescriptor(value) else value
