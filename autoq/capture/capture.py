@@ -113,6 +113,12 @@ def capture(module: nn.Module, layers: Mapping[str, nn.Module], arguments: Argum
     raise Refused(reason, Footprint.of(recording.watcher.reach))
 
 
+def _copy_of(x: Tensor) -> Tensor:
+    """With the same strides, which `clone` keeps only for a dense tensor."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.detach().as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride()).detach()
+
+
 class _Recording:
     def __init__(self, module: nn.Module, layers: Mapping[str, nn.Module]) -> None:
         self._module, self._layers = module, layers
@@ -134,7 +140,7 @@ class _Recording:
     def _trace(self, arguments: Arguments) -> tuple[Capture, list[Tensor]]:
         """Once it returns, nothing of its own holds a tensor that the call made."""
         gradients = torch.is_grad_enabled()
-        inputs = [x.detach().clone().requires_grad_(gradients and x.requires_grad) for x in arguments.tensors]
+        inputs = [_copy_of(x).requires_grad_(gradients and x.requires_grad) for x in arguments.tensors]
         views = self._tracer.add_inputs(inputs, fixed_widths(self._layers))
         args, kwargs = passed = built(arguments.spec, inputs, {})
         before = Tree(passed)

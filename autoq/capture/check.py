@@ -28,7 +28,7 @@ _DRAWS = 8
 _MARGIN = 3  # times the error of a noisy run
 _FLOAT_NOISE = 2e-5  # relative. Float32 sums in another order differ by less, up to some thousand terms.
 _TAIL_NOISE = 2e-6  # absolute, for the functions below: they flatten out, and their tails have no correct digit
-_SATURATING = frozenset({"gelu", "silu", "sigmoid", "tanh", "erf", "softmax"})
+_SATURATING = frozenset({"gelu", "silu", "sigmoid", "tanh", "erf"})
 
 
 class Error(NamedTuple):
@@ -123,8 +123,9 @@ class _Noise(TorchFunctionMode):
 
     def _rounding(self, x: Tensor, absolute: float = 0.0) -> Tensor:
         """Whole numbers, such as a mask's, are exact."""
-        size = x.abs() * max(_FLOAT_NOISE, torch.finfo(x.dtype).eps) + absolute
-        return torch.where(x.isfinite() & (x != x.round()), self._draw(x) * size, 0)
+        is_rounded = x.isfinite() & (x != x.round())
+        relative = torch.where(is_rounded, x.abs() * max(_FLOAT_NOISE, torch.finfo(x.dtype).eps), 0)
+        return self._draw(x) * (relative + absolute)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

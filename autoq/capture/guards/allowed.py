@@ -48,6 +48,8 @@ def is_native(cls: type) -> bool:
             return True
         if isinstance(member, BuiltinFunctionType) and member.__self__ is cls:
             return True
+        if type(member).__name__ == "instancemethod":  # as pybind11 makes them
+            return True
     return False
 
 
@@ -107,4 +109,5 @@ def refusal_for(value: Any) -> str:
     modules = [base.__module__ for base in kind.__mro__] + [str(getattr(value, "__module__", ""))]
     if any(map(_is_random, modules)) or kind is torch.Generator:
         return "it draws random numbers"
-    return f"it uses a {kind.__module__}.{kind.__qualname__}, whose state cannot be guarded".replace("builtins.", "")
+    name = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    return f"it uses a {name}, whose state cannot be guarded"

@@ -52,9 +52,8 @@ def _note(instruction: dis.Instruction, earlier: list[dis.Instruction], line: Li
         line.names.add(name)
     elif operation in ("STORE_GLOBAL", "DELETE_GLOBAL"):
         line.refusal = f"it keeps state in the global {name}"
-    elif operation.startswith("STORE_"):
-        variables = variables_of(instruction)
-        line.stored.update(variables[:1] if "LOAD" in operation else variables)
+    elif operation in ("STORE_DEREF", "DELETE_DEREF") and name in line.cells:
+        line.assigns_cell = True
     elif operation == "IMPORT_NAME":
         level, members = earlier[-2].argval, earlier[-1].argval
         line.imports.append(Import("." * level + name, members or ()))

@@ -44,9 +44,8 @@ class Line:
     globals: list[Path] = field(default_factory=list)
     names: set[str] = field(default_factory=set)  # the attributes that it uses of anything but a global's chain
     cells: set[str] = field(default_factory=set)  # the variables of its closure that it uses
-    stored: set[str] = field(default_factory=set)  # the variables that it assigns
+    assigns_cell: bool = False
     imports: list[Import] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
-    writes_result: bool = False  # it writes into something that is in no variable, such as a call's result
     refusal: str | None = None

@@ -53,13 +53,16 @@ class Stack:
     def __init__(self, code: CodeType) -> None:
         self._self = Path(code.co_varnames[0]) if code.co_argcount else UNKNOWN  # what `super()` stands for
         self._slots: list[_Slot] = []
+        self._assigned: set[str] = set()  # by this line so far. The watcher sees variables only as a line starts.
         self._uncalled: list[Line] = []  # where `getattr` or the like is loaded, until its call is seen
 
     def follow(self, instructions: Iterable[tuple[dis.Instruction, Line]]) -> None:
         """Adds to each line its writes and lookups."""
         jumps: dict[int, list[list[_Slot]]] = defaultdict(list)  # the stacks that arrive at each offset
-        falls_through = True
+        falls_through, last_line = True, None
         for instruction, line in instructions:
+            if line is not last_line:
+                self._assigned, last_line = set(), line
             arrivals = jumps.pop(instruction.offset, [])
             self._slots = _merged([*arrivals, self._slots] if falls_through else arrivals)
             if instruction.opcode in dis.hasjrel:
@@ -92,10 +95,8 @@ class Stack:
             return
         if isinstance(target, _Namespace):
             line.writes.append(Write(_path(target.lookup.holder), is_attribute=True))
-        elif _path(target).root:
-            line.writes.append(Write(_path(target), operation in ATTRIBUTE_STORES))
         else:
-            line.writes_result = True
+            line.writes.append(Write(_path(target), operation in ATTRIBUTE_STORES))
 
     def _execute(self, instruction: dis.Instruction, line: Line) -> None:
         operation, value, count = instruction.opname, instruction.argval, instruction.arg or 0
@@ -108,7 +109,7 @@ class Stack:
             taken = self._pop(1 if operation in ATTRIBUTE_LOADS else 3)
             self._slots += [_attribute(taken[-1], value, line)] * (len(taken) + effect)
         elif operation.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            self._slots += map(Path, variables_of(instruction))
+            self._slots += [UNKNOWN if name in self._assigned else Path(name) for name in variables_of(instruction)]
         elif operation == "LOAD_CONST":
             self._slots.append(value if isinstance(value, str) else UNKNOWN)
         elif operation == "COPY":
@@ -126,6 +127,7 @@ class Stack:
             first, second, *arguments = self._pop(count + 2)
             self._slots.append(self._call(second if first == UNKNOWN else first, arguments, line))
         else:
+            self._assigned.update(variables_of(instruction) if operation.startswith("STORE_") else ())
             results = _result_count(operation, effect)
             self._pop(results - effect)
             self._slots += [UNKNOWN] * results

@@ -223,12 +223,14 @@ class Reach:
             raise NotCaptured(allowed.refusal_for(value))
 
     def _enter_class(self, cls: type) -> None:
-        if allowed.is_native(cls):
-            if not allowed.is_allowed_class(cls):
-                raise NotCaptured(allowed.refusal_for(cls))
+        base = allowed.native_base(cls)
+        if not allowed.is_allowed_class(base):
+            raise NotCaptured(allowed.refusal_for(base))
+        if cls is base:
             return
         assumed, space = self._assumptions_for(cls), vars(cls)
-        self._queue.extend((type(cls), *assumed.field(cls, "__bases__")))
+        related = type(cls), *assumed.field(cls, "__bases__")
+        self._queue.extend(other for other in related if not allowed.is_native(other))
         self._enter_space(cls, space, cls)
         for name, member in space.items():  # syntax calls special methods without naming them
             if name.startswith("__") and name not in self.reads.names:

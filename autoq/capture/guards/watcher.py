@@ -103,7 +103,7 @@ class Watcher:
                 self._guarded(self._assume_reads, frame, line)
             if line.lookups or line.writes:
                 self._guarded(self._follow_variables, frame, line)
-        elif event == "return" and isinstance(argument, CONTAINERS) and self.reach.is_outside(argument):
+        elif event == "return" and self.reach.is_outside(argument):
             self._guarded(self._check_returned, frame.f_back, argument)
         return self._on_event
 
@@ -118,7 +118,7 @@ class Watcher:
     def _assume_reads(self, frame: FrameType, line: Line) -> None:
         if line.refusal:
             raise NotCaptured(line.refusal)
-        if line.cells & line.stored and self.reach.has_function(frame.f_code):
+        if line.assigns_cell and self.reach.has_function(frame.f_code):
             raise NotCaptured("it keeps state in a closure")
         for path in line.globals:
             value = self.reach.assumptions.entry(frame.f_globals, str(path.root))
@@ -151,15 +151,15 @@ class Watcher:
     def _follow_variables(self, frame: FrameType, line: Line) -> None:
         """What a line looks up by name, and what it writes into, depends on its variables' values each time."""
         for lookup in line.lookups:
-            self._assume_lookup(lookup, frame, line)
+            self._assume_lookup(lookup, frame)
         for write in line.writes:
-            self._check_write(write, _value_of(write.target, frame, line, whole=False))
+            self._check_write(write, _value_of(write.target, frame, whole=False))
 
-    def _assume_lookup(self, lookup: Lookup, frame: FrameType, line: Line) -> None:
-        name = _value_of(lookup.name, frame, line)
+    def _assume_lookup(self, lookup: Lookup, frame: FrameType) -> None:
+        name = _value_of(lookup.name, frame)
         if isinstance(name, str) and name not in _WHOLE_STATE:
             self.reach.use_names([name])
-        elif (holder := _value_of(lookup.holder, frame, line)) is not MISSING:
+        elif (holder := _value_of(lookup.holder, frame)) is not MISSING:
             self.reach.open(holder)
         else:
             raise NotCaptured("it looks up attributes by names that it computes")
@@ -171,27 +171,25 @@ class Watcher:
         if isinstance(target, CONTAINERS) or is_held or write.is_attribute:
             raise NotCaptured(f"it keeps state in {write.target}")
 
-    def _check_returned(self, caller: FrameType | None, container: Any) -> None:
-        """As in `get_log().append(x)`."""
+    def _check_returned(self, caller: FrameType | None, result: Any) -> None:
+        """As in `get_log().append(x)`, where no variable tells what is written into."""
         line = self._lines.get(id(caller.f_code), {}).get(caller.f_lineno) if caller else None
-        if line and line.writes_result:
-            raise NotCaptured(f"it keeps state in a {type(container).__name__} outside itself")
+        for write in line.writes if line else ():
+            if write.target.root is None and (write.is_attribute or isinstance(result, CONTAINERS)):
+                raise NotCaptured(f"it keeps state in a {type(result).__name__} outside itself")
 
 
 def _is_plain_member(value: Any, name: str) -> bool:
     return isinstance(value, ModuleType) and name in vars(value) and not hasattr(type(value), name)
 
 
-def _value_of(operand: Operand, frame: FrameType, line: Line, whole: bool = True) -> Any:
+def _value_of(operand: Operand, frame: FrameType, whole: bool = True) -> Any:
     """MISSING if only running code could tell. Without `whole`, an item's container stands for it."""
     if isinstance(operand, str):
         return operand
     if operand.root is None or (operand.is_item and whole):
         return MISSING
-    if operand.is_global:
-        value = frame.f_globals.get(operand.root, MISSING)
-    else:  # a variable that the line assigns may not have its value yet
-        value = MISSING if operand.root in line.stored else frame.f_locals.get(operand.root, MISSING)
+    value = (frame.f_globals if operand.is_global else frame.f_locals).get(operand.root, MISSING)
     for name in operand.attributes:
         value = MISSING if value is MISSING else _attribute(value, name)
     return value
