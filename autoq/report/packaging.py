@@ -30,6 +30,7 @@ from autoq.report.files import write_json
 from autoq.report.result import Result
 from autoq.report.user_code import Architecture, is_installed
 from autoq.search.setup import Setup
+from autoq.storage import migrations
 from autoq.storage.saving import load
 
 _TRY_IT = """
@@ -154,7 +155,8 @@ def pack(result: Result, setup: Setup, data: Path, target: Path) -> None:
     except Exception as error:  # pickling runs the model's own code
         raise NotServable(one_line(error)) from error
     dtypes = {name: str(tensor.numpy().dtype) for name, tensor in inputs.items()}
-    write_json({"positional": positional, "dtypes": dtypes, "task": task}, data / "call.json")
+    call = {"format_version": migrations.CALL.version, "positional": positional, "dtypes": dtypes, "task": task}
+    write_json(call, data / "call.json")
     loader = "autoq.tasks.serving" if task else "autoq.storage.serving"
     arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
     imported = _check_elsewhere(data, loader, arrays, outputs[0], architecture) or []

@@ -108,6 +108,15 @@ def _run_tags_1_to_2(old: Data) -> Data:
     return new
 
 
+def _call_1_to_2(old: Data) -> Data:
+    """Of a logged model's call.json. A task had learnt no conventions from its data."""
+    new: Data = {"dtypes": {}, "task": None} | old
+    if new["task"]:
+        new["task"] = {"conventions": {}} | new["task"]
+    return new
+
+
+CALL = Format([_call_1_to_2])
 MANIFEST = Format([_manifest_1_to_2])
 STUDY = Format([_study_1_to_2])
 RUN_TAGS = Format([_run_tags_1_to_2])

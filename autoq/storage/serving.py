@@ -10,7 +10,7 @@ from torch import nn
 
 from autoq.models.batches import named_tensors
 from autoq.models.caller import call
-from autoq.storage.migrations import unpickled
+from autoq.storage import migrations
 from autoq.storage.saving import load
 
 
@@ -27,9 +27,15 @@ class Served:
         return outputs["output"] if list(outputs) == ["output"] else outputs
 
 
+def read_call(data_path: str) -> dict[str, Any]:
+    """How a logged model is called: the names and types of its tensors, and its task's settings."""
+    stored = json.loads((path := Path(data_path, "call.json")).read_bytes())
+    return migrations.CALL.upgraded(stored, stored.get("format_version", 1), path)
+
+
 def _load_pyfunc(data_path: str) -> Served:
     folder = Path(data_path)
     # An MLflow model carries code, and loading one is already a decision to run it.
-    architecture = unpickled(path.read_bytes()) if (path := folder / "architecture.pkl").exists() else None
+    architecture = migrations.unpickled(path.read_bytes()) if (path := folder / "architecture.pkl").exists() else None
     model = load(folder / "model", architecture, trust_code=True)
-    return Served(model, json.loads((folder / "call.json").read_bytes())["positional"])
+    return Served(model, read_call(data_path)["positional"])

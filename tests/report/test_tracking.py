@@ -2,6 +2,7 @@ import json
 from collections import OrderedDict
 from pathlib import Path
 
+import checkpoints
 import mlflow
 import pandas as pd
 import pytest
@@ -123,6 +124,22 @@ def test_the_logged_model_registers_and_serves_any_batch_size(uri, monkeypatch):
             torch.testing.assert_close(
                 torch.tensor(answer.json()["predictions"]["logits"]), result.model(**batch).logits
             )
+
+
+def test_a_tasks_model_has_a_signature_that_takes_texts_and_tensors(uri):
+    tokenizer = checkpoints.with_tokenizer(small.bert(id2label={0: "bad", 1: "good"}))
+    checkpoints.write_tables(lambda row: {"text": checkpoints.sentence(), "label": row % 2})
+    facts, model = checkpoints.tuned(f"tracking.uri={uri}")
+    logged = mlflow.MlflowClient(uri).get_logged_model(facts["mlflow"]["model_uri"].removeprefix("models:/"))
+    served = mlflow.pyfunc.load_model(logged.artifact_location)
+    assert "text" in served.metadata.signature.inputs.input_names()
+    assert served.metadata.signature.outputs.input_names() == ["label", "score"]
+    texts = ["w1 w2", "w3 w4"]
+    logits = model(**(tensors := tokenizer(texts, return_tensors="pt"))).logits.detach()
+    for request in texts, {"text": texts}, pd.DataFrame({"text": texts}):
+        assert [own["score"] for own in served.predict(request)] == pytest.approx(logits.softmax(1).amax(1).tolist())
+    found = served.predict({name: tensor.numpy() for name, tensor in tensors.items()})
+    torch.testing.assert_close(torch.tensor(found["logits"]), logits)
 
 
 def test_a_server_that_goes_away_costs_nothing(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from fixtures.releases.record import HERE, PLACE, RUNS
 import autoq
 from autoq.models.batches import relative_error
 from autoq.search.bench import Bench
-from autoq.storage import migrations
+from autoq.storage import migrations, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RELEASES = "0425996", "d46c866"
@@ -93,6 +93,11 @@ def test_a_logged_model_is_served_by_this_release(unpacked):
     (description.parent / "code").mkdir()  # its own copy of autoq, which an imported autoq takes precedence over
     found = mlflow.pyfunc.load_model(str(description.parent)).predict(project.rows().numpy())
     torch.testing.assert_close(torch.tensor(found), torch.tensor(read("size/outputs.json")), atol=1e-4, rtol=0)
+
+
+def test_a_task_that_was_logged_in_format_1_has_no_conventions():
+    Path("call.json").write_text(json.dumps({"positional": [], "dtypes": {}, "task": {"data": {}, "latency": {}}}))
+    assert serving.read_call(".")["task"] == {"conventions": {}, "data": {}, "latency": {}}
 
 
 @pytest.mark.parametrize("release", ["d46c866"])
