@@ -23,12 +23,14 @@ _BF16_NOISE = 2.0**-7
 _CODE = 1 / 64  # of a tensor's largest value: a step of 7-bit codes that cover both its signs
 _MARGIN = 4  # times the furthest that any noisy run moved an element
 _MOST_RUNS = 48  # so a code that flips in every other run is missed once in 2**48
-_UNDERFLOW = 1e-33
+_UNDERFLOW = 1e-33  # a difference below this is let pass
+_SATURATING_ERROR = 1e-6  # absolute
 _GELU_BIAS = 2e-5  # the engine's GELU is off by about this share near 0
 _LEAST_WEIGHT = 1e-17  # the engine's attention takes weights below 2**-60 for zero
 _LARGEST_TERM = 1e35  # a few thousand of these still add up to a float32
 _LARGEST_MOVED = 1e38  # beyond this, noise would turn a mask's finfo.min into infinity
 
+# These only move or select values, so they get no noise.
 _EXACT = re.compile(
     r"get(item)?|setitem|clone|contiguous|copy|to|float|type(_as)?|reshape(_as)?|flatten|cat|stack|pad|where|.*fill"
     r"|clamp.*|clip|relu6?|hardtanh|neg|abs|a?max.*|a?min.*|(new_)?(zero|one|full|empty).*|tensor|embedding|flip|roll"
@@ -52,7 +54,7 @@ def _largest(x):
 def _floor(name, args):
     """A result that is smaller than this is still off by a share of this."""
     if _SATURATING.fullmatch(name):
-        return 0.2
+        return _SATURATING_ERROR / NOISE
     if name == "softmax":
         return _LEAST_WEIGHT / NOISE
     if name == "scaled_dot_product_attention" and len(args) > 2 and args[2].numel():
