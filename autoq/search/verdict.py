@@ -7,14 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from autoq.errors import one_line
+from autoq.capture.fused import check_programs
+from autoq.errors import InputError, one_line
 from autoq.measure.grading import Grade, Holdout
+from autoq.measure.workload import SAMPLED_BATCHES
 from autoq.quant.choice import is_float
 from autoq.search.bench import Bench, Race
 from autoq.search.ranking import Ranking
 from autoq.search.trial import Trial, rescaled
 
 _RETIMING = 15.0
+_CHECKED_TOKENS = 4  # of a workload that generates
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,28 @@ def _compiled(bench: Bench, trial: Trial) -> Trial:
     return trial
 
 
+def _wrongly_fused(bench: Bench, runtime: str, model: nn.Module) -> str | None:
+    """Compares the model's programs with its own code, on the workload and on a validation batch."""
+    if not bench.runtimes[runtime].fuses:
+        return None
+    setup, workload = bench.setup, bench.setup.workload.cut_to(_CHECKED_TOKENS)
+
+    def run() -> None:
+        for batch in workload.batches[:SAMPLED_BATCHES]:
+            workload.caller(model, batch)
+        setup.caller(model, setup.splits.first)
+
+    failed = check_programs(model, run)
+    return f"fusing {', '.join(name or 'the model' for name in failed)} changed its output" if failed else None
+
+
 def _look(bench: Bench, holdout: Holdout, trial: Trial) -> tuple[Look, nn.Module]:
     """Only the first finalists that a study fixed can be certified, and they share the confidence."""
     if bench.setup.terms.compile and trial.runtime == "torch":
         trial = _compiled(bench, trial)
     model, planned = bench.runtimes[trial.runtime].deliver(trial.plan), bench.study.get("finalists", [])
+    if why := _wrongly_fused(bench, trial.runtime, model):  # a saved copy would be fused again
+        raise InputError(f"trial {trial.number} cannot be delivered: {why}")
     bench.listener.phase(f"Scoring trial {trial.number} on the holdout")
     bench.study.note_look(trial.number, bench.setup.splits.holdout.digests() if holdout.reference.rows else set())
     unplanned = "This look at the holdout was not planned before the first, so it cannot certify."
@@ -100,6 +120,10 @@ def _float_outcome(bench: Bench, ranking: Ranking, looks: list[Look], reason: st
     trial = ranking.fastest_float
     reasons = dict.fromkeys(bench.setup.builder.layers, reason) | bench.spaces[trial.runtime].reasons
     model = bench.runtimes[trial.runtime].deliver(replace(trial.plan, reasons=reasons))
+    if trial.plan.options.get("fused_float") and (why := _wrongly_fused(bench, trial.runtime, model)):
+        bench.listener.note(f"The float model is delivered unfused: {why}.")
+        eager = replace(ranking.float_trial, plan=bench.float_plan())
+        return _float_outcome(bench, replace(ranking, timed_float=eager), looks, reason)
     return Outcome(ranking, looks, None, model, bench.setup.origin | {"finalists": 1})
 
 

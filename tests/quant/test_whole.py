@@ -218,8 +218,8 @@ def test_a_transposed_convolution_is_rewritten_exactly(data):
     size, stride, padding = ([data.draw(st.integers(a, b)) for _ in range(dims)] for a, b in ((1, 5), (1, 3), (0, 1)))
     extra = [data.draw(st.integers(0, own - 1)) for own in stride]
     cls = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
-    layer = cls[dims - 1](4, 6, size, stride, padding, extra, groups, data.draw(st.booleans()))
-    x, rewritten = torch.randn(2, 4, *[4] * dims), prepare(layer)
+    layer = cls[dims - 1](8, 6, size, stride, padding, extra, groups, data.draw(st.booleans()))
+    x, rewritten = torch.randn(2, 8, *[4] * dims), prepare(layer)
     torch.testing.assert_close(rewritten(x), layer(x))
     assert torch.equal(rewritten.weight, layer.weight)
     assert 0 < relative_error(autoq.quantize(layer, autoq.Choice("static", "minmax"), [x])(x), layer(x)) < 0.05

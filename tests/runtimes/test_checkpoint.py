@@ -44,7 +44,7 @@ def test_it_is_tuned_saved_and_served(checkpoint, runtime, untimed):
         budget=autoq.Budget(relative=0.1),
         objective="size",
         space=[{"mode": "dynamic", "smooth": None}],
-        latency=autoq.Latency(example=batch(texts[:1]), threads=2),
+        latency=autoq.Latency(example=batch(texts[:1])),
         runtime=runtime,
         trials=2,
         tracking_uri=None,

@@ -26,11 +26,22 @@ class Listed(autoq.Strategy):
             yield dict.fromkeys(names, autoq.Choice("dynamic"))
 
 
-def test_a_miss_delivers_the_fused_float_model_that_plans_had_to_beat(monkeypatch):
+@pytest.fixture
+def eager_is_slow(monkeypatch):
     def race(self, models, seconds, rounds):
         return 1.0, [Timing(1.0 if model is self.setup.builder.float_model else 0.25, 1.0, 0, 0) for model in models]
 
     monkeypatch.setattr("autoq.search.bench.Bench._race", race)
+
+
+def test_a_model_whose_programs_differ_from_its_code_is_not_delivered(monkeypatch, eager_is_slow):
+    monkeypatch.setattr("autoq.search.verdict.check_programs", lambda model, run: ["encoder"])
+    result = small.tuner(trials=2, progress=True).tune()
+    assert (result.verdict, result.speedup, result.to_dict()["fusion"]) == ("missed", 1, [])
+    assert "trial 1 cannot be delivered: fusing encoder changed its output" in repr(result)
+
+
+def test_a_miss_delivers_the_fused_float_model_that_plans_had_to_beat(eager_is_slow):
     result = small.tuner(**UNREACHABLE).tune()
     assert (result.verdict, result.speedup, result.speedup_over_best_float) == ("missed", 4, 1)
     result.save("saved")
