@@ -77,10 +77,6 @@ class Compiler:
         """One that rounds only where the module's own code does."""
         return self._compiled(recording, replace(self._target, int8_residuals=(), int8_attention=False))
 
-    def stepwise(self, recording: Recording, layers: Mapping[str, nn.Module]) -> Executor:
-        """The captured operations one by one in torch, on other layers."""
-        return Executor(assemble(recording.graph, None), Externals(recording.weights, recording.foreign, layers), None)
-
 
 def fixed_widths(layers: Mapping[str, nn.Module]) -> set[tuple[int, int]]:
     """The axis and size of each layer's input channels. An input's axis that matches one gets no symbol."""

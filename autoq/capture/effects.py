@@ -56,6 +56,11 @@ class WithoutEffects(TorchDispatchMode):
         kwargs = kwargs or {}
         if operator.namespace not in _NAMESPACES:
             raise NotCaptured(f"it calls {operator.name()}, which is not one of torch's own operators")
+        if torch.is_inference_mode_enabled():  # an operator that is made of others then arrives whole
+            with self:
+                result = operator.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if _draws(operator, args, kwargs):
             raise NotCaptured("it draws random numbers")
         if any(storage_of(tensor) in self._read_only for tensor in _written(operator, args, kwargs)):

@@ -159,3 +159,7 @@ def test_a_result_that_is_its_argument_only_at_some_sizes_is_not_taken_for_it():
         return torch.broadcast_tensors(m.fc(x)[:, 0, 0], gain[0])[1].sum()
 
     compare(run, (tokens(1), torch.ones(2, 1)), (tokens(3), torch.ones(2, 1)))
+
+
+def test_dropout_that_is_off_draws_nothing_under_inference_mode():
+    assert compare(torch.inference_mode()(lambda m, x: F.dropout(m.fc(x), training=False)), (tokens(),))["fused"]
