@@ -8,6 +8,7 @@ import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 PLAIN = (bool, int, float, str, type(None))
 MISSING: Any = object()  # the value of what is not there
 
+_getter = lru_cache(operator.itemgetter)  # like modules share one, which then stays in the CPU's cache
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -123,7 +125,7 @@ class _Check:
         self._spaces = [space for space, _ in entries]
         # With one name an itemgetter would return no tuple.
         names = [[*values] if len(values) > 1 else [*values, *values] for _, values in entries]
-        self._getters = [operator.itemgetter(*group) for group in names]
+        self._getters = [_getter(*group) for group in names]
         self._holders = [holder for holder, _, _ in assumed._fields]
         self._fields = [name for _, name, _ in assumed._fields]
         self._instances = [instance for instance, _ in assumed._classes]
@@ -140,6 +142,7 @@ class _Check:
         self._absent = [name for _, name in assumed._absent]
         self._names, self._keyed = assumed._names, assumed._keyed
         self._keyed_spaces = [space for space, _, _ in assumed._keyed]
+        self._keyed_filled = [space for space, keys, _ in assumed._keyed if keys]
         self._outline: tuple[list[int], list[str]] | None = None
         self._probes = [probe for probe, _ in assumed._probes]
         self._results = [expected for _, expected in assumed._probes]
@@ -182,7 +185,7 @@ class _Check:
 
     def _has_no_new_names(self) -> bool:
         """A new key comes last in a dictionary, so the names are looked at only if a length or a last key changed."""
-        outline = list(map(len, self._keyed_spaces)), list(_last_keys(filter(None, self._keyed_spaces)))
+        outline = list(map(len, self._keyed_spaces)), list(_last_keys(self._keyed_filled))
         if outline == self._outline:
             return True
         for space, keys, every_name in self._keyed:

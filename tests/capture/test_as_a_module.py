@@ -79,6 +79,12 @@ def test_a_subclass_of_tensor_goes_in_and_comes_out(make, mode):
     assert relative_error(quantized(x.as_subclass(Scan)), model(x)) < 0.05
 
 
+def test_an_input_that_is_smaller_than_the_kernel_raises():
+    quantized = autoq.quantize(nn.Conv2d(8, 16, 2, groups=2), DYNAMIC)
+    with pytest.raises(RuntimeError, match="smaller than the kernel"):
+        quantized(torch.randn(2, 8, 1, 35))
+
+
 def gradients_of(model, x):
     """The first and the second."""
     x = x.clone().requires_grad_()

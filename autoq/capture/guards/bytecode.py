@@ -39,6 +39,9 @@ def _find_reads(code: CodeType, placed: list[tuple[dis.Instruction, Line]]) -> N
         elif instruction.opname in GLOBAL_LOADS:
             chain = line.globals
             chain.append(Path(instruction.argval, is_global=True))
+        elif instruction.opname == "CONTAINS_OP" and chain is line.globals:
+            line.searched.append(line.globals.pop())
+            chain = None
         else:
             chain = None
             line.cells.update(variable for variable in variables_of(instruction) if variable in code.co_freevars)

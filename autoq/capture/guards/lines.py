@@ -32,6 +32,7 @@ class Lookup:
 
     holder: Operand
     name: Operand = UNKNOWN
+    is_own: bool = False  # it is one of the holder's own, and none of its class's, as with `vars` or `setattr`
 
 
 class Write(NamedTuple):
@@ -42,6 +43,7 @@ class Write(NamedTuple):
 @dataclass
 class Line:
     globals: list[Path] = field(default_factory=list)
+    searched: list[Path] = field(default_factory=list)  # globals that it uses only after `in`
     names: set[str] = field(default_factory=set)  # the attributes that it uses of anything but a global's chain
     cells: set[str] = field(default_factory=set)  # the variables of its closure that it uses
     assigns_cell: bool = False

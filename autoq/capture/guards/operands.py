@@ -162,8 +162,9 @@ def _result_count(operation: str, effect: int) -> int:
 def _call_by_name(function: str, arguments: list[Operand], line: Line) -> _Slot:
     if function == "vars":
         return _namespace(arguments[0], line)
-    line.lookups.append(Lookup(*arguments[:2]))
-    if function in ("setattr", "delattr"):
+    is_write = function in ("setattr", "delattr")
+    line.lookups.append(Lookup(arguments[0], _first(arguments[1:]), is_own=is_write))
+    if is_write:
         line.writes.append(Write(_path(arguments[0]), is_attribute=True))
     return UNKNOWN
 
@@ -174,8 +175,12 @@ def _call_method(holder: Path, method: str, arguments: list[Operand], line: Line
         target, names = (arguments[0], arguments[1:2]) if is_unbound else (holder, arguments[:1])
         if names == ["__dict__"]:
             return _namespace(target, line)
-        line.lookups.append(Lookup(target, *names))
+        line.lookups.append(Lookup(target, _first(names), is_own=method in ("__setattr__", "__delattr__")))
     return _item(holder, UNKNOWN) if method in _ITEM_METHODS else UNKNOWN
+
+
+def _first(arguments: list[Operand]) -> Operand:
+    return arguments[0] if arguments else UNKNOWN
 
 
 def _operand(slot: _Slot) -> Operand:
@@ -187,7 +192,7 @@ def _path(slot: _Slot) -> Path:
 
 
 def _namespace(holder: Operand, line: Line) -> _Namespace:
-    line.lookups.append(Lookup(holder))
+    line.lookups.append(Lookup(holder, is_own=True))
     return _Namespace(line.lookups[-1])
 
 

@@ -6,6 +6,7 @@ Nothing here runs the user's code: attributes are taken from namespaces, and nev
 import copyreg
 import functools
 import gc
+import inspect
 import itertools
 import re
 import threading
@@ -17,7 +18,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ from autoq.capture.guards import allowed
 from autoq.capture.guards.lines import Import
 from autoq.capture.guards.operands import MUTATORS
 from autoq.quant.kernels.memory import has_memory
-from autoq.quant.layers.base import MODULE_STATE, REVISION, QuantLayer
+from autoq.quant.layers.base import ANCHOR, MODULE_STATE, REVISION, QuantLayer
 
 MOST_ITEMS = 4096  # of one container. Checking more before each call would cost what fusing saves.
 MOST_BYTES = 1 << 18  # of one array, likewise
@@ -44,6 +45,8 @@ _VALUES = (
     type(np.concatenate),  # NumPy's functions
     type(Import.module),  # a named tuple's field
 )
+# What a class is given for good when it is defined.
+_DECLARATIONS = frozenset({"__dataclass_fields__", "__annotations__", "__dict__"})
 _PLAIN_BASES = (object, types.SimpleNamespace, types.ModuleType)  # all their state is in attributes
 _WRAPPERS: dict[type, tuple[str, ...]] = {  # with the attributes that hold what they wrap, for good
     types.MethodType: ("__func__", "__self__"),
@@ -59,13 +62,24 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {  # with the attributes that hold what
 }
 
 
+class Opening(NamedTuple):
+    """Names namespaces in a way that holds for every copy of a module."""
+
+    owner: Any  # a class or a Python module
+    of_instances: bool = False  # those of the class's instances, and not its own
+
+
+def _opening_of(holder: Any) -> Opening:
+    is_shared = issubclass(type(holder), type | types.ModuleType)
+    return Opening(holder) if is_shared else Opening(type(holder), of_instances=True)
+
+
 @dataclass
 class Reads:
     """What the code that has run so far may read."""
 
     names: set[str] = field(default_factory=set)  # attributes, of anything
-    # By id, the classes and Python modules of which it may read any attribute; of a class, those of its instances too.
-    opened: dict[int, Any] = field(default_factory=dict)
+    opened: set[Opening] = field(default_factory=set)  # the namespaces of which it may read any attribute
     # By the id of each code object that ran: it, and the variables of its closure that it used.
     functions: dict[int, tuple[types.CodeType, set[str]]] = field(default_factory=dict)
 
@@ -102,7 +116,9 @@ class Reach:
         self._unread: dict[str, list[Callable[[], Any]]] = defaultdict(list)  # each assumes a value, and returns it
         self._not_run: dict[int, list[Callable[[], Any]]] = defaultdict(list)  # likewise, by the id of a code object
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # by the id of their code
-        self._spaces: dict[int, list[tuple[Any, Mapping[str, Any]]]] = defaultdict(list)  # by the id that opens them
+        self._unopened: dict[Opening, list[tuple[Any, Mapping[str, Any]]]] = defaultdict(list)  # with their owners
+        self._with_attributes: set[int] = set()  # the ids of the functions whose attributes are guarded
+        self._with_instances: set[int] = set()  # the ids of the classes of which an instance was reached
         self._late: list[Callable[[], None]] = []
 
     def add(self, *values: Any) -> None:
@@ -120,16 +136,22 @@ class Reach:
                 self.reads.names.add(name)
                 self.add(*[assume() for assume in self._unread.pop(name, ())])
 
-    def open(self, holder: Any) -> None:
+    def open(self, holder: Any, with_classes: bool) -> None:
         """Code may read any attribute of it."""
-        cls = holder if isinstance(holder, type) else type(holder)
-        for key in (holder,) if isinstance(holder, types.ModuleType) else cls.__mro__[:-1]:
-            if id(key) not in self.reads.opened:
-                self.reads.opened[id(key)] = key
-                self.use_names(name for name, slot in vars(key).items() if isinstance(slot, types.MemberDescriptorType))
-                for owner, space in self._spaces.pop(id(key), ()):
+        classes = (holder if isinstance(holder, type) else type(holder)).__mro__
+        for opening in _opening_of(holder), *map(Opening, classes if with_classes else ()):
+            if opening not in self.reads.opened:
+                self.reads.opened.add(opening)
+                self.use_names(name for cls in classes for name in _slots_of(cls))
+                for owner, space in self._unopened.pop(opening, ()):
                     self._open_space(owner, space)
         self.add()
+
+    def add_attributes_of(self, function: types.FunctionType) -> None:
+        """Hundreds of functions are reached, so the attributes of one are guarded only once code may read them."""
+        if id(function) not in self._with_attributes:
+            self._with_attributes.add(id(function))
+            self._enter_space(function, vars(function))
 
     def run(self, code: types.CodeType) -> None:
         if id(code) not in self.reads.functions:
@@ -177,9 +199,14 @@ class Reach:
         if issubclass(cls, type):
             self._enter_class(value)
             return
+        if cls is inspect.Signature:  # it cannot be changed, and decorators keep one with dozens of parts
+            self._queue.extend(parameter.default for parameter in value.parameters.values())
+            return
         base = allowed.native_base(cls)
         self._enter_native_part(value, base)
-        if cls is not base:
+        if cls is not base and id(cls) not in self._with_instances:
+            self._with_instances.add(id(cls))
+            self._assumptions_for(cls).field(cls, "__mro__")
             self._queue.append(cls)
         if issubclass(cls, QuantLayer):
             self._enter_quantized(value)
@@ -228,16 +255,18 @@ class Reach:
             raise NotCaptured(allowed.refusal_for(base))
         if cls is base:
             return
-        assumed, space = self._assumptions_for(cls), vars(cls)
-        related = type(cls), *assumed.field(cls, "__bases__")
-        self._queue.extend(other for other in related if not allowed.is_native(other))
-        self._enter_space(cls, space, cls)
+        assumed = self._assumptions_for(cls)
+        [space] = gc.get_referents(vars(cls))  # the dictionary behind the proxy, which is quicker to read
+        self._queue.extend(other for other in (type(cls), *cls.__bases__) if not allowed.is_native(other))
+        self._enter_space(cls, space)
         for name, member in space.items():  # syntax calls special methods without naming them
-            if name.startswith("__") and name not in self.reads.names:
-                if isinstance(member, types.FunctionType):
-                    self._once_run(member.__code__, partial(assumed.entry, space, name))
-                elif isinstance(member, staticmethod | classmethod | functools.partialmethod) or callable(member):
-                    self._queue.append(assumed.entry(space, name))
+            if _is_special_method(name, member):
+                self._queue.append(member)
+                self._once_run(member.__code__, partial(assumed.entry, space, name))
+            elif name.startswith("__") and (
+                callable(member) or isinstance(member, classmethod | functools.partialmethod)
+            ):
+                self._queue.append(assumed.entry(space, name))
 
     def _enter_attributes(self, value: Any) -> None:
         cls, assumed = type(value), self._assumptions_for(value)
@@ -247,42 +276,48 @@ class Reach:
             space = namespace_of(value)
             if not isinstance(value, nn.Module | types.ModuleType | Tensor):
                 assumed.result(partial(_has_namespace, value, space), True)
-            self._enter_space(value, space, value if isinstance(value, types.ModuleType) else cls)
+            self._enter_space(value, space)
         for base in cls.__mro__:
-            for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-                if isinstance(member, types.MemberDescriptorType):
-                    self._once_used(name, partial(self._assume_slot, value, member))
+            for name, slot in _slots_of(base).items():
+                self._once_used(name, partial(self._assume_slot, value, slot))
 
     def _assume_slot(self, holder: Any, slot: types.MemberDescriptorType) -> Any:
         value = _slot_value(holder, slot)
         self._assumptions_for(holder).result(partial(_slot_value, holder, slot), value)
         return value
 
-    def _enter_space(self, owner: Any, space: Mapping[str, Any], opened_by: Any) -> None:
+    def _enter_space(self, owner: Any, space: Mapping[str, Any]) -> None:
         assumed = self._assumptions_for(owner)
         assumed.keys(space)
         for name in self._worth_noting(space):
-            self._once_used(name, partial(assumed.entry, space, name))
-        if id(opened_by) in self.reads.opened:
+            if name not in _DECLARATIONS and not (isinstance(owner, type) and _is_special_method(name, space[name])):
+                self._once_used(name, partial(assumed.entry, space, name))
+        if _opening_of(owner) in self.reads.opened:
             self._open_space(owner, space)
-        else:
-            self._spaces[id(opened_by)].append((owner, space))
+        elif not self._is_final:
+            self._unopened[_opening_of(owner)].append((owner, space))
 
     def _open_space(self, owner: Any, space: Mapping[str, Any]) -> None:
         assumed = self._assumptions_for(owner)
         assumed.keys(space, every_name=True)
-        names = [name for name in space if not name.startswith(("__", "_abc_"))]
-        self._queue.extend(assumed.entry(space, name) for name in names)
+        for name, value in list(space.items()):
+            if isinstance(owner, type) and isinstance(value, types.FunctionType):
+                self._queue.append(value)
+                self._once_run(value.__code__, partial(assumed.entry, space, name))
+            elif not name.startswith(("__", "_abc_")):
+                self._queue.append(assumed.entry(space, name))
 
     def _enter_quantized(self, layer: QuantLayer) -> None:
         """Setting any of its attributes changes its revision, so only what they hold needs guards."""
         assumed, space = self._assumptions_for(layer), vars(layer)
-        assumed.keys(space)
         assumed.entry(space, REVISION)
         for name in self._worth_noting(space):
-            if name not in ("_buffers", "_parameters", "derived", "packed"):
+            if name not in ("_buffers", "_parameters", "_modules", "derived", "packed"):
                 self._once_used(name, partial(space.get, name))
-        for table in space["_buffers"], space["_parameters"]:
+        if layer._modules:
+            self._queue.append(layer._modules)
+        has_parameters = layer._parameters.keys() != {ANCHOR}
+        for table in (layer._buffers, layer._parameters) if has_parameters else (layer._buffers,):
             for tensor in assumed.items(table.values()):
                 if tensor is not None and has_memory(tensor) and tensor.numel():
                     self._tensors[id(tensor)] = tensor
@@ -347,7 +382,7 @@ class Reach:
             self._once_used(name, partial(lambda value: value, value))
 
         def used(space: Mapping[str, Any]) -> dict[str, Any]:
-            is_opened = id(type(local)) in self.reads.opened
+            is_opened = _opening_of(local) in self.reads.opened
             return {name: space[name] for name in sorted(space) if is_opened or name in names}
 
         self._late.append(lambda: assumed.result(lambda: used(vars(local)), used(present)))
@@ -358,15 +393,16 @@ class Reach:
         self._once_run(code, partial(self._assume_function, function))
         if id(code) in self.reads.functions:
             self._enter_cells(function, self.reads.functions[id(code)][1])
-        if vars(function):
-            self._enter_space(function, vars(function), types.FunctionType)
+        for name in self._worth_noting(vars(function)):
+            if name.startswith("__"):  # such as `__wrapped__`, which a decorator sets for good
+                self._once_used(name, partial(vars(function).get, name))
+            else:
+                self._once_used(name, partial(self.add_attributes_of, function))
 
     def _assume_function(self, function: types.FunctionType) -> tuple[Any, ...]:
         """Returns its defaults. Reloading a notebook's cell or a file may replace a function's code in place."""
         assumed = self._assumptions_for(function)
         assumed.field(function, "__code__")
-        if not vars(function):
-            assumed.keys(vars(function))
         return tuple(
             assumed.field(function, name) for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)
         )
@@ -413,6 +449,15 @@ class Reach:
             raise NotCaptured(f"the cache of {function.__name__}() has too many entries to guard")
         self._queue.extend(cached)
         self._assumptions_for(function).result(partial(_still_caches, function, cached), True)
+
+
+def _is_special_method(name: str, member: Any) -> bool:
+    return name.startswith("__") and isinstance(member, types.FunctionType)
+
+
+def _slots_of(cls: type) -> dict[str, types.MemberDescriptorType]:
+    members = vars(cls) if "__slots__" in vars(cls) else {}
+    return {name: member for name, member in members.items() if isinstance(member, types.MemberDescriptorType)}
 
 
 def namespace_of(value: Any) -> dict[str, Any]:

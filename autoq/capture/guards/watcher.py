@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import CodeType, FrameType, MemberDescriptorType, ModuleType
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from autoq.capture.assumptions import MISSING
 from autoq.capture.calls import run_own_code
 from autoq.capture.errors import NotCaptured
 from autoq.capture.guards.bytecode import lines_of
-from autoq.capture.guards.lines import Import, Line, Lookup, Operand, Write
+from autoq.capture.guards.lines import Import, Line, Lookup, Operand, Path, Write
 from autoq.capture.guards.reach import CONTAINERS, MACHINERY, Reach
 
 KEEPS_STATE = "it keeps state between calls"
@@ -121,14 +121,21 @@ class Watcher:
         if line.assigns_cell and self.reach.has_function(frame.f_code):
             raise NotCaptured("it keeps state in a closure")
         for path in line.globals:
-            value = self.reach.assumptions.entry(frame.f_globals, str(path.root))
-            if value is MISSING:
-                value = self.reach.assumptions.entry(frame.f_builtins, str(path.root))
-            self._assume_chain(value, path.attributes)
+            self._assume_chain(self._assume_global(frame, path), path.attributes)
+        for path in line.searched:
+            value = self._assume_global(frame, path)
+            if type(value) is set and not path.attributes and all(isinstance(item, type) for item in value):
+                self.reach.assumptions.items(value)  # a registry: the line cannot get at its classes
+            else:
+                self._assume_chain(value, path.attributes)
         for statement in line.imports:
             self._assume_import(frame, statement)
         self.reach.use_names(line.names - self._idle_names)
         self.reach.use_cells(frame.f_code, line.cells)
+
+    def _assume_global(self, frame: FrameType, path: Path) -> Any:
+        value = self.reach.assumptions.entry(frame.f_globals, str(path.root))
+        return self.reach.assumptions.entry(frame.f_builtins, str(path.root)) if value is MISSING else value
 
     def _assume_chain(self, value: Any, attributes: tuple[str, ...]) -> None:
         """Of a Python module that the chain only passes through, nothing else can be read."""
@@ -156,11 +163,18 @@ class Watcher:
             self._check_write(write, _value_of(write.target, frame, whole=False))
 
     def _assume_lookup(self, lookup: Lookup, frame: FrameType) -> None:
-        name = _value_of(lookup.name, frame)
-        if isinstance(name, str) and name not in _WHOLE_STATE:
+        name, holder = _value_of(lookup.name, frame), _value_of(lookup.holder, frame)
+        was_there = id(holder) in self.reach.reached
+        if lookup.is_own and holder is not MISSING and not was_there:
+            return  # the call has made it
+        if isinstance(holder, FunctionType) and was_there and not str(name).startswith("__"):
+            self.reach.add_attributes_of(holder)
+            self.reach.add()
+        # A `__getattribute__` only passes on what its caller asks for, and that line has been looked at.
+        if isinstance(name, str) and (name not in _WHOLE_STATE or frame.f_code.co_name == "__getattribute__"):
             self.reach.use_names([name])
-        elif (holder := _value_of(lookup.holder, frame)) is not MISSING:
-            self.reach.open(holder)
+        elif holder is not MISSING:
+            self.reach.open(holder, with_classes=not (lookup.is_own or isinstance(name, str)))
         else:
             raise NotCaptured("it looks up attributes by names that it computes")
 

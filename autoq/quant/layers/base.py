@@ -78,6 +78,14 @@ class QuantLayer(SwappedLayer):
         super().__delattr__(name)
         vars(self)[REVISION] += 1
 
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module)
+        vars(self)[REVISION] += 1
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        vars(self)[REVISION] += 1
+
     def input_step(self, x: Tensor) -> Tensor:
         """With `rounds_input`, about how far apart the values are to which it rounds this input."""
         raise NotImplementedError
