@@ -83,6 +83,8 @@ def test_an_input_that_is_smaller_than_the_kernel_raises():
     quantized = autoq.quantize(nn.Conv2d(8, 16, 2, groups=2), DYNAMIC)
     with pytest.raises(RuntimeError, match="smaller than the kernel"):
         quantized(torch.randn(2, 8, 1, 35))
+    padded = autoq.quantize(nn.Conv2d(8, 16, 3, padding=1), DYNAMIC, fuse=False)
+    assert padded(torch.randn(2, 8, 1, 1)).shape == (2, 16, 1, 1)
 
 
 def gradients_of(model, x):

@@ -145,7 +145,7 @@ class Int8Linear(IntWeightLinear):
             raise RuntimeError(
                 f"expected {g.inputs} input channels on the CPU, got shape {list(x.shape)} on {x.device}"
             )
-        if g.dims and min(g.output_size(x.shape[2:])) < 1:
+        if g.dims and min(g.output_shape(x.movedim(1, -1).shape)) < 1:
             raise RuntimeError(f"an input of shape {list(x.shape)} is smaller than the kernel, {g.size}")
         try:
             return self._finite(x)
