@@ -1,6 +1,5 @@
 """What MLflow calls to serve a task's model: raw inputs in and plain answers out, or else tensors."""
 
-import json
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,7 +65,7 @@ class Served:
 
 
 def _load_pyfunc(data_path: str) -> Served:
-    call, folder = json.loads(Path(data_path, "call.json").read_bytes()), str(Path(data_path, "model"))
+    call, folder = serving.read_call(data_path), str(Path(data_path, "model"))
     settings = call["task"]
     config = Config(model={"huggingface": folder}, data=settings["data"], latency=settings["latency"])  # type: ignore[arg-type]
     task = task_class(str(config.data.task))(config, Checkpoint(folder, None, True))
