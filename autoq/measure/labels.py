@@ -43,4 +43,6 @@ def check_labels(splits: Mapping[str, Iterable[Any]], inputs: Collection[str]) -
         if targets_count and not any(targets_count):
             raise InputError(f"{split}: every label is {IGNORED}, which is left out, so there is nothing to score")
     if labelled and unlabelled:
-        raise InputError(f"{unlabelled[0]}: a batch has no labels, though one in {labelled[0]} has; give all or none")
+        raise InputError(
+            f"{unlabelled[0]}: a batch has no labels, though one in {labelled[0]} has; the metric needs labels in all"
+        )
