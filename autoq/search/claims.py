@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -58,11 +58,14 @@ def renewing(storage: BaseStorage, trial_id: int, owner: dict[str, Any]) -> Iter
         thread.join()
 
 
-def end_silent_trials(storage: BaseStorage, study_name: str) -> None:
-    """Those whose heartbeats have stopped, by the database's own clock."""
-    if isinstance(storage, RDBStorage):
-        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
-            optuna.storages.fail_stale_trials(optuna.load_study(study_name=study_name, storage=storage))
+def end_silent_trials(storage: BaseStorage, study_name: str, trials: Sequence[FrozenTrial]) -> bool:
+    """Fails those whose heartbeats have stopped, by the database's own clock. False if none is old enough for that."""
+    starts = [trial.user_attrs["owner"]["since"] for trial in trials if trial.state == TrialState.RUNNING]
+    if not isinstance(storage, RDBStorage) or all(time.time() - start < GRACE_SECONDS for start in starts):
+        return False
+    with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+        optuna.storages.fail_stale_trials(optuna.load_study(study_name=study_name, storage=storage))
+    return True
 
 
 def _is_gone(owner: dict[str, Any]) -> bool:

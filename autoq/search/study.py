@@ -119,10 +119,11 @@ class Study:
             self._outdate()
             self.set("kernels", kernels)
             self.notes.append("The kernels changed since the study was stored, so its trials are measured again.")
-        held = {stored.number for stored in self._held()}
-        for stored in self._stored():
-            if stored.state == TrialState.RUNNING and "trial" not in stored.user_attrs and stored.number not in held:
-                self._release(stored.number)
+        running = [stored.number for stored in self._stored() if stored.state == TrialState.RUNNING]
+        taken = {stored.number for stored in self._taken()}  # read second, or a new claim would seem abandoned
+        for number in running:
+            if number not in taken:
+                self._release(number)
 
     def _name(self, worker: bool) -> str:
         """That of the stored study which this one continues, or else a new one."""
@@ -209,18 +210,19 @@ class Study:
                 self._parsed[stored.number] = from_json(stored.user_attrs["trial"])
         return sorted(self._parsed.values(), key=lambda trial: trial.number)
 
-    def _held(self) -> list[FrozenTrial]:
-        """Those that a living worker is measuring."""
-        claims.end_silent_trials(self._storage, self.name)
-        return [stored for stored in self._stored() if claims.is_held(self._storage, stored)]
+    def _taken(self) -> list[FrozenTrial]:
+        """Those that are finished, or that a living worker is measuring."""
+        stored = self._stored()
+        if claims.end_silent_trials(self._storage, self.name, stored):
+            stored = self._stored()
+        return [own for own in stored if "trial" in own.user_attrs or claims.is_held(self._storage, own)]
 
     def others_running(self) -> bool:
-        return bool(self._held())
+        return any("trial" not in stored.user_attrs for stored in self._taken())
 
     def _is_free(self, key: str, limit: int, before: float = math.inf) -> bool:
-        held = {stored.number for stored in self._held()}
-        taken = [t for t in self._stored() if t.number < before and ("trial" in t.user_attrs or t.number in held)]
-        keys = {own for t in taken for own in (t.user_attrs["key"], self._keys.get(t.number))}
+        taken = [stored for stored in self._taken() if stored.number < before]
+        keys = {own for stored in taken for own in (stored.user_attrs["key"], self._keys.get(stored.number))}
         return key not in keys and len(taken) < limit
 
     @contextmanager
