@@ -26,8 +26,8 @@ INLINE Ints flags_at(Line line, int64_t at, int64_t count) {
     return line.step ? load_some_codes(flags + at, count) : broadcast_int(*flags);
 }
 
-/* At most `count` results from the column `at`, all in one half of the line if they are rotated. */
-INLINE Floats mapped(const int operation, Operands x, int64_t at, int64_t count) {
+/* At most `count` results from the column `at`. */
+INLINE Floats mapped(const int operation, Operands x, bool in_first_half, int64_t at, int64_t count) {
     const Floats a = floats_at(x.a, at, count);
     if (operation == COPY) return a;
     if (operation == FILL) return blend(flags_at(x.b, at, count) == 0, a, floats_at(x.c, at, count));
@@ -37,12 +37,15 @@ INLINE Floats mapped(const int operation, Operands x, int64_t at, int64_t count)
     if (operation == TIMES) return a * b;
     if (operation == DIVIDE) return a / b;
     if (operation == MASK) return zero_where(b == 0, a * b);
-    const Floats partner = at < x.half ? -floats_at(x.a, at + x.half, count) : floats_at(x.a, at - x.half, count);
+    const Floats partner = in_first_half ? -floats_at(x.a, at + x.half, count) : floats_at(x.a, at - x.half, count);
     return a * b + partner * floats_at(x.c, at, count);
 }
 
+/* A stretch that is rotated lies in one half of its line. */
 INLINE void map_values(const int operation, Operands x, int64_t first, int64_t count, float *y) {
-    for (int64_t i = 0; i < count; i += LANES) store_some(y + i, mapped(operation, x, first + i, count - i), count - i);
+    const bool in_first_half = first < x.half;
+    for (int64_t i = 0; i < count; i += LANES)
+        store_some(y + i, mapped(operation, x, in_first_half, first + i, count - i), count - i);
 }
 
 /* Writes `count` results, for the columns from `first`. */
