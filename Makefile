@@ -8,7 +8,8 @@ ARM_CC ?= aarch64-linux-gnu-gcc
 COMMA := ,
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Werror
 
-.PHONY: demo test fuzz test-sanitized test-clang test-oldest test-arm test-ui test-install lint lint-python lint-c lint-arm setup
+.PHONY: demo test fuzz test-sanitized test-clang test-oldest test-arm test-ui test-install test-checkpoint \
+	lint lint-python lint-c lint-arm setup
 
 demo: setup
 	rm -rf out/demo
@@ -32,11 +33,11 @@ test-clang: setup
 	$(MAKE) lint-c CC=clang
 	CC=clang $(BIN)/pytest -q -n auto --maxprocesses 4 tests/quant/native
 
-# A PYTHON that already has torch 2.9 saves the download.
+# Each dependency at the lower bound that pyproject.toml declares. A PYTHON that already has that torch saves the download.
 test-oldest:
 	$(PYTHON) -m venv --system-site-packages build/oldest
-	grep -v '^torch' constraints.txt > build/oldest/constraints.txt
-	build/oldest/bin/pip install -q -c build/oldest/constraints.txt "torch==2.9.*" -e ".[dev]"
+	$(PYTHON) tests/oldest.py > build/oldest/constraints.txt
+	build/oldest/bin/pip install -q -c build/oldest/constraints.txt -e ".[dev]"
 	build/oldest/bin/python -m pytest -q -n auto --maxprocesses 4
 
 # On Debian 12 for x86, with gcc-aarch64-linux-gnu and qemu-user-static. The second CPU has i8mm. `make -j2` runs both.
@@ -62,6 +63,10 @@ test-ui: setup
 
 test-install: setup
 	$(BIN)/pytest -q -n 2 -m install
+
+# It downloads sentence-transformers/all-MiniLM-L6-v2, and tunes it on each runtime.
+test-checkpoint: setup
+	$(BIN)/pytest -q -m checkpoint
 
 lint: lint-python lint-c
 
