@@ -164,8 +164,8 @@ def _first_within_budget(
 def _note_barred(bench: Bench, ranking: Ranking) -> None:
     if ranking.barred:
         bench.listener.note(
-            f"The stored trials {', '.join(map(str, sorted(ranking.barred)))} are not finalists: they take one range "
-            "for a whole batch, so a row's answer depends on the others. To have one anyway, deliver it by its number."
+            "Stored trials that take one range for a whole batch are not finalists, since a row's answer depends on "
+            f"the others: {', '.join(map(str, sorted(ranking.barred)))}. To have one anyway, deliver it by its number."
         )
 
 

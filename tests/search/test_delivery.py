@@ -79,6 +79,17 @@ def test_after_a_timeout_the_same_run_goes_on_and_once_finished_gives_the_same_f
     assert again.speedup == finished.speedup
 
 
+def test_a_stored_trial_with_one_range_for_a_batch_is_delivered_only_by_its_number(monkeypatch):
+    defaults = autoq.search.space._defaults
+    with monkeypatch.context() as earlier:
+        earlier.setattr("autoq.search.space._defaults", lambda *args: defaults(*args) | {"per_token": [False]})
+        assert small.tuner(storage="s.journal", trials=2).tune().plan["0"].per_token is False
+    result = small.tuner(storage="s.journal", trials=6, progress=True).tune()
+    assert result.trial > 1 and not any(choice.per_token is False for choice in result.plan.values())
+    assert any("are not finalists" in note and "others: 1." in note for note in result.notes)
+    assert result.deliver(1).plan["0"].per_token is False
+
+
 @pytest.mark.parametrize("runtime", runtimes.RUNTIMES)
 def test_only_a_rule_offers_one_range_for_a_whole_batch(runtime):
     builder = Builder(nn.Sequential(nn.Conv1d(8, 8, 3), nn.Linear(8, 8), nn.LSTM(8, 8)), Caller())
