@@ -1,12 +1,10 @@
 """Collects the operations, symbols and guards of the graph that is being captured."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from autoq.engine.ir.dtypes import DType
 from autoq.engine.ir.graph import Cache, Graph, pruned
-from autoq.engine.ir.nesting import leaves_in
-from autoq.engine.ir.ops import Cast, Concat, Copy, Op, Opaque
+from autoq.engine.ir.ops import Cast, Concat, Copy, Op
 from autoq.engine.ir.sizes import Guards, Size, symbol
 from autoq.engine.ir.views import Buffer, View
 
@@ -19,7 +17,6 @@ class GraphBuilder:
         self._symbols: list[Size] = []
         self._after_inputs: set[Buffer] = set()  # what depends on an input's values
         self._after_layers: set[Buffer] = set()
-        self._shapes_relied_on: set[Buffer] = set()
 
     def symbol(self, hint: int) -> Size:
         """A new one, for a size of at least 1."""
@@ -59,23 +56,6 @@ class GraphBuilder:
         out = self.add(Cast(x=distinct, out=View.new(dtype, distinct.shape, distinct.order)))
         return out.broadcast(x.shape, self.guards)
 
-    def rely_on_shape(self, view: View) -> None:
-        """The shape decides something, so the opaque operations whose predicted shapes it comes from become guards."""
-        buffers = [view.buffer]
-        while buffers:
-            buffer = buffers.pop()
-            op = self.writer.get(buffer)
-            if op and buffer not in self._shapes_relied_on:
-                self._shapes_relied_on.add(buffer)
-                if not isinstance(op, Opaque):
-                    buffers += [read.buffer for read in op.reads]
-
-    def _as_guard_if_needed(self, op: Op) -> Op:
-        if not isinstance(op, Opaque) or self._shapes_relied_on.isdisjoint(op.writes):
-            return op
-        can_vary = op.reads or leaves_in((op.args, op.kwargs), Size)
-        return replace(op, is_guard=True) if can_vary else op
-
     def caches(self, held: Sequence[View], inputs: Sequence[View]) -> dict[Buffer, Cache]:
         """Those of the `held` views that have taken the place of an input of [batch, heads, tokens, width]."""
         caches = {}
@@ -88,5 +68,5 @@ class GraphBuilder:
         return caches
 
     def graph(self, inputs: Sequence[View], outputs: Sequence[View], caches: dict[Buffer, Cache]) -> Graph:
-        ops = pruned([self._as_guard_if_needed(op) for op in self._ops], outputs)
+        ops = pruned(self._ops, outputs)
         return Graph(inputs, ops, outputs, self._symbols, self.guards, caches)

@@ -3,7 +3,8 @@
 A call is recorded only if it is known that a program can repeat it. Any other raises NotCaptured.
 """
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -28,14 +29,25 @@ from autoq.engine.ir.nesting import leaves_in, mapped
 from autoq.engine.ir.ops import ApplyLayer, Foreign, Opaque
 from autoq.engine.ir.sizes import Size, hint, product
 from autoq.engine.ir.views import Buffer, View, channels_last, dense_strides, views_in
+from autoq.errors import one_line
 from autoq.models.swapped import LazyWeight
 from autoq.quant.kernels.memory import has_memory
 
 # What Python may learn of a tensor.
 _SIZES = {"shape", "size", "numel", "nelement", "len"}
-_RANKS = {"dim", "ndim", "ndimension"}
 _SAME_ON_EVERY_CALL = {
-    *("dtype", "device", "layout", "requires_grad", "element_size", "itemsize", "get_device"),
+    *(
+        "dim",
+        "ndim",
+        "ndimension",
+        "dtype",
+        "device",
+        "layout",
+        "requires_grad",
+        "element_size",
+        "itemsize",
+        "get_device",
+    ),
     *("is_floating_point", "is_complex", "is_signed", "is_quantized", "is_nested", "is_sparse", "is_mkldnn"),
     *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xla", "is_xpu"),
 }
@@ -97,6 +109,15 @@ def _real(value: Any) -> Any:
     return value.decode() if isinstance(value, LazyWeight) else concrete(value)
 
 
+@contextmanager
+def _refusing_errors(name: str) -> Iterator[None]:
+    """The module's code could catch the error, and no guard would tell on which calls it comes."""
+    try:
+        yield
+    except Exception as error:
+        raise NotCaptured(f"{name}() fails on this call ({one_line(error)})") from error
+
+
 class Tracer(TorchFunctionMode):
     def __init__(self, own: Mapping[int, Tensor], names: Mapping[int, str] | None = None) -> None:
         """By id, `own` has the tensors that the module's code may read, and `names` what some of them are called."""
@@ -130,7 +151,8 @@ class Tracer(TorchFunctionMode):
         with torch._C.DisableTorchFunction(), unnoticed():
             call = _Call(None, mapped(args, self._symbolic), mapped(kwargs, self._symbolic), layers=(name,))
             real_args, real_kwargs = mapped((args, kwargs), _real)
-            result = layer.forward(*real_args, **real_kwargs)
+            with _refusing_errors(name):
+                result = layer.forward(*real_args, **real_kwargs)
             if call.key not in self._results:
                 self._results[call.key] = self._apply_layer(call, layer, result) or self._opaque(call, result)
             return self._bound(result, self._results[call.key], _tensors((args, kwargs)), Sharing.UNKNOWN)
@@ -196,11 +218,7 @@ class Tracer(TorchFunctionMode):
     # What Python learns of tensors.
 
     def _size(self, name: str, input: Tensor, dim: Any = None) -> Any:
-        shape: Any = tuple(input.shape)
-        if not isinstance(input, LazyWeight):
-            view = self._lookup(input).view
-            self._graph.rely_on_shape(view)
-            shape = view.shape
+        shape = tuple(input.shape) if isinstance(input, LazyWeight) else self._lookup(input).view.shape
         if name in ("numel", "nelement"):
             return wrapped(product(shape), self._guards)
         if name == "len":
@@ -210,7 +228,6 @@ class Tracer(TorchFunctionMode):
 
     def _guard_layout(self, view: View) -> None:
         """torch's strides follow from the inputs' layouts, which a call's kind has, and from these equalities."""
-        self._graph.rely_on_shape(view)
         for size, stride, dense in zip(view.shape, view.strides, dense_strides(view.shape), strict=True):
             self._guards.equal(size, 1)
             self._guards.equal(stride, dense)
@@ -226,7 +243,7 @@ class Tracer(TorchFunctionMode):
         if not isinstance(result, bool) and self._graph.is_after_inputs(call.reads):
             raise NotCaptured("it takes numbers out of its input")  # the program would serve that batch alone
         expected = mapped(result, lambda leaf: leaf)  # the module's code may change a list that it gets
-        self._graph.add(self._as_opaque(call, out=(), expected=expected, is_guard=True))
+        self._graph.add(self._as_opaque(call, out=(), expected=expected))
 
     # Calls.
 
@@ -234,11 +251,9 @@ class Tracer(TorchFunctionMode):
         name = _name(function)
         if name in _SIZES:
             return self._size(name, *args, **kwargs)
-        if name in _RANKS and not isinstance(args[0], LazyWeight):
-            self._graph.rely_on_shape(self._lookup(args[0]).view)
         if name == "is_contiguous":
             self._guard_layout(self._lookup(args[0]).view)
-        if name in _SAME_ON_EVERY_CALL or name in _RANKS or name == "is_contiguous":
+        if name in _SAME_ON_EVERY_CALL or name == "is_contiguous":
             return function(*args, **kwargs)
 
         tensors = _tensors((args, kwargs))
@@ -249,7 +264,7 @@ class Tracer(TorchFunctionMode):
         target = self._lookup(tensors[0]).origin if call.in_place else None
         if target:
             read_only.discard(storage_of(tensors[0]))
-        with WithoutEffects(name, read_only):
+        with _refusing_errors(name), WithoutEffects(name, read_only):
             result = function(*real_args, **real_kwargs)
 
         if target:
@@ -260,6 +275,9 @@ class Tracer(TorchFunctionMode):
             result = self._bound(result, self._recorded(name, call, result), tensors, _sharing(function, kwargs))
         elif tensors:
             self._guard_values(name, call, result)
+        else:  # a function of sizes alone, such as torch.sym_max
+            for size in leaves_in((call.args, call.kwargs), Size):
+                self._guards.fixed(size)
         return result
 
     def _admit(self, name: str, call: _Call, tensors: Sequence[Tensor]) -> None:
@@ -283,9 +301,6 @@ class Tracer(TorchFunctionMode):
             if (name in _SHAPED_BY_VALUES or is_nonzero) and self._graph.is_after_layers(call.reads):
                 raise NotCaptured("its shapes depend on values that it computes")
             self._results[key] = self._by_rule(call, result) or self._opaque(call, result)
-            if not isinstance(result, Tensor):  # Python sees how many there are
-                for view in (*call.reads, *self._results[key]):
-                    self._graph.rely_on_shape(view)
         return self._results[key]
 
     def _describe(self, views: Sequence[View], tensors: Sequence[Tensor]) -> bool:

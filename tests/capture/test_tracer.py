@@ -163,3 +163,27 @@ def test_a_result_that_is_its_argument_only_at_some_sizes_is_not_taken_for_it():
 
 def test_dropout_that_is_off_draws_nothing_under_inference_mode():
     assert compare(torch.inference_mode()(lambda m, x: F.dropout(m.fc(x), training=False)), (tokens(),))["fused"]
+
+
+@pytest.mark.parametrize("signs", [(1, -1), (-1, 1)])
+def test_an_error_that_the_module_catches_is_caught_on_just_those_calls(signs):
+    def run(m, x, matrix):
+        try:
+            torch.linalg.cholesky(matrix)
+        except RuntimeError:
+            return -m.fc(x)
+        return m.fc(x)
+
+    compare(run, *[(tokens(), sign * torch.eye(3)) for sign in signs])
+
+
+def test_a_function_of_sizes_alone_follows_them():
+    assert compare(lambda m, x: m.fc(x) * torch.sym_max(x.shape[1], 3), (tokens(2, 5),), (tokens(2, 7),))["fused"]
+
+
+def test_an_index_out_of_range_is_an_error_in_a_token_that_nothing_reads():
+    model = Around(lambda m, ids: m.fc(m.table(ids))[:, 0], table=nn.Embedding(50, 32), fc=nn.Linear(32, 32))
+    fused = autoq.quantize(model, CHOICE)
+    fused(torch.tensor([[1, 2, 3]]))
+    with pytest.raises(IndexError):
+        fused(torch.tensor([[1, 2, 50]]))

@@ -48,7 +48,6 @@ def _reshape(context: Context, x: View, *sizes: Any, shape: Any = None) -> View:
 @rule("view_as")
 @rule("reshape_as", sharing=Sharing.BY_LAYOUT)
 def _reshape_as(context: Context, x: View, other: View) -> View:
-    context.graph.rely_on_shape(other)
     return _reshape(context, x, other.shape)
 
 
@@ -116,7 +115,6 @@ def _expand(context: Context, x: View, *given: Any) -> View | None:
 
 @rule("expand_as")
 def _expand_as(context: Context, x: View, other: View) -> View:
-    context.graph.rely_on_shape(other)
     return x.broadcast(other.shape, context.guards)
 
 
@@ -222,12 +220,7 @@ def _dropout(context: Context, x: View, p: float = 0.5, training: bool = True, i
 @rule("cat", "concat", "concatenate")
 def _cat(context: Context, tensors: Sequence[View], dim: int = 0) -> View | None:
     guards = context.guards
-    parts = []
-    for part in tensors:
-        if part.shape == (0,) or guards.equal(part.shape[dim], 0):
-            context.graph.rely_on_shape(part)
-        else:
-            parts.append(part)
+    parts = [part for part in tensors if part.shape != (0,) and not guards.equal(part.shape[dim], 0)]
     if any(part.dtype != context.dtype for part in parts):
         return None
     axis = dim % parts[0].rank

@@ -66,8 +66,7 @@ def pruned(ops: Sequence[Op], outputs: Sequence[View]) -> list[Op]:
     needed = {view.buffer for view in outputs}
     kept = []
     for op in reversed(ops):
-        is_guard = isinstance(op, Opaque) and (op.is_guard or op.binds)
-        if is_guard or not needed.isdisjoint(op.writes):
+        if (isinstance(op, Opaque) and op.is_guard) or not needed.isdisjoint(op.writes):
             needed.update(view.buffer for view in op.reads)
             kept.append(op)
     return kept[::-1]

@@ -77,7 +77,11 @@ class Opaque(Op):
     in_place: bool = False  # it is given a copy of its first argument, and that is its result
     binds: tuple[Size, ...] = ()  # symbols whose values only its results can tell
     expected: Any = None  # with no results, what it must return for the graph to hold
-    is_guard: bool = False  # the model's code acted on what it gave, so it runs even if nothing reads that
+
+    @property
+    def is_guard(self) -> bool:
+        """It runs even if nothing reads its values: Python may have acted on their shape, or on its not failing."""
+        return bool(self.reads or leaves_in(self.arguments, Size))
 
     def check(self, checker: Checker) -> None:
         checker.require(self.function or len(self.layers) == 1, "it must name a function or one layer")

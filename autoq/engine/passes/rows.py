@@ -16,7 +16,6 @@ from autoq.engine.ir.native_ops import (
     MOST_DEMANDS,
     Attention,
     Linear,
-    Lookup,
     Map,
     MapOperation,
     Mask,
@@ -80,13 +79,14 @@ def _is_by_token(view: View, row_axes: int, demand: Demand) -> bool:
 
 
 def _row_operands(op: Op, demand: Demand) -> tuple[list[View], int] | None:
-    """If it can be limited to the demand: the views that it reads by row, and how many of their axes count rows."""
+    """If it can be limited to the demand: the views that it reads by row, and how many of their axes count rows.
+
+    A Lookup never is, so that an index out of range is an error wherever it stands.
+    """
     if isinstance(op, Map) and op.rows == demand.rows:
         return list(op.operands), 3
     if isinstance(op, Normalize) and not op.ranges and op.x.shape[0] == demand.rows:
         return [op.x], 1
-    if isinstance(op, Lookup) and product(op.indices.shape) == demand.rows:
-        return [], 1
     if isinstance(op, Linear) and not (op.in_torch or op.layer.dimensions.dims) and op.rows == demand.rows:
         return views_in([op.x, op.other]), 1
     return None
