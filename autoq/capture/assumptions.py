@@ -4,9 +4,10 @@ The check runs before every call, with the CPU's caches cold. So like things are
 checked by one loop in C.
 """
 
+import gc
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, ValuesView
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
@@ -150,8 +151,14 @@ class _Check:
         self._shaped = [tensor for tensor, _, _ in assumed._shaped]
         self._aliases = [alias for _, alias, _ in assumed._shaped]
         self._gradients = [requires_grad for _, _, requires_grad in assumed._shaped]
+        viewed = gc.get_referents(*(view for view in self._filled if isinstance(view, KeysView | ValuesView)))
+        touched = *self._spaces, *self._keyed_spaces, *self._empty, *self._filled, *viewed, *self._holders
+        by_address = {id(value): value for value in (*touched, *self._instances, *self._values)}
+        self._touched = [by_address[address] for address in sorted(by_address)]
 
     def passes(self) -> bool:
+        # Copying a list touches each item in a loop so tight that the cache misses overlap. Below they would not.
+        self._touched.copy()
         return (
             all(map(is_same, map(operator.call, self._probes), self._results))
             and not any(self._empty)

@@ -104,6 +104,13 @@ def test_a_gradient_has_the_quantized_layers_share(choice, make, fuse):
         assert relative_error(found, expected) < (0.3 if choice.weight_bits == 4 else 0.1)
 
 
+def test_a_compiled_models_gradient_has_it_too():
+    model, x = _linear()
+    compiled = torch.compile(autoq.quantize(model, DYNAMIC), backend="aot_eager")
+    found, expected = (torch.autograd.grad(run(x.requires_grad_()).sum(), x)[0] for run in (compiled, model))
+    assert relative_error(found, expected) < 0.1
+
+
 def test_a_forward_mode_derivative_raises():
     model, x = _linear()
     quantized = autoq.quantize(model, DYNAMIC)

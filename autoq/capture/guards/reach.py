@@ -318,7 +318,7 @@ class Reach:
             self._queue.append(layer._modules)
         has_parameters = layer._parameters.keys() != {ANCHOR}
         for table in (layer._buffers, layer._parameters) if has_parameters else (layer._buffers,):
-            for tensor in assumed.items(table.values()):
+            for tensor in [assumed.entry(table, name) for name in table]:
                 if tensor is not None and has_memory(tensor) and tensor.numel():
                     self._tensors[id(tensor)] = tensor
                     (assumed.tensor if tensor.requires_grad else assumed.address)(tensor)

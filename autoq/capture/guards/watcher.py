@@ -28,8 +28,12 @@ BACKWARD_HOOKS = frozenset({"_backward_hooks", "_backward_pre_hooks"})
 
 _WHOLE_STATE = frozenset({"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"})
 _UNWATCHED_MODULES = (*MACHINERY, "warnings", "_py_warnings")
-# One reads nothing but the registries, and the other only hands a call to the tracer.
-_KNOWN_CODE = frozenset(id(function.__code__) for function in (nn.Module.__getattr__, handle_torch_function))
+_KNOWN_FUNCTIONS = (
+    nn.Module.__getattr__,  # reads nothing but the registries
+    handle_torch_function,  # hands a call to the tracer
+    inspect.signature,  # reads only how a function is declared, and would take a hundred guards
+)
+_KNOWN_CODE = frozenset(id(function.__code__) for function in _KNOWN_FUNCTIONS)
 
 Trace = Callable[[FrameType, str, Any], Any]
 

@@ -82,6 +82,10 @@ class QuantLayer(SwappedLayer):
         super().add_module(name, module)
         vars(self)[REVISION] += 1
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        vars(self)[REVISION] += 1
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
         vars(self)[REVISION] += 1
