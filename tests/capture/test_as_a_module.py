@@ -111,6 +111,14 @@ def test_a_compiled_models_gradient_has_it_too():
     assert relative_error(found, expected) < 0.1
 
 
+@torch.no_grad()
+def test_code_that_makes_a_module_is_fused_in_a_process_that_has_compiled():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    model = autoq.quantize(Around(lambda m, x: nn.ReLU()(m.fc(x)), fc=nn.Linear(8, 8)), DYNAMIC)
+    model(torch.randn(2, 8))
+    assert variants_of(model) == 1
+
+
 def test_a_forward_mode_derivative_raises():
     model, x = _linear()
     quantized = autoq.quantize(model, DYNAMIC)

@@ -27,7 +27,8 @@ MODULE_NAMES = (*REGISTRIES, "forward", "_forward_hooks", "_forward_pre_hooks") 
 BACKWARD_HOOKS = frozenset({"_backward_hooks", "_backward_pre_hooks"})
 
 _WHOLE_STATE = frozenset({"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"})
-_UNWATCHED_MODULES = (*MACHINERY, "warnings", "_py_warnings")
+# After any `torch.compile`, the last one notes each new module in a table that only the compiler reads.
+_UNWATCHED_MODULES = (*MACHINERY, "warnings", "_py_warnings", "torch._dynamo.mutation_guard")
 _KNOWN_FUNCTIONS = (
     nn.Module.__getattr__,  # reads nothing but the registries
     handle_torch_function,  # hands a call to the tracer
