@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules import module as modules
 
+from autoq import torch_private
 from autoq.capture.errors import NotCaptured
 from autoq.capture.trees import Tree
 from autoq.models.swapped import is_capturing
@@ -83,17 +82,7 @@ def unfused() -> Iterator[None]:
 
 def is_observed() -> bool:
     """Whether something watches, or changes, the operations that a module's own code would run."""
-    return bool(
-        is_capturing()
-        or _UNFUSED.get()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.is_autocast_enabled("cpu")
-        or modules._global_forward_hooks
-        or modules._global_forward_pre_hooks
-    )
+    return is_capturing() or _UNFUSED.get() or torch_private.is_intercepted() or torch.is_autocast_enabled("cpu")
 
 
 def _hooks_inside(module: nn.Module) -> Iterator[tuple[nn.Module, Any]]:

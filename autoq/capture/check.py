@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from autoq import torch_private
 from autoq.capture.calls import Arguments, run_own_code, unfused
 from autoq.capture.capture import Capture
 from autoq.capture.trees import Tree, built, tensors_by_position
@@ -143,7 +144,7 @@ class _Noise(TorchFunctionMode):
                 return x + self._draw(x) * layer.input_step(x.detach().nan_to_num(0, 0, 0)).to(x.dtype)
             return x + self._rounding(x.detach())
 
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_torch_function():
             return layer.forward(*map(moved, args), **{key: moved(value) for key, value in kwargs.items()})
 
 
@@ -154,4 +155,4 @@ def _is_float(value: Any) -> bool:
 def _shares_memory(result: Tensor, arguments: list[Any]) -> bool:
     memory = result.untyped_storage().data_ptr()
     others = [x for x in arguments if type(x) in (Tensor, nn.Parameter)]
-    return result._is_view() or any(x.untyped_storage().data_ptr() == memory for x in others)
+    return torch_private.is_view(result) or any(x.untyped_storage().data_ptr() == memory for x in others)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from autoq import torch_private
 from autoq.capture.errors import NotCaptured
 from autoq.models.swapped import written_in
 
@@ -19,14 +19,14 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def _by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = [argument.name for argument in operator._schema.arguments]
+    names = [argument.name for argument in torch_private.declared_arguments(operator)]
     return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _draws(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
-    has_dropout = any(argument.name == "dropout_p" for argument in operator._schema.arguments)
+    has_dropout = any(argument.name == "dropout_p" for argument in torch_private.declared_arguments(operator))
     return bool(_by_name(operator, args, kwargs).get("dropout_p")) if has_dropout else True
 
 
@@ -39,7 +39,7 @@ def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [tensor for tensor in written if isinstance(tensor, Tensor)]
 
 
-class WithoutEffects(TorchDispatchMode):
+class WithoutEffects(torch_private.DispatchMode):
     """Raises NotCaptured before an operator runs that a program could not repeat, so that nothing has changed."""
 
     def __init__(self, name: str, read_only: Collection[int]) -> None:
@@ -47,10 +47,6 @@ class WithoutEffects(TorchDispatchMode):
         super().__init__()
         self._name = name
         self._read_only = read_only
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which takes seconds
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from autoq import torch_private
 from autoq.capture.errors import NotCaptured
 from autoq.engine.ir.views import View
 
@@ -51,7 +52,7 @@ class _Entry(NamedTuple):
 
 def _writes(tensor: Tensor, origin: Origin) -> tuple[int, int]:
     """Those that the tracer saw, and torch's own count, which has any that went past it."""
-    return origin.memory.writes, 0 if tensor.is_inference() else tensor._version
+    return origin.memory.writes, torch_private.version(tensor)
 
 
 class TracedTensors:

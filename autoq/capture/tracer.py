@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from autoq import torch_private
 from autoq.capture.assumptions import PLAIN, unnoticed
 from autoq.capture.dtypes import ir_dtype
 from autoq.capture.effects import WithoutEffects, storage_of
@@ -148,7 +149,7 @@ class Tracer(TorchFunctionMode):
 
     def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A layer is one operation whatever its choice, so that a capture serves every plan."""
-        with torch._C.DisableTorchFunction(), unnoticed():
+        with torch_private.without_torch_function(), unnoticed():
             call = _Call(None, mapped(args, self._symbolic), mapped(kwargs, self._symbolic), layers=(name,))
             real_args, real_kwargs = mapped((args, kwargs), _real)
             with _refusing_errors(name):

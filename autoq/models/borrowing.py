@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from autoq import torch_private
 from autoq.models.copies import copy_of, own_buffers, state_of
 from autoq.models.swapped import written_in
 
@@ -21,7 +21,7 @@ def memory_of(model: nn.Module) -> set[int]:
     return set(map(_address, model.parameters()))
 
 
-class _ReadOnly(TorchDispatchMode):
+class _ReadOnly(torch_private.DispatchMode):
     def __init__(self, memory: Collection[int]) -> None:
         super().__init__()
         self._memory = memory

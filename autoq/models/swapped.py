@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from autoq import torch_private
+from autoq.engine.ir.nesting import leaves_in, mapped
 
 _READ_ONLY = "a quantized model's weight cannot be written; change the float model, and quantize that"
 
@@ -20,9 +22,9 @@ def is_capturing() -> bool:
 
 def written_in(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that a call of one of torch's operators writes into."""
-    declared = operator._schema.arguments
+    declared = torch_private.declared_arguments(operator)
     given = dict(zip((own.name for own in declared), args, strict=False)) | (kwargs or {})
-    return tree_leaves([given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write])
+    return leaves_in([given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write])
 
 
 class LazyWeight(Tensor):
@@ -32,11 +34,11 @@ class LazyWeight(Tensor):
     """
 
     decode: Any
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch_private.no_torch_function
 
     @staticmethod
     def __new__(cls, shape: Any, dtype: torch.dtype, decode: Any, strides: Any = None) -> "LazyWeight":
-        weight: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=torch.device("cpu"))
+        weight: Any = torch_private.make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=torch.device("cpu"))
         weight.decode = decode
         return weight
 
@@ -44,11 +46,11 @@ class LazyWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(isinstance(leaf, LazyWeight) for leaf in written_in(func, args, kwargs)):
             raise RuntimeError(_READ_ONLY)
-        args, kwargs = tree_map_only(LazyWeight, lambda weight: weight.decode(), (args, kwargs or {}))
+        args, kwargs = mapped((args, kwargs or {}), lambda x: x.decode() if isinstance(x, LazyWeight) else x)
         found = func(*args, **kwargs)
         if not func.is_view:
             return found
-        return tree_map_only(Tensor, lambda view: cls(view.shape, view.dtype, lambda: view, view.stride()), found)
+        return mapped(found, lambda view: cls(view.shape, view.dtype, lambda: view, view.stride()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoq import torch_private
 from autoq.errors import InputError
 
 _COMPRESSED_ROWS = torch.sparse_csr, torch.sparse_bsr
@@ -63,9 +64,9 @@ def joined(form: Mapping[str, Any], parts: Mapping[str, Tensor]) -> Tensor:
     """The reverse of `dense_parts`. Sparse indices are checked, since torch would read wherever they point."""
     layout, values, shape = getattr(torch, form["layout"]), parts["values"], form["shape"]
     if "axis" in parts:
-        return torch._make_per_channel_quantized_tensor(values, parts["scale"], parts["zero"], int(parts["axis"]))
+        return torch_private.make_per_channel_quantized(values, parts["scale"], parts["zero"], int(parts["axis"]))
     if "scale" in parts:
-        return torch._make_per_tensor_quantized_tensor(values, float(parts["scale"]), int(parts["zero"]))
+        return torch_private.make_per_tensor_quantized(values, float(parts["scale"]), int(parts["zero"]))
     if getattr(torch, form["dtype"]).is_complex:
         values = torch.view_as_complex(values)
     if layout is torch.sparse_coo:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from autoq import torch_private
+
 _PURE_BUILTINS = frozenset(
     {"abs", "all", "any", "ascii", "bin", "callable", "chr", "divmod", "format", "hash", "hex", "id", "isinstance"}
     | {"issubclass", "iter", "len", "max", "min", "next", "oct", "ord", "pow", "repr", "round", "sorted", "sum"}
@@ -26,7 +28,6 @@ _PURE_ELSEWHERE = frozenset({"sys.intern", "sys.exc_info", "sys.getrecursionlimi
 _IMPURE = frozenset({"attrgetter", "methodcaller", "fromfile", "tofile", "dump", "copy_context", "memoryview"})
 _IMPURE_TYPES = frozenset({"generator", "coroutine", "async_generator", "frame"})
 
-_TORCH_OPERATIONS = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
 # These depend on their arguments alone, or set what a `with` block puts back.
 _TORCH_NEUTRAL = re.compile(
     r"_has_torch_function\w*|_disabled_torch_\w+|_set_grad_enabled|_is_autocast_available|\w*autocast_\w+|_log_api_usage_once"
@@ -79,7 +80,7 @@ def is_pure(function: BuiltinFunctionType) -> bool:
     if module == "builtins":
         return name in _PURE_BUILTINS
     if module.partition(".")[0] == "torch":
-        is_operation = any(getattr(space, name, None) is function for space in _TORCH_OPERATIONS)
+        is_operation = any(getattr(space, name, None) is function for space in torch_private.OPERATION_NAMESPACES)
         return is_operation or (bool(_TORCH_NEUTRAL.fullmatch(name)) and not is_torch_setting(function))
     if _is_random(module) or name in _IMPURE:
         return False

@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from autoq import torch_private
 from autoq.capture.assumptions import MISSING, PLAIN, Assumptions
 from autoq.capture.errors import NotCaptured
 from autoq.capture.guards import allowed
@@ -227,7 +228,7 @@ class Reach:
             self._enter_mapping(value, base)
         elif base in (list, set, deque, bytearray):
             self._enter_collection(value, value)
-        elif base is torch._C.TensorBase:
+        elif base is torch_private.TensorBase:
             self._enter_tensor(value)
         elif base is np.ndarray:
             self._enter_array(value)

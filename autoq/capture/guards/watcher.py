@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import handle_torch_function
 
+from autoq import torch_private
 from autoq.capture.assumptions import MISSING
 from autoq.capture.calls import run_own_code
 from autoq.capture.errors import NotCaptured
@@ -114,7 +115,7 @@ class Watcher:
 
     def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
         try:
-            with torch._C.DisableTorchFunction():  # the tracer must not take the guards' reads for the module's
+            with torch_private.without_torch_function():  # the tracer must not take the guards' reads for the module's
                 action(*arguments)
         except NotCaptured as refusal:
             self._refusal = refusal

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from autoq import torch_private
 from autoq.errors import InputError
 from autoq.models.batches import cloned, is_empty, tensors_in
 from autoq.models.caller import Caller
@@ -85,7 +86,7 @@ class Calibration:
                 return
             x = first_input(args, kwargs)
             try:
-                with torch._C.DisableTorchFunction():
+                with torch_private.without_torch_function():
                     self.statistics[name].update(x)
             except InputError as error:
                 raise InputError(f'layer "{name}", calibration batch {number}: {error}') from None

@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from autoq import torch_private
 from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
 from autoq.engine.native.jobs import Declarations, Job
 from autoq.engine.native.library import NO_OPENMP, Library, OpenMP, Unavailable
@@ -36,7 +37,7 @@ def openmp() -> OpenMP:
 
     That is the one that torch was linked with, unless the process has put another ahead of it, as LD_PRELOAD does.
     """
-    linked, whole_process = ctypes.CDLL(torch._C.__file__), ctypes.CDLL(None)
+    linked, whole_process = ctypes.CDLL(torch_private.EXTENSION_FILE), ctypes.CDLL(None)
     for runtime in linked, whole_process:
         if hasattr(runtime, "GOMP_parallel") and _runs_torch(runtime):
             return OpenMP.of(runtime)

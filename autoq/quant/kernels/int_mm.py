@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from autoq import torch_private
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel, to_float
@@ -15,7 +16,7 @@ from autoq.quant.quantizer import QuantizedTensor
 @cache
 def _saturates() -> bool:
     full = torch.full((32, 64), 127, dtype=torch.int8)
-    return bool((torch._int_mm(full, full.T) != 127 * 127 * 64).any())
+    return bool((torch_private.int_mm(full, full.T) != 127 * 127 * 64).any())
 
 
 class IntMm(Kernel):
@@ -47,5 +48,5 @@ class IntMm(Kernel):
     ) -> Tensor | QuantizedTensor:
         weight, totals = packed
         signed = (x.values.reshape(-1, weight.shape[0]) ^ 128).to(torch.int8)
-        sums = torch._int_mm(signed, weight) + (128 - x.zero[:, None]) * totals
+        sums = torch_private.int_mm(signed, weight) + (128 - x.zero[:, None]) * totals
         return epilogue.apply(to_float(sums, x, scale, bias).reshape(*x.values.shape[:-1], weight.shape[1]))

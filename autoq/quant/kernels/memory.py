@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoq import torch_private
 from autoq.engine.native.jobs import Pointer
 
 
@@ -17,7 +18,7 @@ def has_memory(tensor: Any) -> bool:
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_neg())
-        and torch._C._has_storage(tensor)
+        and torch_private.has_storage(tensor)
     )
 
 

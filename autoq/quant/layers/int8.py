@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
+from autoq import torch_private
 from autoq.engine.native.library import NotFinite
 from autoq.models.swapped import is_capturing
 from autoq.quant.choice import Choice, input_qmax
@@ -45,12 +46,11 @@ class Int8Linear(IntWeightLinear):
         self.handle = next(_HANDLES)
         _BY_HANDLE[self.handle] = self
 
+    @torch_private.constant_when_compiled
     def _unpacked(self) -> Tensor:
         if self.packed is None:
             return torch.empty(self.geometry.stored_shape, dtype=self.geometry.stored_dtype)
         return KERNELS[self.kernel].unpack(self.packed)
-
-    _unpacked._dynamo_marked_constant = True  # type: ignore[attr-defined]  # torch's decorator imports its compiler
 
     @property
     def qweight(self) -> Tensor:
@@ -108,14 +108,12 @@ class Int8Linear(IntWeightLinear):
         if is_capturing() or self.geometry.size or type(input) is not Tensor or is_differentiated(input):
             return super().forward(input)
         # Each multiply leaves the caches cold, so the usual call takes as few steps through Python as it can.
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_torch_function():
             y = self._eager(input)
             return y if input.dtype is torch.float32 else y.to(input.dtype)
 
     def multiply(self, x: Tensor) -> Tensor:
-        if (
-            torch.jit.is_tracing() or torch.compiler._is_exporting_flag
-        ):  # torch 2.9's is_exporting() is true in any compile
+        if torch.jit.is_tracing() or torch_private.is_exporting():
             return self._traceable(x)
         if torch.compiler.is_compiling():
             return _compiled(x, self.handle)

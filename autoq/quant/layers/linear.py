@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from autoq import torch_private
 from autoq.models.swapped import is_capturing, read_only
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
@@ -113,18 +114,17 @@ class PackedFloatLinear(QuantLinear):
     def multiply(self, x: Tensor) -> Tensor:
         if is_capturing() or not x.numel() or is_differentiated(x):  # oneDNN's packed kernels have no gradient
             return super().multiply(x)
-        g, ops = self.geometry, torch.ops.mkldnn
+        g = self.geometry
+        window = g.padding, g.stride, g.dilation, g.groups
         if "packed" not in self.derived:
             if g.dims:
                 weight = self.fweight.contiguous(memory_format=torch.channels_last)
-                weight = ops._reorder_convolution_weight(weight, g.padding, g.stride, g.dilation, g.groups, x.shape)
+                weight = torch_private.pack_float_convolution(weight, window, x.shape)
             else:
-                weight = ops._reorder_linear_weight(self.fweight, x.numel() // g.inputs)
+                weight = torch_private.pack_float_linear(self.fweight, x.numel() // g.inputs)
             self.derived["packed"] = weight
         x, weight = x.detach().float(), self.derived["packed"]
         if not g.dims:
-            return ops._linear_pointwise(x, weight, self.offset, "none", [], "")
+            return torch_private.packed_float_linear(x, weight, self.offset)
         x = x.contiguous(memory_format=torch.channels_last)
-        return ops._convolution_pointwise(
-            x, weight, self.offset, g.padding, g.stride, g.dilation, g.groups, "none", [], ""
-        )
+        return torch_private.packed_float_convolution(x, weight, self.offset, window)
