@@ -21,6 +21,7 @@ make_per_channel_quantized = torch._make_per_channel_quantized_tensor
 has_storage = torch._C._has_storage
 is_view = Tensor._is_view
 int_mm = torch._int_mm
+dict_version = torch._C._dynamo.guards.dict_version  # changes whenever a key is set or removed
 
 
 class DispatchMode(TorchDispatchMode):

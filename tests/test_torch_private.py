@@ -84,6 +84,20 @@ def test_a_write_through_a_view_is_counted():
     assert torch_private.version(x) == 1 and torch_private.is_view(x[:1]) and not torch_private.is_view(x)
 
 
+def test_a_dictionary_gets_a_new_version_from_each_change():
+    class Holder:
+        pass
+
+    holder = Holder()
+    versions = [torch_private.dict_version(vars(holder))]
+    for value in range(100):  # often enough for the interpreter to specialize the store
+        holder.value = value
+        versions.append(torch_private.dict_version(vars(holder)))
+    del holder.value
+    assert len({*versions, torch_private.dict_version(vars(holder))}) == 102
+    assert torch_private.dict_version(vars(holder)) == torch_private.dict_version(vars(holder))
+
+
 def test_the_integer_product():
     a = torch.arange(32 * 8).view(32, 8) % 5
     assert torch_private.int_mm(a.to(torch.int8), a.T.to(torch.int8)).equal((a @ a.T).int())

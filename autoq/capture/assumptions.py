@@ -1,24 +1,28 @@
 """What a capture takes for granted, and a quick check that it is still so.
 
 The check runs before every call, with the CPU's caches cold. So like things are kept in flat lists, and each list is
-checked by one loop in C.
+checked by one loop in C. What a dictionary holds is looked at only when its version has changed, as TorchDynamo does.
 """
 
 import gc
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
+
+from autoq import torch_private
 
 PLAIN = (bool, int, float, str, type(None))
 MISSING: Any = object()  # the value of what is not there
 
 _getter = lru_cache(operator.itemgetter)  # like modules share one, which then stays in the CPU's cache
+_DICTIONARY_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()))
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -35,10 +39,6 @@ def is_same(found: Any, expected: Any) -> bool:
     if type(found) is dict:
         return is_same(list(found.items()), list(expected.items()))
     return type(found) in (*PLAIN, bytes) and found == expected
-
-
-def _last_keys(spaces: Iterable[Mapping[str, Any]]) -> Iterator[str]:
-    return map(next, map(reversed, spaces))  # type: ignore[arg-type]
 
 
 class Assumptions:
@@ -120,41 +120,86 @@ class Assumptions:
             return False
 
 
-class _Check:
-    def __init__(self, assumed: Assumptions) -> None:
-        entries = list(assumed._entries.values())
+def _dictionary_behind(holder: Any) -> dict[Any, Any] | None:
+    """The dictionary whose version tells whether a namespace or collection has changed, if there is one."""
+    if isinstance(holder, _DICTIONARY_VIEWS):
+        (holder,) = gc.get_referents(holder)
+    # An OrderedDict can be reordered without a new version.
+    return holder if type(holder) is dict else None
+
+
+class _Contents:
+    """Looks at what namespaces and collections hold."""
+
+    def __init__(self, assumed: Assumptions, includes: Callable[[Any], bool]) -> None:
+        entries = [(space, values) for space, values in assumed._entries.values() if includes(space)]
+        absent = [(space, name) for (_, name), space in assumed._absent.items() if includes(space)]
+        filled = [(collection, items) for collection, items in assumed._collections if items and includes(collection)]
         self._spaces = [space for space, _ in entries]
         # With one name an itemgetter would return no tuple.
         names = [[*values] if len(values) > 1 else [*values, *values] for _, values in entries]
         self._getters = [_getter(*group) for group in names]
-        self._holders = [holder for holder, _, _ in assumed._fields]
-        self._fields = [name for _, name, _ in assumed._fields]
-        self._instances = [instance for instance, _ in assumed._classes]
-        self._empty = [collection for collection, items in assumed._collections if not items]
-        self._filled = [collection for collection, items in assumed._collections if items]
-        self._lengths = [len(items) for _, items in assumed._collections if items]
+        self._filled = [collection for collection, _ in filled]
+        self._lengths = [len(items) for _, items in filled]
         self._values = [
             *(values[name] for (_, values), group in zip(entries, names, strict=True) for name in group),
-            *(value for _, _, value in assumed._fields),
-            *(cls for _, cls in assumed._classes),
-            *(item for _, items in assumed._collections for item in items),
+            *(item for _, items in filled for item in items),
         ]
-        self._lacking = list(assumed._absent.values())
-        self._absent = [name for _, name in assumed._absent]
-        self._names, self._keyed = assumed._names, assumed._keyed
-        self._keyed_spaces = [space for space, _, _ in assumed._keyed]
-        self._keyed_filled = [space for space, keys, _ in assumed._keyed if keys]
-        self._outline: tuple[list[int], list[str]] | None = None
+        self._lacking = [space for space, _ in absent]
+        self._absent = [name for _, name in absent]
+        self._names = assumed._names
+        self._keyed = [(space, keys, every_name) for space, keys, every_name in assumed._keyed if includes(space)]
+        self.holders = [*self._spaces, *self._filled, *self._lacking, *(space for space, _, _ in self._keyed)]
+
+    def are_unchanged(self) -> bool:
+        return (
+            list(map(len, self._filled)) == self._lengths
+            and _are_same(self._present_values, self._values)
+            and not any(map(operator.contains, self._lacking, self._absent))
+            and self._has_no_new_names()
+        )
+
+    def _present_values(self) -> Iterator[Any]:
+        entries = chain.from_iterable(map(operator.call, self._getters, self._spaces))
+        return chain(entries, chain.from_iterable(self._filled))
+
+    def _has_no_new_names(self) -> bool:
+        for space, keys, every_name in self._keyed:
+            for name in space.keys() - keys:
+                is_special_method = name.startswith("__") and callable(space[name])
+                if name in self._names or is_special_method or (every_name and not name.startswith("__")):
+                    return False
+        return True
+
+
+def _are_same(present: Callable[[], Iterable[Any]], assumed: list[Any]) -> bool:
+    if all(map(operator.is_, present(), assumed)):
+        return True
+    changed = [(new, old) for new, old in zip(present(), assumed, strict=True) if new is not old]
+    # An equal list is not the one whose items are assumed.
+    return all(type(new) in (*PLAIN, bytes) and is_same(new, old) for new, old in changed)
+
+
+class _Check:
+    def __init__(self, assumed: Assumptions) -> None:
+        self._versioned = _Contents(assumed, lambda holder: _dictionary_behind(holder) is not None)
+        self._unversioned = _Contents(assumed, lambda holder: _dictionary_behind(holder) is None)
+        dictionaries = {id(dictionary): dictionary for dictionary in map(_dictionary_behind, self._versioned.holders)}
+        self._dictionaries = [dictionaries[address] for address in sorted(dictionaries)]
+        self._versions: list[int] | None = None  # at which their contents were last found unchanged
+        self._empty = sorted((collection for collection, items in assumed._collections if not items), key=id)
+        self._holders = [holder for holder, _, _ in assumed._fields]
+        self._fields = [name for _, name, _ in assumed._fields]
+        self._field_values = [value for _, _, value in assumed._fields]
+        self._instances = [instance for instance, _ in assumed._classes]
+        self._classes = [cls for _, cls in assumed._classes]
         self._probes = [probe for probe, _ in assumed._probes]
         self._results = [expected for _, expected in assumed._probes]
         self._tensors, self._addresses = list(assumed.tensors.values()), assumed._addresses
         self._shaped = [tensor for tensor, _, _ in assumed._shaped]
         self._aliases = [alias for _, alias, _ in assumed._shaped]
         self._gradients = [requires_grad for _, _, requires_grad in assumed._shaped]
-        viewed = gc.get_referents(*(view for view in self._filled if isinstance(view, KeysView | ValuesView)))
-        touched = *self._spaces, *self._keyed_spaces, *self._empty, *self._filled, *viewed, *self._holders
-        by_address = {id(value): value for value in (*touched, *self._instances, *self._values)}
-        self._touched = [by_address[address] for address in sorted(by_address)]
+        self._touched = [*self._dictionaries, *self._empty, *self._holders, *self._instances, *self._tensors]
 
     def passes(self) -> bool:
         # Copying a list touches each item in a loop so tight that the cache misses overlap. Below they would not.
@@ -162,45 +207,21 @@ class _Check:
         return (
             all(map(is_same, map(operator.call, self._probes), self._results))
             and not any(self._empty)
-            and list(map(len, self._filled)) == self._lengths
-            and self._has_same_values()
-            and self._has_no_new_names()
-            and not any(map(operator.contains, self._lacking, self._absent))
+            and self._has_same_dictionaries()
+            and self._unversioned.are_unchanged()
+            and _are_same(partial(map, getattr, self._holders, self._fields), self._field_values)
+            and all(map(operator.is_, map(type, self._instances), self._classes))
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             and all(map(Tensor.is_set_to, self._shaped, self._aliases))
             and list(map(_REQUIRES_GRAD, self._shaped)) == self._gradients
         )
 
-    def _present_values(self) -> Iterator[Any]:
-        return chain(
-            chain.from_iterable(map(operator.call, self._getters, self._spaces)),
-            map(getattr, self._holders, self._fields),
-            map(type, self._instances),
-            chain.from_iterable(self._filled),
-        )
-
-    def _has_same_values(self) -> bool:
-        if all(map(operator.is_, self._present_values(), self._values)):
-            return True
-        values = list(self._present_values())
-        changed = [(new, old) for new, old in zip(values, self._values, strict=True) if new is not old]
-        # An equal list is not the one whose items are assumed.
-        if not all(type(new) in (*PLAIN, bytes) and is_same(new, old) for new, old in changed):
-            return False
-        self._values = values
-        return True
-
-    def _has_no_new_names(self) -> bool:
-        """A new key comes last in a dictionary, so the names are looked at only if a length or a last key changed."""
-        outline = list(map(len, self._keyed_spaces)), list(_last_keys(self._keyed_filled))
-        if outline == self._outline:
-            return True
-        for space, keys, every_name in self._keyed:
-            for name in space.keys() - keys:
-                is_special_method = name.startswith("__") and callable(space[name])
-                if name in self._names or is_special_method or (every_name and not name.startswith("__")):
-                    return False
-        self._outline = outline
+    def _has_same_dictionaries(self) -> bool:
+        versions = list(map(torch_private.dict_version, self._dictionaries))
+        if versions != self._versions:
+            if not self._versioned.are_unchanged():
+                return False
+            self._versions = versions
         return True
 
 

@@ -37,18 +37,8 @@ from autoq.quant.kernels.memory import has_memory
 # What Python may learn of a tensor.
 _SIZES = {"shape", "size", "numel", "nelement", "len"}
 _SAME_ON_EVERY_CALL = {
-    *(
-        "dim",
-        "ndim",
-        "ndimension",
-        "dtype",
-        "device",
-        "layout",
-        "requires_grad",
-        "element_size",
-        "itemsize",
-        "get_device",
-    ),
+    *("dim", "ndim", "ndimension", "dtype", "element_size", "itemsize"),
+    *("device", "get_device", "layout", "requires_grad"),
     *("is_floating_point", "is_complex", "is_signed", "is_quantized", "is_nested", "is_sparse", "is_mkldnn"),
     *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xla", "is_xpu"),
 }
