@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import chain
-from types import MappingProxyType
+from types import MappingProxyType, MethodType
 from typing import Any
 
 from torch import Tensor
@@ -228,9 +228,14 @@ class _Check:
 @contextmanager
 def unnoticed() -> Iterator[None]:
     """For the tracer's own work within a watched call, which would be several times as slow."""
-    watching = sys.gettrace()
+    watching, profile = sys.gettrace(), sys.getprofile()
+    is_watchers = isinstance(profile, MethodType) and profile.__self__ is getattr(watching, "__self__", None)
     sys.settrace(None)
+    if is_watchers:
+        sys.setprofile(None)
     try:
         yield
     finally:
+        if is_watchers:
+            sys.setprofile(profile)
         sys.settrace(watching)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from autoq import torch_private
 from autoq.capture.errors import NotCaptured
 from autoq.capture.trees import Tree
-from autoq.models.swapped import is_capturing
+from autoq.models.swapped import SwappedLayer, is_capturing
+from autoq.quant.discovery import find_layers
 from autoq.quant.kernels.memory import has_memory
 from autoq.quant.layers.attention import zero_padding
 
@@ -60,9 +61,12 @@ class Arguments(Tree):
         self.kind = (
             list(map(_DTYPE, tensors)),
             [(len(layout.sizes), layout.is_contiguous) for layout in self.layouts],
-            list(map(_REQUIRES_GRAD, tensors)) if torch.is_grad_enabled() else None,
+            list(map(type, tensors)),
+            list(map(_REQUIRES_GRAD, tensors)),
+            torch.is_grad_enabled(),
             torch.get_default_dtype(),
             self.spec,
+            self.fine_print,
         )
 
 
@@ -85,11 +89,21 @@ def is_observed() -> bool:
     return is_capturing() or _UNFUSED.get() or torch_private.is_intercepted() or torch.is_autocast_enabled("cpu")
 
 
+def is_stock_layer(part: nn.Module) -> bool:
+    """False if it has been patched, or if another module has been put in a layer's place."""
+    if "forward" in vars(part):
+        return False
+    if isinstance(part, SwappedLayer):
+        return type(part).forward.__module__.startswith("autoq.")
+    layer = find_layers(part).get("")
+    return bool(layer and layer.handler)
+
+
 def _hooks_inside(module: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     for part in module.modules():
         tables = [part._forward_pre_hooks, part._forward_hooks]
         if torch.is_grad_enabled():
-            tables += [part._backward_pre_hooks, part._backward_hooks]  # type: ignore[list-item]
+            tables += [part._backward_pre_hooks, part._backward_hooks]
         if part is not module:
             yield from ((part, hook) for table in tables for hook in table.values())
 

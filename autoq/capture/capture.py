@@ -29,9 +29,14 @@ class Guards:
 
     outside: Assumptions  # about what the module shares with its copies: classes, globals, context variables
     inside: Assumptions
+    reached: Mapping[int, Any]  # by id, the containers and tensors that either is about
 
     def hold(self) -> bool:
         return self.outside.hold() and self.inside.hold()
+
+    def covers_any(self, arguments: Arguments) -> bool:
+        """Whether the code can also reach an argument in another way. In a capture those are two objects."""
+        return not self.reached.keys().isdisjoint(map(id, chain(arguments.tensors, arguments.containers)))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -62,7 +67,7 @@ class Footprint:
         except NotCaptured:
             if not partial:
                 raise
-        return Guards(self.outside, reach.assumptions)
+        return Guards(self.outside, reach.assumptions, {**self.shared, **reach.reached, **reach.assumptions.tensors})
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,27 @@ def capture(module: nn.Module, layers: Mapping[str, nn.Module], arguments: Argum
 def _copy_of(x: Tensor) -> Tensor:
     """With the same strides, which `clone` keeps only for a dense tensor."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.detach().as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride()).detach()
+    copy = x.detach().as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride()).detach()
+    return nn.Parameter(copy, x.requires_grad) if type(x) is nn.Parameter else copy.requires_grad_(x.requires_grad)
+
+
+def _modes() -> tuple[Any, ...]:
+    """The settings of torch that code may change, if it puts them back."""
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+
+
+def _feed_each_other(outputs: list[Tensor]) -> bool:
+    """A program's outputs are siblings to autograd, so the gradient by one would lack the others' share."""
+    ends = {(x.grad_fn, x.output_nr) for x in outputs if x.grad_fn}
+    nodes, seen = [node for node, _ in ends], set()
+    while nodes and len(ends) > 1:
+        for edge in nodes.pop().next_functions:
+            if edge in ends:
+                return True
+            if edge[0] is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                nodes.append(edge[0])
+    return False
 
 
 class _Recording:
@@ -140,14 +165,15 @@ class _Recording:
     def _trace(self, arguments: Arguments) -> tuple[Capture, list[Tensor]]:
         """Once it returns, nothing of its own holds a tensor that the call made."""
         gradients = torch.is_grad_enabled()
-        inputs = [_copy_of(x).requires_grad_(gradients and x.requires_grad) for x in arguments.tensors]
+        inputs = list(map(_copy_of, arguments.tensors))
         views = self._tracer.add_inputs(inputs, fixed_widths(self._layers))
         args, kwargs = passed = built(arguments.spec, inputs, {})
         before = Tree(passed)
+        modes = _modes()
         with self._tracer:
             output = self.watcher.run(self._twin, args, kwargs)
-        if torch.is_grad_enabled() != gradients:
-            raise NotCaptured("it turns gradients on or off for its caller")
+        if _modes() != modes:
+            raise NotCaptured("it changes the gradient mode or autocast for its caller")
         after = Tree(passed, settle=settled)
         changes_arguments = after.spec != arguments.spec or not all(map(operator.is_, after.tensors, inputs))
         result = Tree((output, passed) if changes_arguments else (output,), before.containers, settled)
@@ -167,6 +193,8 @@ class _Recording:
 
     def _check_result(self, result: Tree, inputs: list[Tensor]) -> None:
         """A program builds its result anew from tensors alone."""
+        if torch.is_grad_enabled() and _feed_each_other(result.tensors):
+            raise NotCaptured("gradients are on, and one of its outputs is computed from another")
         reached = self.watcher.reach.reached
         for container in result.containers:
             if id(container) in reached:

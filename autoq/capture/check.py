@@ -67,7 +67,7 @@ class Reference:
         arguments: Arguments,
         expected: list[Tensor] | None = None,
     ) -> None:
-        """`expected` is what that code gave, if it has run already."""
+        """`expected` is what that code gave, in a capture."""
         self._module, self._layers, self._capture, self._arguments = module, layers, capture, arguments
         self._expected = self._run(module) if expected is None else expected
         self._noise: list[list[Error]] = []
@@ -85,9 +85,11 @@ class Reference:
         judged = [place for place, x in enumerate(found) if x.is_floating_point() or not is_lossy]
         mismatching = {place for place in judged if errors[place].mismatches}
         far = {place for place in judged if errors[place].relative > close}
-        draws = self._noisy_errors()
+        draws = (noise for noise in self._noisy_errors() if len(noise) == len(errors))
         while (mismatching or far) and (noise := next(draws, None)):
-            mismatching = {place for place in mismatching if errors[place][0] > _MARGIN * noise[place].mismatches}
+            mismatching = {
+                place for place in mismatching if errors[place].mismatches > _MARGIN * noise[place].mismatches
+            }
             far = {place for place in far if errors[place].relative > _MARGIN * noise[place].relative}
         return not (mismatching or far)
 
@@ -104,11 +106,12 @@ class Reference:
         noise = _Noise(seed=len(self._noise))
         with torch.inference_mode(False):
             twin, _ = twin_of(self._module, self._layers, noise.call_layer)
+        quiet = self._run(twin)  # the twin's own, so that a twin that differs from the module excuses nothing
         for _ in range(_DRAWS - len(self._noise)):
             with noise:
                 found = self._run(twin)
-            if [x.shape for x in found] == [x.shape for x in self._expected]:  # or the noise made it branch
-                self._noise.append(list(map(error_of, found, self._expected)))
+            if [x.shape for x in found] == [x.shape for x in quiet]:  # or the noise made it branch
+                self._noise.append(list(map(error_of, found, quiet)))
                 yield self._noise[-1]
 
 
@@ -137,8 +140,10 @@ class _Noise(TorchFunctionMode):
         return result
 
     def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_entered = torch._C._is_torch_function_mode_enabled()
+
         def moved(x: Any) -> Any:
-            if not _is_float(x):
+            if not (is_entered and _is_float(x)):
                 return x
             if isinstance(layer, QuantLayer) and layer.rounds_input:
                 return x + self._draw(x) * layer.input_step(x.detach().nan_to_num(0, 0, 0)).to(x.dtype)

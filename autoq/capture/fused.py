@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.capture.budget import Budget
-from autoq.capture.calls import HAS_HOOKS, Arguments, is_being_collected, is_observed, run_own_code
+from autoq.capture.calls import HAS_HOOKS, Arguments, is_being_collected, is_observed, is_stock_layer, run_own_code
 from autoq.capture.capture import Capture, Guards, Refused, capture
 from autoq.capture.check import Reference
 from autoq.capture.compiled import Compiler, Miss, NotCaptured, Program, Settings, constants_of, serves_any_plan
@@ -28,6 +28,7 @@ from autoq.quant.layers.base import QuantLayer
 IN_FLOAT = "its layers are all in float"
 CHANGED_OUTPUT = "fusing it changed its output"
 
+_GIVEN_ITS_OWN = "it is given something that it also holds"
 _MOST_VARIANTS = 16  # for one module. Shapes need none of their own, but a branch on them does.
 _MOST_MISSES = 8  # more than its hits, after which a module that is out of credit gives a variant up
 _CHECKS_EVERY_CALL = ContextVar("checks_every_call", default=False)
@@ -71,7 +72,8 @@ class Fused:
 
     def _reduce_module(self, protocol: int) -> Any:
         """Gives each copy of the module a forward of its own. A shallow one would otherwise run the original."""
-        make, arguments, state, *rest = type(self.module).__reduce_ex__(self.module, protocol)
+        reduced: Any = type(self.module).__reduce_ex__(self.module, protocol)
+        make, arguments, state, *rest = reduced
         if not isinstance(state, dict):
             return make, arguments, state, *rest
         state = {name: value for name, value in state.items() if value is not self and name != "__reduce_ex__"}
@@ -167,10 +169,14 @@ class Fused:
         compiler = Compiler(self.module, self.name, self.settings)
         if not (self.settings.floats or any(isinstance(layer, QuantLayer) for layer in compiler.layers.values())):
             raise Refused(IN_FLOAT)
+        if self._shared is None and not all(map(is_stock_layer, compiler.layers.values())):
+            raise Refused("one of its layers has been patched or replaced")
         if borrowed := self._first_fit(self._borrowed(arguments.kind, compiler), arguments):
             return borrowed
         found, expected = capture(self.module, compiler.layers, arguments)
         variant = self._variant(arguments.kind, found, compiler)
+        if variant.guards.covers_any(arguments):
+            raise Refused(_GIVEN_ITS_OWN, found.footprint)
         with _refusing_errors(found), torch.no_grad():
             outputs = variant.program(arguments.tensors)
         self._check(variant, arguments, outputs, expected)
@@ -203,17 +209,25 @@ class Fused:
         self._refusals = [old for old in self._refusals if old.guards.inside.keeps_only(present) or old.guards.hold()]
 
     def _check(
-        self, variant: Variant, arguments: Arguments, outputs: list[Tensor], expected: list[Tensor] | None = None
+        self, variant: Variant, arguments: Arguments, outputs: list[Tensor], traced: list[Tensor] | None = None
     ) -> None:
-        """Raises NotCaptured unless the module's own code gives these outputs too."""
+        """Raises NotCaptured unless the module's own code gives these outputs too. `traced` are the capture's."""
         compiler = Compiler(self.module, self.name, self.settings)
-        with _refusing_errors(variant.capture):
+
+        def matches(expected: list[Tensor] | None) -> bool:
             reference = Reference(self.module, compiler.layers, variant.capture, arguments, expected)
-            is_right = reference.accepts(outputs)
-            if not is_right and compiler.is_lossy and reference.accepts(outputs, is_lossy=True):
-                with torch.no_grad():
-                    exact = compiler.exact_program(variant.capture.graph)(arguments.tensors)
-                is_right = reference.accepts(exact)
+            if reference.accepts(outputs):
+                return True
+            if not (compiler.is_lossy and reference.accepts(outputs, is_lossy=True)):
+                return False
+            with torch.no_grad():
+                exact = compiler.exact_program(variant.capture.graph)(arguments.tensors)
+            return reference.accepts(exact)
+
+        with _refusing_errors(variant.capture):
+            is_right = matches(None)
+            if not is_right and traced is not None and matches(traced):  # the compiler is not to blame
+                raise NotCaptured("its code acts in another way when it is traced")
         if not is_right:
             self._distrust()
             raise NotCaptured(CHANGED_OUTPUT)
@@ -233,6 +247,8 @@ def _outputs_of(variant: Variant, arguments: Arguments) -> list[Tensor] | None:
     """None if the call does not fit."""
     if not (variant.guards.hold() and variant.capture.takes(arguments)):
         return None
+    if variant.guards.covers_any(arguments):
+        raise NotCaptured(_GIVEN_ITS_OWN)
     try:
         if not torch.is_grad_enabled():
             return variant.program(arguments.tensors)

@@ -38,6 +38,11 @@ def _is_plain_leaf(tensor: Tensor) -> bool:
     return tensor.is_leaf and not tensor._backward_hooks
 
 
+def _versions(guards: Guards) -> list[int]:
+    """These count the writes into each tensor."""
+    return [tensor._version for tensor in guards.tensors if not tensor.is_inference()]
+
+
 def _depend_on(tensors: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
     wanted, seen = set(map(id, leaves)), set()
     nodes = [tensor.grad_fn for tensor in tensors]
@@ -54,6 +59,8 @@ class _Rerun(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: Call, input_count: int, outputs: list[Tensor], *sources: Tensor) -> Any:
         context.call, context.input_count = call, input_count
+        context.versions = _versions(call.guards)
+        context.set_materialize_grads(False)  # an output that nothing used has no share, not a share of zero
         context.save_for_backward(*sources)
         return tuple(output.detach() for output in outputs)
 
@@ -62,7 +69,8 @@ class _Rerun(torch.autograd.Function):
         call, is_recorded = context.call, torch.is_grad_enabled()  # it is, for a gradient of the gradient
         given, trainable = context.saved_tensors[: context.input_count], context.saved_tensors[context.input_count :]
         with torch.enable_grad():
-            if not (call.guards.hold() and all(map(_is_plain_leaf, trainable))):
+            is_unwritten = _versions(call.guards) == context.versions
+            if not (is_unwritten and call.guards.hold() and all(map(_is_plain_leaf, trainable))):
                 raise RuntimeError(f"the model, or something that it reads, changed before backward; {_ADVICE}")
             inputs = [x.view_as(x) if is_recorded else x.detach().requires_grad_(x.requires_grad) for x in given]
             if is_recorded and _depend_on(inputs, trainable):
@@ -75,8 +83,12 @@ class _Rerun(torch.autograd.Function):
             raise RuntimeError(f"the model's outputs share tensors in another way than when it was captured; {_ADVICE}")
         sources = [*inputs, *trainable]
         needed = [source for source in sources if source.requires_grad]
-        ends = list(compress(outputs, call.capture.differentiable))
-        found = iter(torch.autograd.grad(ends, needed, gradients, allow_unused=True, create_graph=is_recorded))
+        ends = compress(outputs, call.capture.differentiable)
+        used = [(end, gradient) for end, gradient in zip(ends, gradients, strict=True) if gradient is not None]
+        if not used:
+            return (None,) * (3 + len(sources))
+        used_ends, seeds = zip(*used, strict=True)
+        found = iter(torch.autograd.grad(used_ends, needed, seeds, allow_unused=True, create_graph=is_recorded))
         return None, None, None, *(next(found) if source.requires_grad else None for source in sources)
 
 

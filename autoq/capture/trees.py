@@ -28,7 +28,7 @@ Spec = tuple[Any, ...]
 @cache
 def _base(kind: type) -> type | None:
     """The built-in type that holds its items, if it has no state but those and its attributes."""
-    if issubclass(kind, nn.Module):
+    if issubclass(kind, nn.Module) or hasattr(kind, "__del__"):  # a copy's finalizer would act for the original
         return None
     for cls in kind.__mro__:
         if cls not in _BUILT_IN and (is_native(cls) or vars(cls).get("__slots__")):
@@ -50,6 +50,7 @@ class Tree:
         self.containers: list[Any] = list(earlier)
         self._places = {id(container): place for place, container in enumerate(earlier)}
         self._settle = settle
+        self.fine_print: list[Any] = []  # what tells apart values whose specs compare equal
         self.spec = self._spec(value, _DEEPEST)
 
     def _place(self, value: Any, found: list[Any]) -> int:
@@ -64,8 +65,10 @@ class Tree:
             return kind, value
         if kind is Tensor or issubclass(kind, Tensor):
             return None, self._place(value, self.tensors)
-        if isinstance(value, _FIXED):
+        if kind is object or isinstance(value, _FIXED):  # a bare object is a marker, known by its identity
             value = self._settle(value) if self._settle else value
+            if isinstance(value, float):
+                self.fine_print.append(value.hex())
             return type(value), value
         base: Any = _holder(kind)
         if base is None or not depth:
@@ -74,12 +77,17 @@ class Tree:
         keys, items = None, []
         if base is not object:
             is_mapping = issubclass(base, dict)
-            keys = tuple(value) if is_mapping else None
+            if is_mapping:
+                keys = tuple(map(self._settle, value) if self._settle else value)
+                self.fine_print += map(type, keys)
             items = [self._spec(item, depth - 1) for item in (base.values(value) if is_mapping else value)]
         attributes = {}
         for name, item in vars(value).items() if kind.__dictoffset__ else ():
             # A key-value cache has hundreds of these, so the common ones are spared a call.
             attributes[name] = (type(item), item) if type(item) in _COMMON else self._spec(item, depth - 1)
+        if attributes and base is tuple:
+            raise NotCaptured(f"it takes or returns a {kind.__name__} with attributes")
+        self.fine_print += attributes
         return kind, place, keys, items, attributes
 
 

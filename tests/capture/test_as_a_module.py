@@ -133,6 +133,32 @@ def test_a_parameters_hook_acts_once():
     assert model[1].bias.grad.tolist() == [10, 10]
 
 
+def _two_outputs(run):
+    return autoq.quantize(Around(run, a=nn.Linear(8, 8), b=nn.Linear(8, 8), center=torch.zeros(8)), DYNAMIC)
+
+
+def test_an_output_that_is_not_used_has_no_share_in_the_gradient():
+    model, x = _two_outputs(lambda m, x: (m.a(x), (0 * m.b(x)).sqrt())), torch.randn(2, 8, requires_grad=True)
+    model(x)[0].sum().backward()
+    torch.testing.assert_close(x.grad, model.a.weight.sum(0).expand(2, 8))
+    assert variants_of(model) == 1
+
+
+def test_the_gradient_by_one_output_has_the_share_of_those_computed_from_it():
+    model = _two_outputs(lambda m, x: (hidden := m.a(x), m.b(hidden)))
+    hidden, y = model(torch.randn(2, 8, requires_grad=True))
+    (found,) = torch.autograd.grad(y.sum() + hidden.sum(), hidden)
+    torch.testing.assert_close(found, 1 + model.b.weight.sum(0).expand(2, 8))
+
+
+def test_backward_raises_if_a_tensor_of_the_model_was_written_since():
+    model = _two_outputs(lambda m, x: (m.a(x) - m.center).tanh())
+    loss = model(torch.randn(2, 8, requires_grad=True)).sum()
+    model.center += 1
+    with pytest.raises(RuntimeError, match="changed before backward"):
+        loss.backward()
+
+
 def test_backward_raises_if_what_the_call_read_has_changed():
     gain = contextvars.ContextVar("gain", default=1.0)
     model = autoq.quantize(Around(lambda m, x: m.fc(x) * gain.get(), fc=nn.Linear(8, 8)), DYNAMIC)

@@ -123,6 +123,16 @@ def attribute_of_a_quantized_layer():
     return model, lambda: setattr(model.inner[0], "gain", 3.0)
 
 
+def attribute_in_a_format_string():
+    model = scaled_by(lambda m: int("{0.gain}".format(m)), gain=1)  # noqa: UP030, UP032
+    return model, lambda: setattr(model, "gain", 3)
+
+
+def namespaces_that_are_compared():
+    settings, default = types.SimpleNamespace(level=1), types.SimpleNamespace(level=1)
+    return scaled_by(lambda m: 1 if settings == default else 3), lambda: setattr(settings, "level", 2)
+
+
 def property_of_a_slot():
     slotted = Slotted()
     held = type("View", (), {"value": property(lambda _: slotted.gain)})()
@@ -226,7 +236,7 @@ def setting_of_torch():
         *(attribute_of_a_quantized_layer, property_of_a_slot, special_method, class_of_an_object, closure),
         *(default_argument, reloaded_function, item_of_a_long_list, order_of_a_dict, type_of_a_number, array),
         *(shape_of_a_tensor, context_variable, thread_local, environment, cached_settings, cleared_cache),
-        setting_of_torch,
+        *(setting_of_torch, attribute_in_a_format_string, namespaces_that_are_compared),
     ],
 )
 def test_a_change_to_what_the_code_reads_takes_effect_and_the_module_stays_fused(case, monkeypatch):
@@ -323,6 +333,8 @@ def test_a_table_keyed_by_the_module_is_not_looked_up_with_a_copy():
         ("LOG.append(1)", "len(LOG)"),
         ("log = LOG\n log += [1]", "len(LOG)"),
         ("get_log().append(1)", "len(LOG)"),
+        ("[each.append(1) for each in (LOG,)]", "len(LOG)"),
+        ("LOG.append(1)\n try: LOG.append(2)\n finally: LOG.pop()", "len(LOG)"),
         ("TABLE['a']['b'] += 1", "TABLE['a']['b']"),
         ("TABLE.get('log').append(1)", "len(LOG)"),
         ("Stats.calls += 1", "Stats.calls"),
@@ -381,6 +393,76 @@ def test_code_may_read_an_inputs_layout_and_attributes():
     tagged.gain = 3
     for x in X[:1].expand(2, 8), X, tagged, X.repeat(1, 2)[:, ::2]:
         torch.testing.assert_close(model(x), unfused(model, x))
+
+
+class Forgetful:
+    gain = 1
+
+    def __getstate__(self):
+        return {}
+
+
+def _catching(m):
+    try:
+        return m.inner(X).abs().max().item() * 0 + 3
+    except:  # noqa: E722
+        return 1
+
+
+def test_code_that_acts_in_another_way_when_traced_is_not_fused_whole():
+    forgetful, marker = Forgetful(), object()
+    forgetful.gain = 3
+    for model in (
+        scaled_by(lambda m: m.held.gain, held=forgetful),
+        scaled_by(lambda m: 3 if m.held is marker else 1, held=marker),
+        scaled_by(lambda m: 3 if type(m.inner(X).shape[0]) is int else 1),
+        scaled_by(_catching),
+    ):
+        assert [gain_of(model), gain_of(model)] == [3, 3]
+
+
+def test_arguments_that_are_equal_but_not_alike_do_not_share_a_program():
+    model = autoq.quantize(Around(lambda m, x, k: m.fc(x) * len(str(k)), fc=nn.Linear(8, 8)), autoq.Choice("dynamic"))
+    for key in 0.0, -0.0, {1: 0}, {True: 0}:
+        torch.testing.assert_close(model(X, key), unfused(model, X, key))
+
+
+def test_an_argument_may_be_the_modules_own():
+    run = lambda m, x, shift: m.fc(x) * (3 if shift is m.shift else 1)  # noqa: E731
+    model = autoq.quantize(Around(run, fc=nn.Linear(8, 8), shift=torch.ones(8)), autoq.Choice("weight_only"))
+    for shift in torch.ones(8), model.shift:
+        torch.testing.assert_close(model(X, shift), unfused(model, X, shift))
+
+
+def test_a_cache_of_the_users_is_left_with_plain_numbers():
+    part = functools.cache(lambda size, count: size // count)
+    model = autoq.quantize(
+        Around(lambda m, x: m.fc(x)[: part(x.shape[0], 2)], fc=nn.Linear(8, 8)), autoq.Choice("dynamic")
+    )
+    assert [len(model(X)), len(model(X)), variants_of(model)] == [1, 1, 1]
+    assert type(part(2, 2)) is int
+
+
+def test_a_layer_that_is_patched_runs_its_patch():
+    model = scaled_by(lambda m: 1)
+    model(X)
+    model.inner[0].forward = lambda x, stock=model.inner[0].forward: stock(x).clamp(-5, 5)
+    model(X)
+    assert model(100 * X).abs().max() == 5
+
+
+def test_a_custom_autograd_function_and_disabled_autocast_are_fused():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return 2 * x
+
+    def read(m):
+        with torch.autocast("cpu", enabled=False):
+            return Double.apply(torch.ones(()))
+
+    model = scaled_by(read)
+    assert (gain_of(model), reason_of(model)) == (2, None)
 
 
 def test_a_capture_leaves_a_debuggers_trace_function_in_place():

@@ -16,22 +16,22 @@ from autoq import torch_private
 _PURE_BUILTINS = frozenset(
     {"abs", "all", "any", "ascii", "bin", "callable", "chr", "divmod", "format", "hash", "hex", "id", "isinstance"}
     | {"issubclass", "iter", "len", "max", "min", "next", "oct", "ord", "pow", "repr", "round", "sorted", "sum"}
-    | {"getattr", "hasattr", "setattr", "delattr", "vars"}  # the watcher follows these
 )
 _PURE_PACKAGES = frozenset(
     {"math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "collections", "_collections"}
-    | {"_bisect", "_heapq", "_abc", "re", "_sre", "_string", "types", "typing", "_typing", "weakref", "_weakref"}
+    | {"_bisect", "_abc", "re", "_sre", "_string", "types", "typing", "_typing", "weakref", "_weakref"}
     | {"_contextvars", "numpy"}
 )
 _PURE_ELSEWHERE = frozenset({"sys.intern", "sys.exc_info", "sys.getrecursionlimit", "posix.fspath", "nt.fspath"})
 # What those packages and the built-in types have that reads the outside world, or attributes that no code names.
 _IMPURE = frozenset({"attrgetter", "methodcaller", "fromfile", "tofile", "dump", "copy_context", "memoryview"})
+_IMPURE |= {"insort", "insort_left", "insort_right", "setitem", "delitem", "copyto"}  # these write into an argument
 _IMPURE_TYPES = frozenset({"generator", "coroutine", "async_generator", "frame"})
 
 # These depend on their arguments alone, or set what a `with` block puts back.
 _TORCH_NEUTRAL = re.compile(
-    r"_has_torch_function\w*|_disabled_torch_\w+|_set_grad_enabled|_is_autocast_available|\w*autocast_\w+|_log_api_usage_once"
-    r"|_(push_on|pop)_torch_function_stack"
+    r"_has_torch_function\w*|_disabled_torch_\w+|_set_grad_enabled|_is_autocast_available|\w*autocast_\w+"
+    r"|_(push_on|pop)_torch_function_stack|_get_function_stack_at|unwrap_if_dead|_set_sdp_\w+|_log_api_usage_once"
 )
 _TORCH_SETTING = re.compile(r"_?(is|get|has|are|len)_\w+")
 _CHANGED_BY_CAPTURE = frozenset({"is_inference_mode_enabled"})
@@ -105,7 +105,7 @@ def refusal_for(value: Any) -> str:
     """The reason to give when code reaches something that is not allowed."""
     owner = getattr(value, "__self__", None) if isinstance(value, BuiltinFunctionType) else None
     kind = value if isinstance(value, type) else type(value)
-    if isinstance(value, BuiltinFunctionType) and (owner is None or isinstance(owner, ModuleType)):
+    if isinstance(value, BuiltinFunctionType) and (owner is None or isinstance(owner, ModuleType) or value.__module__):
         return "it draws random numbers" if _is_random(_module_of(value)) else f"it calls {value.__name__}()"
     modules = [base.__module__ for base in kind.__mro__] + [str(getattr(value, "__module__", ""))]
     if any(map(_is_random, modules)) or kind is torch.Generator:

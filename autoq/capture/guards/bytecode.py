@@ -1,6 +1,7 @@
 """Finds what each line of a function may read and write, from its bytecode."""
 
 import dis
+import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import lru_cache
@@ -10,6 +11,7 @@ from autoq.capture.guards.lines import Import, Line, Path
 from autoq.capture.guards.operands import ATTRIBUTE_LOADS, ATTRIBUTE_STORES, GLOBAL_LOADS, IGNORED, Stack, variables_of
 
 _MOST_FUNCTIONS = 4096
+_FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")
 
 
 @lru_cache(maxsize=_MOST_FUNCTIONS)
@@ -57,6 +59,8 @@ def _note(instruction: dis.Instruction, earlier: list[dis.Instruction], line: Li
         line.refusal = f"it keeps state in the global {name}"
     elif operation in ("STORE_DEREF", "DELETE_DEREF") and name in line.cells:
         line.assigns_cell = True
+    elif operation == "LOAD_CONST" and isinstance(name, str):  # `str.format` reads the attributes in "{0.task}"
+        line.names.update(part for path in _FORMAT_FIELD.findall(name) for part in path.split(".")[1:])
     elif operation == "IMPORT_NAME":
         level, members = earlier[-2].argval, earlier[-1].argval
         line.imports.append(Import("." * level + name, members or ()))

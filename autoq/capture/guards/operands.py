@@ -19,7 +19,7 @@ ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 ATTRIBUTE_STORES = frozenset({"STORE_ATTR", "DELETE_ATTR"})
 IGNORED = frozenset({"EXTENDED_ARG", "NOP", "PRECALL", "KW_NAMES", "NOT_TAKEN"})
 
-_BY_NAME_FUNCTIONS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars"})
+BY_NAME_FUNCTIONS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars"})
 _BY_NAME_METHODS = frozenset({"__getattribute__", "__getattr__", "__setattr__", "__delattr__"})
 _ITEM_METHODS = frozenset({"get", "setdefault"})
 _ITEM_STORES = {"STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}  # how deep the container is in the stack
@@ -103,7 +103,7 @@ class Stack:
         effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
         if operation in GLOBAL_LOADS:
             self._slots += [Path(value, is_global=True)] * effect
-            if value in _BY_NAME_FUNCTIONS:
+            if value in BY_NAME_FUNCTIONS:
                 self._uncalled.append(line)
         elif operation in ATTRIBUTE_LOADS or operation == "LOAD_SUPER_ATTR":
             taken = self._pop(1 if operation in ATTRIBUTE_LOADS else 3)
@@ -144,7 +144,7 @@ class Stack:
             )
         if callee.is_global and callee.root == "super":
             return arguments[1] if len(arguments) == 2 else self._self
-        if callee.is_global and callee.root in _BY_NAME_FUNCTIONS and arguments:
+        if callee.is_global and callee.root in BY_NAME_FUNCTIONS and arguments:
             del self._uncalled[-1:]
             return _call_by_name(str(callee.root), arguments, line)
         return UNKNOWN

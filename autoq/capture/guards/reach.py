@@ -4,10 +4,13 @@ Nothing here runs the user's code: attributes are taken from namespaces, and nev
 """
 
 import copyreg
+import datetime
+import decimal
 import functools
 import gc
 import inspect
 import itertools
+import operator
 import re
 import threading
 import types
@@ -43,6 +46,7 @@ _VALUES = (
     *(*PLAIN, bytes, complex, range, type(...), type(NotImplemented), re.Pattern, np.generic, np.dtype, np.ufunc),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
     *(types.CodeType, types.UnionType, types.GenericAlias, types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, operator.itemgetter),
     type(np.concatenate),  # NumPy's functions
     type(Import.module),  # a named tuple's field
 )
@@ -200,6 +204,8 @@ class Reach:
         if issubclass(cls, type):
             self._enter_class(value)
             return
+        if cls is object and id(value) in self._originals:
+            raise NotCaptured("it compares a marker of its own with one outside")  # the twin's is a copy
         if cls is inspect.Signature:  # it cannot be changed, and decorators keep one with dozens of parts
             self._queue.extend(parameter.default for parameter in value.parameters.values())
             return
@@ -293,7 +299,8 @@ class Reach:
         for name in self._worth_noting(space):
             if name not in _DECLARATIONS and not (isinstance(owner, type) and _is_special_method(name, space[name])):
                 self._once_used(name, partial(assumed.entry, space, name))
-        if _opening_of(owner) in self.reads.opened:
+        # Comparing or printing a SimpleNamespace reads all its attributes, in C.
+        if _opening_of(owner) in self.reads.opened or type(owner) is types.SimpleNamespace:
             self._open_space(owner, space)
         elif not self._is_final:
             self._unopened[_opening_of(owner)].append((owner, space))
@@ -421,7 +428,7 @@ class Reach:
             return
         elif allowed.is_torch_setting(function):
             self._late.append(lambda: assumed.result(function, function()))
-        elif owner is None or isinstance(owner, types.ModuleType):
+        elif owner is None or isinstance(owner, types.ModuleType) or function.__module__:
             raise NotCaptured(allowed.refusal_for(function))
         elif isinstance(owner, CONTAINERS) and function.__name__ in MUTATORS:
             raise NotCaptured(f"it keeps state in a {type(owner).__name__} outside itself")
@@ -431,7 +438,7 @@ class Reach:
     def _enter_warnings(self) -> None:
         """Python shows a warning once for each place, which the captured call does. A filter can ask for more."""
         for action, _, category, _, _ in warnings.filters:
-            if action == "always" and not issubclass(category, DeprecationWarning | PendingDeprecationWarning):
+            if action == "always" and category not in (DeprecationWarning, PendingDeprecationWarning):
                 raise NotCaptured("it issues a warning")
         self.assumptions.result(lambda: list(warnings.filters), list(warnings.filters))
 

@@ -1,5 +1,6 @@
 """Runs a module's twin line by line, and assumes what each line can read before that line runs."""
 
+import builtins
 import gc
 import importlib
 import importlib.util
@@ -20,7 +21,10 @@ from autoq.capture.calls import run_own_code
 from autoq.capture.errors import NotCaptured
 from autoq.capture.guards.bytecode import lines_of
 from autoq.capture.guards.lines import Import, Line, Lookup, Operand, Path, Write
+from autoq.capture.guards.operands import BY_NAME_FUNCTIONS, MUTATORS
 from autoq.capture.guards.reach import CONTAINERS, MACHINERY, Reach
+from autoq.capture.symbolic import SymbolicInt
+from autoq.engine.ir.nesting import leaves_in
 
 KEEPS_STATE = "it keeps state between calls"
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -29,7 +33,7 @@ BACKWARD_HOOKS = frozenset({"_backward_hooks", "_backward_pre_hooks"})
 
 _WHOLE_STATE = frozenset({"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"})
 # After any `torch.compile`, the last one notes each new module in a table that only the compiler reads.
-_UNWATCHED_MODULES = (*MACHINERY, "warnings", "_py_warnings", "torch._dynamo.mutation_guard")
+_UNWATCHED_MODULES = (*MACHINERY, "warnings", "_py_warnings", "importlib._bootstrap", "torch._dynamo.mutation_guard")
 _KNOWN_FUNCTIONS = (
     nn.Module.__getattr__,  # reads nothing but the registries
     handle_torch_function,  # hands a call to the tracer
@@ -43,7 +47,8 @@ Trace = Callable[[FrameType, str, Any], Any]
 class Watcher:
     """It refuses a line before it runs if the line can reach what cannot be guarded, or writes outside the twin.
 
-    So the effect happens once, when the module's own code runs after all.
+    The effect then happens once, when the module's own code runs after all. A write that only native code makes is
+    found afterwards, by `refuse_changes`.
     """
 
     def __init__(self, reach: Reach) -> None:
@@ -58,12 +63,17 @@ class Watcher:
     def run(self, twin: nn.Module, args: Any, kwargs: Any) -> Any:
         tracing, collects, on_call = sys.gettrace(), gc.isenabled(), self._on_call
         gc.disable()  # a collection runs other code's finalizers and callbacks, which would pass for the module's
+        profiles = sys.getprofile() is None  # a profiler that is running could not be put back
+        if profiles:
+            sys.setprofile(self._on_profile)
         sys.settrace(on_call)
         try:
             output = run_own_code(twin, args, kwargs)
             was_watched = sys.gettrace() is on_call
         finally:
             sys.settrace(tracing)  # a debugger's or coverage's
+            if profiles:
+                sys.setprofile(None)
             if collects:
                 gc.enable()
         if self._refusal or not was_watched:  # the module's code caught it
@@ -82,13 +92,37 @@ class Watcher:
         if not self._is_called_by_module(code, caller):
             return None
         if id(code) in self.reach.memoized:
+            self._guarded(self._refuse_sizes, frame)
             return self._on_memoized
+        return self._watch(frame)
+
+    def _watch(self, frame: FrameType) -> Trace | None:
+        code = frame.f_code
         if id(code) not in self._lines:
             if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED_MODULES):
                 return None
             self._lines[id(code)] = lines_of(code)
             self._guarded(self.reach.run, code)
         return self._on_event
+
+    def _on_profile(self, frame: FrameType, event: str, callee: Any) -> None:
+        """Sees the calls of native methods, whatever names their container.
+
+        It also outlives a refusal, which ends tracing, and so keeps cleanup from undoing what was never done.
+        """
+        if event == "c_call" and callee.__name__ in MUTATORS and id(frame.f_code) in self._lines:
+            if isinstance(target := callee.__self__, CONTAINERS) and self.reach.is_outside(target):
+                self._refusal = self._refusal or NotCaptured(f"it keeps state in a {type(target).__name__}")
+                raise self._refusal
+        elif event == "call" and self._refusal and sys.gettrace() is None and frame.f_code.co_name == "__exit__":
+            frame.f_trace = self._watch(frame)
+            sys.settrace(self._on_call)
+
+    def _refuse_sizes(self, frame: FrameType) -> None:
+        """A symbol would stay in the cache. The module's own code now fills it with the number."""
+        if any(type(leaf) is SymbolicInt for leaf in leaves_in(list(frame.f_locals.values()))):
+            self.filled_a_cache = True
+            raise NotCaptured(f"it keeps state in the cache of {frame.f_code.co_name}()")
 
     def _is_called_by_module(self, code: CodeType, caller: FrameType) -> bool:
         if caller.f_code is handle_torch_function.__code__ and code.co_name == "__torch_function__":
@@ -109,6 +143,8 @@ class Watcher:
                 self._guarded(self._assume_reads, frame, line)
             if line.lookups or line.writes:
                 self._guarded(self._follow_variables, frame, line)
+        elif event == "exception" and isinstance(argument[1], NotCaptured):  # the tracer's: a bare `except` can hide it
+            self._refusal = self._refusal or argument[1]
         elif event == "return" and self.reach.is_outside(argument):
             self._guarded(self._check_returned, frame.f_back, argument)
         return self._on_event
@@ -118,7 +154,7 @@ class Watcher:
             with torch_private.without_torch_function():  # the tracer must not take the guards' reads for the module's
                 action(*arguments)
         except NotCaptured as refusal:
-            self._refusal = refusal
+            self._refusal = self._refusal or refusal
             raise
 
     def _assume_reads(self, frame: FrameType, line: Line) -> None:
@@ -127,7 +163,10 @@ class Watcher:
         if line.assigns_cell and self.reach.has_function(frame.f_code):
             raise NotCaptured("it keeps state in a closure")
         for path in line.globals:
-            self._assume_chain(self._assume_global(frame, path), path.attributes)
+            value = self._assume_global(frame, path)
+            # Under any other name, `getattr` and the like are not followed, and so are not allowed.
+            if path.root not in BY_NAME_FUNCTIONS or value is not getattr(builtins, path.root):
+                self._assume_chain(value, path.attributes)
         for path in line.searched:
             value = self._assume_global(frame, path)
             if type(value) is set and not path.attributes and all(isinstance(item, type) for item in value):
@@ -155,11 +194,14 @@ class Watcher:
         try:
             name = importlib.util.resolve_name(statement.module, frame.f_globals.get("__package__"))
             module = importlib.__import__(name, fromlist=statement.names)
-        except ImportError:
-            raise NotCaptured(f"it tries to import {statement.module}") from None
+        except ImportError:  # an optional package
+            self.reach.assumptions.entry(sys.modules, statement.module)
+            return
         self.reach.assumptions.entry(sys.modules, name)
-        for attributes in [(member,) for member in statement.names] or [()]:
-            self._assume_chain(module, attributes)
+        if not statement.names:
+            self._assume_chain(module, ())
+        for member in statement.names:
+            self._assume_chain(module, (member,))
 
     def _follow_variables(self, frame: FrameType, line: Line) -> None:
         """What a line looks up by name, and what it writes into, depends on its variables' values each time."""
@@ -185,7 +227,8 @@ class Watcher:
             raise NotCaptured("it looks up attributes by names that it computes")
 
     def _check_write(self, write: Write, target: Any) -> None:
-        if not self.reach.is_outside(target):
+        # As a decorator, autocast notes in itself the settings that it puts back.
+        if not self.reach.is_outside(target) or isinstance(target, torch.autocast):
             return
         is_held = write.target.is_item and isinstance(target, ContextVar)
         if isinstance(target, CONTAINERS) or is_held or write.is_attribute:
