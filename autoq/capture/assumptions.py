@@ -22,7 +22,7 @@ PLAIN = (bool, int, float, str, type(None))
 MISSING: Any = object()  # the value of what is not there
 
 _getter = lru_cache(operator.itemgetter)  # like modules share one, which then stays in the CPU's cache
-_DICTIONARY_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()))
+_DICTIONARY_VIEWS: Any = (MappingProxyType, type({}.keys()), type({}.values()))
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -184,7 +184,9 @@ class _Check:
     def __init__(self, assumed: Assumptions) -> None:
         self._versioned = _Contents(assumed, lambda holder: _dictionary_behind(holder) is not None)
         self._unversioned = _Contents(assumed, lambda holder: _dictionary_behind(holder) is None)
-        dictionaries = {id(dictionary): dictionary for dictionary in map(_dictionary_behind, self._versioned.holders)}
+        dictionaries: dict[int, Any] = {
+            id(dictionary): dictionary for dictionary in map(_dictionary_behind, self._versioned.holders)
+        }
         self._dictionaries = [dictionaries[address] for address in sorted(dictionaries)]
         self._versions: list[int] | None = None  # at which their contents were last found unchanged
         self._empty = sorted((collection for collection, items in assumed._collections if not items), key=id)

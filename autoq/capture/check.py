@@ -121,6 +121,15 @@ class _Noise(TorchFunctionMode):
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._random = torch.Generator().manual_seed(seed)
+        self._is_entered = False  # outside its `with` block, layers get their inputs as they are
+
+    def __enter__(self) -> "_Noise":
+        self._is_entered = True
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._is_entered = False
+        super().__exit__(*error)
 
     def _draw(self, x: Tensor) -> Tensor:
         return torch.rand(x.shape, generator=self._random).mul_(2).sub_(1).to(x.dtype)
@@ -140,10 +149,8 @@ class _Noise(TorchFunctionMode):
         return result
 
     def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_entered = torch._C._is_torch_function_mode_enabled()
-
         def moved(x: Any) -> Any:
-            if not (is_entered and _is_float(x)):
+            if not (self._is_entered and _is_float(x)):
                 return x
             if isinstance(layer, QuantLayer) and layer.rounds_input:
                 return x + self._draw(x) * layer.input_step(x.detach().nan_to_num(0, 0, 0)).to(x.dtype)

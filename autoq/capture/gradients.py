@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoq import torch_private
 from autoq.capture.calls import run_own_code, unfused
 from autoq.capture.capture import Capture, Guards
 from autoq.capture.errors import NotCaptured
@@ -40,7 +41,7 @@ def _is_plain_leaf(tensor: Tensor) -> bool:
 
 def _versions(guards: Guards) -> list[int]:
     """These count the writes into each tensor."""
-    return [tensor._version for tensor in guards.tensors if not tensor.is_inference()]
+    return list(map(torch_private.version, guards.tensors))
 
 
 def _depend_on(tensors: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:

@@ -77,6 +77,8 @@ def _module_of(function: BuiltinFunctionType) -> str:
 
 def is_pure(function: BuiltinFunctionType) -> bool:
     module, name = _module_of(function), function.__name__
+    if function is torch_private.make_wrapper_subclass:  # a quantized layer's `weight` is one
+        return True
     if module == "builtins":
         return name in _PURE_BUILTINS
     if module.partition(".")[0] == "torch":
