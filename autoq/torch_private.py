@@ -37,6 +37,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def storage_users(tensor: Tensor) -> int:
+    """Rises with each tensor that is on its memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def declared_arguments(operator: Any) -> Sequence[Any]:
     return operator._schema.arguments
 

@@ -98,6 +98,13 @@ def test_a_dictionary_gets_a_new_version_from_each_change():
     assert torch_private.dict_version(vars(holder)) == torch_private.dict_version(vars(holder))
 
 
+def test_the_users_of_a_storage_are_counted():
+    x = torch.ones(2)
+    alone = torch_private.storage_users(x)
+    view = x[1:]
+    assert torch_private.storage_users(view) == alone + 1
+
+
 def test_the_integer_product():
     a = torch.arange(32 * 8).view(32, 8) % 5
     assert torch_private.int_mm(a.to(torch.int8), a.T.to(torch.int8)).equal((a @ a.T).int())

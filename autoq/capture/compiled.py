@@ -19,6 +19,7 @@ from autoq.engine.ir.ops import Elementwise, Op, Opaque
 from autoq.engine.passes import optimized
 from autoq.engine.passes.target import Target
 from autoq.engine.program.program import assemble
+from autoq.quant.discovery import is_known_layer
 from autoq.quant.kernels.engine import engine
 from autoq.quant.layers.base import QuantLayer
 
@@ -38,12 +39,22 @@ class Settings:
     floats: bool = False  # what has no quantized layer is fused too
 
 
+def _is_layer(name: str, part: nn.Module) -> bool:
+    """Anything else that has been put in a layer's place is traced as an ordinary module."""
+    if not isinstance(part, QuantLayer):
+        return is_known_layer(part)
+    overrides = form_of(part) is not None and not type(part).forward.__module__.startswith("autoq.")
+    if overrides or "forward" in vars(part):
+        raise NotCaptured(f'the forward of its layer "{name}" has been replaced')
+    return True
+
+
 class Compiler:
     """Makes programs for the graphs of one module, with the layers that it has now."""
 
     def __init__(self, module: nn.Module, name: str, settings: Settings) -> None:
         parts = module.named_modules(prefix=name)
-        self.layers = {part_name: part for part_name, part in parts if part_name in settings.layers}
+        self.layers = {key: part for key, part in parts if key in settings.layers and _is_layer(key, part)}
         self._settings = settings
         self._engine = engine()
 

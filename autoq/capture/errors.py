@@ -2,7 +2,7 @@
 
 
 class NotCaptured(BaseException):
-    """The message says why. It is raised through the user's code, which must not be able to catch it."""
+    """The message says why. It is raised through the user's code, which `except Exception` must not stop."""
 
 
 class Miss(Exception):

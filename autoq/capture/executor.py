@@ -48,6 +48,7 @@ class Executor:
             else:
                 action = torch_step(step, externals)
             self._actions.append((action, frees))
+        self.grows_caches = bool(caches)
         self._outputs = [view.buffer if view in caches else reader(view, externals) for view in program.outputs]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from autoq.capture import caches
 from autoq.capture.budget import Budget
 from autoq.capture.calls import HAS_HOOKS, Arguments, is_being_collected, is_observed, is_stock_layer, run_own_code
 from autoq.capture.capture import Capture, Guards, Refused, capture
@@ -94,6 +95,7 @@ class Fused:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         refusal = None
+        arguments: Any
         if not is_observed():
             try:
                 return self._run(arguments := Arguments(args, kwargs))
@@ -102,6 +104,7 @@ class Fused:
                 refusal = _Refusal(arguments.kind, why.footprint.guards(self.module, (), partial=True), str(why))
             except NotCaptured as why:
                 self.last = str(why)
+            arguments = None  # a cache grows in place only if nothing holds its old tensors
         output = run_own_code(self.module, args, kwargs)
         if refusal:  # only now is it known that the arguments were not simply wrong
             self._refusals = [refusal, *self._refusals[: _MOST_VARIANTS - 1]]
@@ -128,7 +131,11 @@ class Fused:
             outputs = with_gradients(call, arguments.tensors, trainable_tensors(variant.guards), outputs)
         self.last = variant.program
         self._budget.count_hit()
-        return variant.capture.rebuild(outputs, arguments.containers)[0]
+        result = variant.capture.rebuild(outputs, arguments.containers)[0]
+        if variant.program.grows_caches:
+            arguments.tensors.clear()
+            caches.separate(outputs)
+        return result
 
     def _first_fit(self, variants: Iterable[Variant], arguments: Arguments) -> tuple[Variant, list[Tensor]] | None:
         for variant in variants:

@@ -4,7 +4,7 @@ A call is recorded only if it is known that a program can repeat it. Any other r
 """
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -100,15 +100,6 @@ def _real(value: Any) -> Any:
     return value.decode() if isinstance(value, LazyWeight) else concrete(value)
 
 
-@contextmanager
-def _refusing_errors(name: str) -> Iterator[None]:
-    """The module's code could catch the error, and no guard would tell on which calls it comes."""
-    try:
-        yield
-    except Exception as error:
-        raise NotCaptured(f"{name}() fails on this call ({one_line(error)})") from error
-
-
 class Tracer(TorchFunctionMode):
     def __init__(self, own: Mapping[int, Tensor], names: Mapping[int, str] | None = None) -> None:
         """By id, `own` has the tensors that the module's code may read, and `names` what some of them are called."""
@@ -125,6 +116,7 @@ class Tracer(TorchFunctionMode):
         self._foreign: dict[Any, Foreign] = {}
         self._results: dict[Hashable, list[View]] = {}  # of the calls so far
         self._decodes_weights = False
+        self._refusal: str | None = None
 
     def add_inputs(self, tensors: Sequence[Tensor], widths: Collection[tuple[int, int]]) -> list[View]:
         views = input_views(self._graph, tensors, widths)
@@ -134,22 +126,23 @@ class Tracer(TorchFunctionMode):
         return views
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with unnoticed():
+        with unnoticed(), self._noting_refusals():
             return self._trace(func, args, kwargs or {})
 
     def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A layer is one operation whatever its choice, so that a capture serves every plan."""
-        with torch_private.without_torch_function(), unnoticed():
+        with torch_private.without_torch_function(), unnoticed(), self._noting_refusals():
             call = _Call(None, mapped(args, self._symbolic), mapped(kwargs, self._symbolic), layers=(name,))
             real_args, real_kwargs = mapped((args, kwargs), _real)
-            with _refusing_errors(name):
-                result = layer.forward(*real_args, **real_kwargs)
+            result = layer.forward(*real_args, **real_kwargs)
             if call.key not in self._results:
                 self._results[call.key] = self._apply_layer(call, layer, result) or self._opaque(call, result)
             return self._bound(result, self._results[call.key], _tensors((args, kwargs)), Sharing.UNKNOWN)
 
     def graph(self, inputs: list[View], results: Sequence[Tensor], held: Sequence[Tensor]) -> Recording:
         """`held` are the tensors that the arguments hold after the call."""
+        if self._refusal:
+            raise NotCaptured(self._refusal)
         caches = self._graph.caches([self._lookup(tensor).view for tensor in held], inputs)
         traced = [self._lookup(tensor) for tensor in results]
         outputs = Outputs(self._graph, self._existing, self._borrowed, {cache.new for cache in caches.values()})
@@ -160,6 +153,18 @@ class Tracer(TorchFunctionMode):
     def has_leaked(self) -> bool:
         """Whether something still holds a tensor that the call made."""
         return self._made.any_is_held()
+
+    @contextmanager
+    def _noting_refusals(self) -> Iterator[None]:
+        """The module's code could catch the error, and no guard would tell on which calls it comes."""
+        try:
+            yield
+        except NotCaptured as why:
+            self._refusal = self._refusal or str(why)
+            raise
+        except Exception as error:
+            self._refusal = self._refusal or f"a call of torch fails ({one_line(error)})"
+            raise NotCaptured(self._refusal) from error
 
     # From torch's objects to the graph's.
 
@@ -255,7 +260,8 @@ class Tracer(TorchFunctionMode):
         target = self._lookup(tensors[0]).origin if call.in_place else None
         if target:
             read_only.discard(storage_of(tensors[0]))
-        with _refusing_errors(name), WithoutEffects(name, read_only):
+        is_pure = function in RULES and RULES[function].is_pure and "out" not in kwargs
+        with nullcontext() if is_pure else WithoutEffects(name, read_only):  # under it, torch may pick other layouts
             result = function(*real_args, **real_kwargs)
 
         if target:

@@ -59,6 +59,12 @@ def _lookup(module: nn.Module) -> tuple[LayerHandler | Convert | None, str | Non
     return None, None
 
 
+def is_known_layer(module: nn.Module) -> bool:
+    """Whether it is a float layer that computes what its class is registered to."""
+    handler, changed = _lookup(module)
+    return handler is not None and not changed
+
+
 def source_of(module: nn.Module) -> nn.Module:
     """The torch layer that computes the same, where a registered conversion gives one."""
     handler, changed = _lookup(module)

@@ -187,3 +187,56 @@ def test_an_index_out_of_range_is_an_error_in_a_token_that_nothing_reads():
     fused(torch.tensor([[1, 2, 3]]))
     with pytest.raises(IndexError):
         fused(torch.tensor([[1, 2, 50]]))
+
+
+def test_a_refusal_stands_even_if_the_module_swallows_it():
+    def run(m, x):
+        y = m.fc(x)
+        try:
+            return y / y.max().item()
+        except BaseException:
+            return y
+
+    assert not compare(run, (tokens(),))["fused"]
+
+
+def test_an_output_is_contiguous_where_torchs_is():
+    fused, plain = both(lambda m, x: F.max_pool1d(m.fc(x).mT, 2))
+    assert fused(tokens()).is_contiguous() == plain(tokens()).is_contiguous()
+
+
+@pytest.mark.parametrize("captured_first", [False, True])
+def test_a_layer_whose_forward_is_replaced_runs_the_new_one(captured_first):
+    models, x = both(lambda m, x: m.fc(x) + 1), tokens()
+    for model in models:
+        if captured_first:
+            model(x)
+        model.fc.forward = lambda x, stock=model.fc.forward: stock(x).clamp(-9, 9)
+        model(x)
+    torch.testing.assert_close(*(model(50 * x) for model in models))
+
+
+def test_a_module_in_a_layers_place_runs_once_for_each_call():
+    fused, _ = both(lambda m, x: m.fc(x) + 1)
+    fused.fc = Around(lambda m, x: m.seen.append(len(x)) or m.inner(x), inner=fused.fc, seen=[])
+    for _ in range(3):
+        fused(tokens())
+    assert fused.fc.seen == [2, 2, 2]
+
+
+@pytest.mark.parametrize("keep", [lambda keys: keys, lambda keys: keys[:, :, :2]])
+def test_a_write_to_a_cache_does_not_reach_what_was_kept_of_an_earlier_step(keep):
+    def step(m, x, cache):
+        cache["keys"] = torch.cat([cache["keys"], m.fc(x).view(2, 1, 4, 8).transpose(1, 2)], 2)
+
+    (fused, _), cache, addresses = both(step), {"keys": torch.randn(2, 4, 3, 8)}, []
+    for _ in range(4):
+        fused(tokens(2, 1), cache)
+        addresses.append(cache["keys"].data_ptr())
+    assert addresses[-1] == addresses[-2]
+    kept = keep(cache["keys"])
+    values = kept.clone()
+    fused(tokens(2, 1), cache)
+    assert keep(cache["keys"][:, :, :7]).equal(values)
+    cache["keys"].zero_()
+    assert kept.equal(values)

@@ -52,7 +52,7 @@ def _rms_norm(context: Context, x: View, normalized_shape: Sequence[Int], weight
     return _norm(context, "rms_norm", x, normalized_shape, NormParameters(eps, weight))
 
 
-@rule(F.batch_norm)
+@rule(F.batch_norm, is_pure=False)
 def _batch_norm(
     context: Context,
     x: View,
@@ -71,7 +71,7 @@ def _batch_norm(
     return context.graph.add(BatchNorm(x=x, parameters=parameters, out=View.new(x.dtype, x.shape, order)))
 
 
-@rule(F.scaled_dot_product_attention)
+@rule(F.scaled_dot_product_attention, is_pure=False)
 def _attention(
     context: Context,
     query: View,

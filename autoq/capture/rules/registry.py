@@ -37,6 +37,7 @@ class Predicted(NamedTuple):
 class Rule(NamedTuple):
     apply: Callable[..., Any]
     sharing: Sharing
+    is_pure: bool  # with any arguments, it draws no random number and writes to no tensor but an in-place form's first
 
 
 RULES: dict[Any, Rule] = {}
@@ -52,13 +53,15 @@ def _functions(name: str) -> list[Any]:
     return functions
 
 
-def rule(*functions: Any, sharing: Sharing = Sharing.AS_SEEN) -> Callable[[RuleFunction], RuleFunction]:
+def rule(
+    *functions: Any, sharing: Sharing = Sharing.AS_SEEN, is_pure: bool = True
+) -> Callable[[RuleFunction], RuleFunction]:
     """Each of the functions is an object, or a name that means the same wherever torch has it."""
 
     def register(apply: RuleFunction) -> RuleFunction:
         for given in functions:
             for function in _functions(given) if isinstance(given, str) else [given]:
-                RULES[function] = Rule(apply, sharing)
+                RULES[function] = Rule(apply, sharing, is_pure)
         return apply
 
     return register
