@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from autoq.measure.workload import Latency as Latency
     from autoq.quant.builder import plan_of as plan_of
     from autoq.quant.builder import quantize as quantize
-    from autoq.quant.calibration.observers import HistogramObserver as HistogramObserver
-    from autoq.quant.calibration.observers import MinMaxObserver as MinMaxObserver
-    from autoq.quant.calibration.observers import MovingAverageObserver as MovingAverageObserver
-    from autoq.quant.calibration.observers import PercentileObserver as PercentileObserver
     from autoq.quant.choice import Choice as Choice
     from autoq.quant.choice import Plan as Plan
     from autoq.quant.layers.registry import register_layer as register_layer
+    from autoq.quant.ranges import HistogramObserver as HistogramObserver
+    from autoq.quant.ranges import MinMaxObserver as MinMaxObserver
+    from autoq.quant.ranges import MovingAverageObserver as MovingAverageObserver
+    from autoq.quant.ranges import PercentileObserver as PercentileObserver
     from autoq.report.result import Result as Result
     from autoq.search.strategy import Search as Search
     from autoq.search.strategy import Strategy as Strategy
@@ -41,7 +41,7 @@ _NAMES = {
     "quant.builder": ["plan_of", "quantize"],
     "quant.choice": ["Choice", "Plan"],
     "quant.layers.registry": ["register_layer"],
-    "quant.calibration.observers": [
+    "quant.ranges": [
         "HistogramObserver",
         "MinMaxObserver",
         "MovingAverageObserver",

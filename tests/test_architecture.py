@@ -1,6 +1,7 @@
 """Imports point one way, and strategies use the public API alone."""
 
 import ast
+import sys
 
 import pytest
 from small import ROOT
@@ -19,9 +20,20 @@ ORDER = [
     ["problem"],
     ["measure", "storage"],
     ["runtimes"],
-    ["quant", "capture", "engine"],
+    ["quant.rules"],
+    ["quant.builder"],  # it fuses the model that it has built
+    ["capture"],
+    ["quant.calibrator", "quant.discovery", "quant.ties"],
+    ["quant.layers"],
+    ["quant.calibration", "quant.kernels"],
+    ["quant.geometry"],
+    ["quant.choice"],
+    ["quant.machine", "quant.nibbles", "quant.ranges"],
     ["models"],
-    ["errors", "passwords", "yaml_text"],
+    ["engine.passes", "engine.program"],
+    ["engine.native"],
+    ["engine.ir"],
+    ["errors", "passwords", "torch_private", "yaml_text"],
 ]
 LEVELS = {part: level for level, parts in enumerate(ORDER) for part in parts}
 ONLY_IN = {
@@ -43,21 +55,34 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def part_of(name):
+    return next((part for part in LEVELS if f"{name}.".startswith(f"autoq.{part}.")), None)
+
+
+def files_of(part):
+    path = ROOT.joinpath("autoq", *part.split("."))
+    return [*path.glob("**/*.py")] if path.is_dir() else [path.with_suffix(".py")]
+
+
 @pytest.mark.parametrize("part", LEVELS)
 def test_imports_point_one_way(part):
-    files = [*ROOT.glob(f"autoq/{part}.py"), *ROOT.glob(f"autoq/{part}/**/*.py")]
-    assert files
-    for path in set(files) - STORED_NAMES:
+    for path in files_of(part):
         for name in imports(path):
-            package, *inner = name.split(".")
+            package = name.partition(".")[0]
             assert part in ONLY_IN.get(package, {part}), f"{path} imports {name}"
-            if package == "autoq" and inner and inner[0] not in (part, "__version__"):
-                in_engine = {part, inner[0]} <= {"quant", "capture", "engine"}
-                assert in_engine or LEVELS[inner[0]] > LEVELS[part], f"{path} imports {name}"
+            if package == "autoq" and name not in ("autoq", "autoq.__version__") and part_of(name) != part:
+                assert LEVELS[part_of(name)] > LEVELS[part], f"{path} imports {name}"
 
 
-def test_every_part_has_a_place_in_the_order():
-    assert {path.stem for path in (ROOT / "autoq").iterdir()} - {"__init__", "__pycache__", "py"} == set(LEVELS)
+def test_the_engine_needs_only_numpy():
+    names = {name for path in ROOT.glob("autoq/engine/**/*.py") for name in imports(path)}
+    packages = {name.partition(".")[0] for name in names if not name.startswith("autoq.engine.")}
+    assert packages - sys.stdlib_module_names == {"numpy"}
+
+
+def test_every_file_has_a_place_in_the_order():
+    placed = {path for part in LEVELS for path in files_of(part)}
+    assert {path for path in ROOT.glob("autoq/**/*.py") if path.name != "__init__.py"} - placed == STORED_NAMES
 
 
 def test_strategies_use_only_public_names():

@@ -15,9 +15,9 @@ from autoq.engine.ir.nesting import leaves_in
 from autoq.engine.ir.ops import NormParameters, Op, Opaque
 from autoq.engine.ir.views import Shape, View
 from autoq.quant.kernels.base import Epilogue
+from autoq.quant.kernels.quantizer import QuantizedTensor, Quantizer
 from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.layers.int8 import Int8Linear
-from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 
 def _call(op: Op, externals: Externals) -> Action:

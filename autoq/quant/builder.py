@@ -22,7 +22,7 @@ from autoq.models.copies import copy_of, loose_tensors, own_buffers, state_of
 from autoq.models.sources import described
 from autoq.models.tensor_forms import dense_parts
 from autoq.models.transformers.companions import processor_of
-from autoq.quant.calibration.calibration import Calibration
+from autoq.quant.calibrator import Calibration
 from autoq.quant.choice import SKIP, Choice, Plan, is_float, to_gather
 from autoq.quant.discovery import find_layers, outside_layers, prepare
 from autoq.quant.layers.base import Layer, QuantLayer

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from autoq.errors import InputError
-from autoq.quant.calibration.observers import OBSERVERS
 from autoq.quant.nibbles import BLOCK
+from autoq.quant.ranges import OBSERVERS
 
 MODES = ("skip", "static", "dynamic", "weight_only", "bf16")
 INT8_MODES = ("static", "dynamic")

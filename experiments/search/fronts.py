@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from autoq.measure.latency import interleave
-from autoq.quant.calibration.observers import OBSERVERS
+from autoq.quant.ranges import OBSERVERS
 from autoq.search.ranking import pareto
 from autoq.search.study import open_storage
 from autoq.search.trial import Trial, from_json

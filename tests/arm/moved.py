@@ -11,8 +11,8 @@ from torch import nn
 import autoq
 from autoq.models.batches import relative_error
 from autoq.quant.kernels.engine import engine
+from autoq.quant.kernels.quantizer import QuantizedTensor
 from autoq.quant.kernels.registry import KERNELS
-from autoq.quant.quantizer import QuantizedTensor
 
 
 def encoder():

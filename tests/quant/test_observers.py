@@ -3,7 +3,7 @@ import torch
 from torch.ao.quantization import observer as theirs
 
 import autoq
-from autoq.quant.calibration.observers import OBSERVERS
+from autoq.quant.ranges import OBSERVERS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

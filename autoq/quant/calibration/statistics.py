@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from autoq.errors import InputError
-from autoq.quant.calibration.observers import OBSERVERS, HistogramObserver, MinMaxObserver
 from autoq.quant.calibration.rounding import InputProducts
 from autoq.quant.choice import PRODUCTS
 from autoq.quant.geometry import Geometry
+from autoq.quant.ranges import OBSERVERS, HistogramObserver, MinMaxObserver
 
 _SAMPLE_ROWS = 384
 _SAMPLE_VALUES = 2**20

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from autoq.quant.geometry import Geometry
-from autoq.quant.quantizer import QuantizedTensor, Quantizer
+from autoq.quant.kernels.quantizer import QuantizedTensor, Quantizer
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,

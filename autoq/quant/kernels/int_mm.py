@@ -9,8 +9,8 @@ from autoq import torch_private
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import onednn
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel, to_float
+from autoq.quant.kernels.quantizer import QuantizedTensor
 from autoq.quant.machine import has
-from autoq.quant.quantizer import QuantizedTensor
 
 
 @cache

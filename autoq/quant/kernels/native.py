@@ -12,7 +12,7 @@ from autoq.engine.native import jobs
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import engine, memory
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
-from autoq.quant.quantizer import QuantizedTensor
+from autoq.quant.kernels.quantizer import QuantizedTensor
 
 
 @dataclass(frozen=True)

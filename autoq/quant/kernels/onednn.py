@@ -11,7 +11,7 @@ from autoq.errors import one_line
 from autoq.quant import machine
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
-from autoq.quant.quantizer import QuantizedTensor
+from autoq.quant.kernels.quantizer import QuantizedTensor
 
 _POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
 

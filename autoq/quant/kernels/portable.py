@@ -4,7 +4,7 @@ from torch import Tensor
 
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel, to_float
-from autoq.quant.quantizer import QuantizedTensor
+from autoq.quant.kernels.quantizer import QuantizedTensor
 
 
 class Portable(Kernel):

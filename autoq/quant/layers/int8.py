@@ -16,9 +16,9 @@ from autoq.models.swapped import is_capturing
 from autoq.quant.choice import Choice, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue
+from autoq.quant.kernels.quantizer import QuantizedTensor, Quantizer
 from autoq.quant.kernels.registry import KERNELS, pick
 from autoq.quant.layers.linear import IntWeightLinear, is_differentiated
-from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 # A torch operator takes only tensors and numbers, so a compiled graph names its layer by a number.
 _BY_HANDLE: "weakref.WeakValueDictionary[int, Int8Linear]" = weakref.WeakValueDictionary()

@@ -8,8 +8,8 @@ from autoq import torch_private
 from autoq.models.swapped import is_capturing, read_only
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
+from autoq.quant.kernels.quantizer import dequantize_weight
 from autoq.quant.layers.base import QuantLayer
-from autoq.quant.quantizer import dequantize_weight
 
 
 def is_differentiated(x: Tensor) -> bool:

@@ -11,11 +11,11 @@ from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, eight_bit, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import registry as kernels
+from autoq.quant.kernels.quantizer import Quantizer
 from autoq.quant.layers.base import Layer, LayerHandler, inherit
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear, PackedFloatLinear, QuantLinear, WeightOnlyLinear
 from autoq.quant.layers.weights import Weight, float_weight, key_of, weight_for
-from autoq.quant.quantizer import Quantizer
 
 
 def _quantizer(choice: Choice, statistics: Statistics, factor: Tensor | None, per_token: bool) -> Quantizer:

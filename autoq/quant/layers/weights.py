@@ -12,9 +12,9 @@ from autoq.quant.calibration.rounding import gptq
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import Choice, weight_qmax
 from autoq.quant.geometry import Geometry
+from autoq.quant.kernels.quantizer import quantize_weight
 from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.layers.base import Layer
-from autoq.quant.quantizer import quantize_weight
 
 _KEPT = 2  # forms of one weight that stay between builds, besides those that GPTQ rounded
 

@@ -18,7 +18,7 @@ from autoq.errors import InputError, one_line
 from autoq.models.batches import named_tensors
 from autoq.models.copies import copy_of
 from autoq.quant.builder import Builder, size_of
-from autoq.quant.calibration.calibration import first_input
+from autoq.quant.calibrator import first_input
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear_handler import LinearHandler
 from autoq.runtimes.onnx.model import Signature

@@ -17,11 +17,11 @@ from autoq.errors import InputError, one_line
 from autoq.models.batches import named_tensors, parts_of, relative_error
 from autoq.quant import machine
 from autoq.quant.builder import Builder, Record, Rewrites
-from autoq.quant.calibration.calibration import first_input
-from autoq.quant.calibration.observers import fit_range
+from autoq.quant.calibrator import first_input
 from autoq.quant.choice import INT8_MODES, SKIP, Choice, Plan
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.int8 import Int8Linear
+from autoq.quant.ranges import fit_range
 from autoq.runtimes.base import Runtime
 from autoq.runtimes.onnx import guards
 from autoq.runtimes.onnx.export import DOMAIN, OPSET, export, has_onnx_form

@@ -17,7 +17,7 @@ from autoq.measure.latency import interleave
 from autoq.measure.workload import Workload
 from autoq.models.batches import cloned, tensors_in
 from autoq.quant.builder import Builder
-from autoq.quant.calibration.calibration import watching
+from autoq.quant.calibrator import watching
 from autoq.quant.choice import SKIP, Choice
 from autoq.runtimes.base import Runtime
 from autoq.search.profile.fused_times import Entrants, time_fused

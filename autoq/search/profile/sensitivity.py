@@ -19,10 +19,10 @@ from autoq.errors import one_line
 from autoq.measure.distortion import Distortion
 from autoq.models.batches import cloned, map_tensors, tensors_in
 from autoq.quant.builder import Builder, size_of
-from autoq.quant.calibration.calibration import watching
 from autoq.quant.calibration.statistics import Statistics
+from autoq.quant.calibrator import watching
 from autoq.quant.choice import SKIP, Choice, input_qmax
-from autoq.quant.quantizer import Quantizer
+from autoq.quant.kernels.quantizer import Quantizer
 from autoq.search.space import cost_class
 
 _MOST_BATCHES = 8

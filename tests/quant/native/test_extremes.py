@@ -11,8 +11,8 @@ from autoq.engine.native.jobs import Job
 from autoq.engine.native.library import NotFinite
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import ACTIVATIONS, Epilogue
+from autoq.quant.kernels.quantizer import Quantizer
 from autoq.quant.kernels.registry import KERNELS
-from autoq.quant.quantizer import Quantizer
 
 LARGEST, INFINITY, NAN = torch.finfo(torch.float32).max, torch.inf, torch.nan
 

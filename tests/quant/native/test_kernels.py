@@ -13,8 +13,8 @@ from autoq.measure.latency import threads
 from autoq.quant import nibbles
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import Epilogue
+from autoq.quant.kernels.quantizer import QuantizedTensor, Quantizer
 from autoq.quant.kernels.registry import KERNELS, pick
-from autoq.quant.quantizer import QuantizedTensor, Quantizer
 
 
 @pytest.fixture(scope="module", params=KERNELS)

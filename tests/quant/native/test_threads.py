@@ -13,7 +13,7 @@ from autoq.quant.kernels import engine
 COUNT_NEW_THREADS = """
 import os, torch
 from autoq.quant.kernels import engine
-from autoq.quant.quantizer import Quantizer
+from autoq.quant.kernels.quantizer import Quantizer
 torch.set_num_threads(2)
 x = torch.randn(512, 512).exp()  # which starts torch's pool
 before = len(os.listdir("/proc/self/task"))

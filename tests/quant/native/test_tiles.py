@@ -14,7 +14,7 @@ from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import engine
 from autoq.quant.kernels.native import Native
 from autoq.quant.kernels.portable import Portable
-from autoq.quant.quantizer import QuantizedTensor
+from autoq.quant.kernels.quantizer import QuantizedTensor
 
 CASES = [
     (Geometry(70, 100), (1, 70)),

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from autoq.engine.native import jobs
 from autoq.engine.native.library import NotFinite
-from autoq.quant.calibration.observers import fit_range
 from autoq.quant.kernels import memory
 from autoq.quant.kernels.engine import engine
+from autoq.quant.ranges import fit_range
 
 
 class QuantizedTensor(NamedTuple):
