@@ -14,6 +14,10 @@ def _hidden(match: re.Match[str]) -> str:
     return match[0].removesuffix(match[match.lastindex or 0]) + MASK
 
 
+def secrets_of_uris(text: str) -> set[str]:
+    return {match[match.lastindex or 0] for match in _IN_TEXT.finditer(text)} if "://" in text else set()
+
+
 def masked(text: str, *uris: str | None) -> str:
     """`text` without the secrets of the URIs in it, nor those of `uris` wherever they appear."""
     for uri in filter(None, uris):

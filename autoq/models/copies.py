@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from autoq.errors import InputError, one_line
 from autoq.models.swapped import LazyWeight, SwappedLayer
@@ -36,6 +37,8 @@ def _items(value: Any, objects: bool) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, nn.Module):
         own = {name: item for name, item in vars(value).items() if name not in _NOT_ITS_OWN}
         return (own | {name: item for table in _REGISTRIES for name, item in vars(value)[table].items()}).items()
+    if isinstance(value, Dataset | DataLoader):  # rows are no part of a model, and so are not saved with it
+        return ()
     if isinstance(value, dict):
         return value.items()
     if isinstance(value, list | tuple):

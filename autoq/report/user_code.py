@@ -9,23 +9,24 @@ import os
 import pickle
 import sys
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import packages_distributions
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
-from autoq.models.arguments import is_credential
 from autoq.models.copies import hollow
+from autoq.report.credentials import blanked, known_secrets, secrets_in
+from autoq.report.idle_methods import names_in, optional_methods, without_data
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ALWAYS_THERE = {"autoq", "torch", "numpy", "cloudpickle", "__main__", *sys.stdlib_module_names}
-_SHORTEST_SECRET = 6  # shorter text also occurs by chance
 
 
 def is_installed(file: str | None) -> bool:
@@ -56,13 +57,24 @@ def _imports_of(function: FunctionType) -> Iterator[str]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Notes the modules that loading will import, and those that the code may import when it runs."""
+    """Notes the modules that loading will import, those that the code may import when it runs, and any secret."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, idle: Collection[FunctionType]) -> None:
+        """The `idle` methods are pickled without their data."""
         super().__init__(file)
-        self.named, self.imported_by_forward = set[str](), set[str]()
+        self.named, self.imported_by_forward, self.secrets = set[str](), set[str](), set[str]()
+        self.attributes = set[str]()  # that the other functions name
+        self._idle, self._twins = idle, list[FunctionType]()  # cloudpickle knows globals by their address
+
+    def persistent_id(self, obj: Any) -> None:
+        """Unlike `reducer_override`, it is also shown texts and dictionaries."""
+        self.secrets |= secrets_in(obj)
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Dataset | DataLoader):
+            return type(None), ()
+        if isinstance(obj, MethodType):
+            self.attributes.add(getattr(obj, "__name__", ""))
         if isinstance(obj, CodeType):
             self.named.update(own.argval for own in dis.get_instructions(obj) if own.opname == "IMPORT_NAME")
         elif isinstance(obj, ModuleType):
@@ -71,23 +83,29 @@ class _Pickler(cloudpickle.Pickler):
             self.named.add(vars(pickle)["whichmodule"](obj, obj.__name__))
         if isinstance(obj, FunctionType) and obj.__name__ == "forward":
             self.imported_by_forward.update(_imports_of(obj))
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, FunctionType) and reduced is not NotImplemented:  # so it is pickled by value
+            if obj in self._idle:
+                self._twins.append(without_data(obj))
+                return super().reducer_override(self._twins[-1])
+            self.attributes.update(names_in(obj.__code__))
+        return reduced
 
 
-def _known_secrets(model: nn.Module, modules: Iterable[ModuleType]) -> set[str]:
-    """Text that goes by a credential's name in the environment, the user's modules or the model."""
-    found = {value for name, value in os.environ.items() if name.upper().endswith(("_TOKEN", "_KEY"))}
-    tables: list[Mapping[str, Any]] = [os.environ, *map(vars, [sys.modules["__main__"], *modules, *model.modules()])]
-    for table in tables:
-        found |= {value for name, value in table.items() if isinstance(value, str) and is_credential(name)}
-    return found - {os.environ.get("PWD")}
-
-
-def _blanked(content: bytes, secrets: Collection[str]) -> bytes:
-    """Lengths stay, since a pickle records them."""
-    for secret in sorted((text.encode() for text in secrets if len(text) >= _SHORTEST_SECRET), key=len, reverse=True):
-        content = content.replace(secret, b"*" * len(secret))
-    return content
+def _pickled(model: nn.Module) -> tuple[bytes, _Pickler]:
+    """Each round gives their data back to the methods that the code which has its own may call."""
+    idle = optional_methods(model)
+    while True:
+        pickler = _Pickler(stream := io.BytesIO(), idle)
+        pickler.dump(model)
+        names = pickler.attributes - {"__init__"}
+        # `getattr` may call a method by a name that it works out.
+        needed = {
+            method for method, name in idle.items() if name in names or ("getattr" in names and name != "__init__")
+        }
+        if not needed:
+            return stream.getvalue(), pickler
+        idle = {method: name for method, name in idle.items() if method not in needed}
 
 
 @dataclass(frozen=True)
@@ -102,11 +120,10 @@ class Architecture:
         """`secrets`, and whatever else is known to be one, is overwritten in the pickle and the files."""
         taken = cloudpickle.list_registry_pickle_by_value()
         roots = {m for name, m in _loaded_modules().items() if "." not in name and name == m.__name__ not in taken}
-        pickler = _Pickler(stream := io.BytesIO())
         try:
             for module in roots:
                 cloudpickle.register_pickle_by_value(module)
-            pickler.dump(hollow(model))
+            pickled, pickler = _pickled(hollow(model))
         finally:
             for module in roots:
                 cloudpickle.unregister_pickle_by_value(module)
@@ -114,13 +131,13 @@ class Architecture:
             with suppress(ImportError):  # it may be an attribute, or optional
                 importlib.import_module(name)
         modules, files = _loaded_modules(), {}
-        secrets = {*secrets, *_known_secrets(model, modules.values())}
+        secrets = {*secrets, *pickler.secrets, *known_secrets(model, modules.values())}
         for name, module in modules.items():
             if module.__spec__ and module.__spec__.has_location and (file := Path(str(module.__file__))).is_file():
                 folders = name.split(".") if hasattr(module, "__path__") else name.split(".")[:-1]
-                files[name] = Path(*folders, file.name), _blanked(file.read_bytes(), secrets)
+                files[name] = Path(*folders, file.name), blanked(file.read_bytes(), secrets)
         imported = sorted(pickler.imported_by_forward & modules.keys())
-        return cls(_blanked(stream.getvalue(), secrets), pickler.named, imported, files)
+        return cls(blanked(pickled, secrets), pickler.named, imported, files)
 
     def write_modules(self, folder: Path, names: Iterable[str]) -> None:
         for path, content in (self.files[name] for name in self.files.keys() & set(names)):

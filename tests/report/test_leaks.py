@@ -1,5 +1,6 @@
 """MLflow and the saved folder get what loading needs, and nothing else of the user's."""
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -7,6 +8,11 @@ import mlflow
 import pytest
 import small
 import torch
+from torch.utils.data import TensorDataset
+
+import autoq
+from autoq.models.sources import function_named
+from autoq.report.user_code import Architecture
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 NET = """
@@ -96,3 +102,50 @@ def test_a_model_that_reads_another_file_is_logged_as_its_folder_alone(tune):
     facts = tune(needs="os.path.exists('shop/rows.csv')")
     assert not facts["mlflow"]["model_uri"] and any("does not run in a new process" in note for note in facts["notes"])
     assert holding_secrets() == ["out/resolved-config.yaml"]
+
+
+NOTEBOOK = """
+import argparse, torch
+from torch import nn
+
+TEXTS, SCALES = ["made-" + "up-row"] * 16, [2.0]
+
+def fetch(token):
+    return 4
+
+def make():
+    labels = ["made-" + "up-label"] * 4
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(len(TEXTS), len(labels) or fetch(token="made-up-keyword"))
+            self.options = argparse.Namespace(hub={"api_key": "made-" + "up-nested"})
+            self.url = "https://me:made-" + "up-password@example.invalid/w?sig=made-" + "up-signature"
+            self.rows = torch.utils.data.DataLoader(TEXTS)
+
+        def fit(self):
+            return TEXTS
+
+        def scale(self):
+            return SCALES[0]
+
+        def forward(self, x):
+            return x * self.scale()
+
+    return Net()
+"""
+
+
+def test_a_pickled_model_has_the_data_that_forward_reads_and_no_rows_or_secrets():
+    Path("notebook.py").write_text(NOTEBOOK)
+    pickled = Architecture.of(function_named("notebook.py:make")(), ()).pickled
+    assert b"made-up" not in pickled
+    assert pickle.loads(pickled)(torch.ones(1)).tolist() == [2.0]
+
+
+def test_a_dataset_that_a_model_holds_is_not_saved():
+    model, rows = small.mlp(), torch.randn(4, 16)
+    model.rows = TensorDataset(rows)
+    autoq.save(autoq.quantize(model, autoq.Choice("dynamic")), "saved")
+    assert rows.numpy().tobytes() not in Path("saved/model.safetensors").read_bytes()

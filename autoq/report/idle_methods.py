@@ -1,0 +1,55 @@
+"""Keeps the data out of a model's pickle that only methods such as `__init__` and `fit` read.
+
+A pickled function takes along every global and every variable of an enclosing function that it names.
+"""
+
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+_NO_DATA = (ModuleType, type, int, float, type(None))
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """Those by which it may reach a method."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def optional_methods(model: nn.Module) -> dict[FunctionType, str]:
+    """The methods of its classes, with their names, but for those that Python or a base class may call unasked."""
+    found, called = {}, set()
+    for cls in {base for part in model.modules() for base in type(part).__mro__}:
+        for name, method in vars(cls).items():
+            if isinstance(method, FunctionType):
+                found[method] = name
+                overrides = any(name in vars(base) for base in cls.__mro__[1:])
+                if name != "__init__" and (overrides or name.startswith("__")):
+                    called.add(name)
+    return {method: name for method, name in found.items() if name not in called}
+
+
+def _emptied(cell: CellType) -> CellType:
+    try:
+        return cell if isinstance(cell.cell_contents, _NO_DATA) else CellType()
+    except ValueError:  # it is empty
+        return cell
+
+
+def without_data(method: FunctionType) -> FunctionType:
+    """The same code with only the modules, classes and numbers that it names. For anything else it raises NameError."""
+    kept: dict[str, Any] = {
+        name: value
+        for name, value in method.__globals__.items()
+        if isinstance(value, _NO_DATA) or name in ("__name__", "__package__")
+    }
+    cells = tuple(map(_emptied, method.__closure__ or ()))
+    twin = FunctionType(method.__code__, kept, method.__name__, method.__defaults__, cells)
+    twin.__kwdefaults__ = method.__kwdefaults__
+    return twin
