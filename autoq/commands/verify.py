@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from autoq.config import Config
@@ -12,6 +11,7 @@ from autoq.measure.goals import MOST_FINALISTS
 from autoq.measure.grading import Grade, Holdout
 from autoq.quant import machine
 from autoq.quant.builder import record_of, size_of
+from autoq.quant.provenance import could_be_made_from
 from autoq.report.terminal import listening
 from autoq.search.setup import Setup, measuring
 from autoq.search.study import open_storage, quiet_optuna, rows_looked_at
@@ -43,6 +43,11 @@ def _graded(setup: Setup, model: nn.Module, evidence: Mapping[str, Any], storage
         )
     elif evidence["judged"] != setup.origin["judged"]:
         looked_at = _rows_looked_at(setup, storage)
+        if not (evidence["finalists"] or looked_at):
+            objection = (
+                "It cannot be certified, since it was picked after a look at a holdout, and the config's storage has "
+                "no study that says which rows those were. Set search.storage to its study's."
+            )
     elif not evidence["finalists"]:
         objection = "An earlier look used this holdout without planning to certify this model, so it cannot now."
     holdout = Holdout(setup.holdout(looked_at), looked_at)
@@ -50,11 +55,9 @@ def _graded(setup: Setup, model: nn.Module, evidence: Mapping[str, Any], storage
 
 
 def _has_other_weights(setup: Setup, model: nn.Module, evidence: Mapping[str, Any]) -> bool:
-    """Without a checksum, the parameters that quantizing leaves as they were must do."""
     if evidence.get("weights"):
         return bool(evidence["weights"] != setup.origin["weights"])
-    floats = dict(setup.builder.untouched.named_parameters())
-    return any(name in floats and not torch.equal(floats[name], kept) for name, kept in model.named_parameters())
+    return not could_be_made_from(model, setup.builder)
 
 
 def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, Any]:
@@ -102,7 +105,8 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
     if grade.verdict == "certified":
         remarks += holdout.caveats()
     if not evidence.get("weights"):
-        remarks.append("It has no checksum of the weights that it was made from, so only its float ones were compared.")
+        compared = "so they were compared to within rounding" if on_torch else "and a graph's cannot be compared"
+        remarks.append(f"It has no checksum of the weights that it was made from, {compared}.")
     return costs | {
         "passed": not problems,
         "other_weights": other_weights,

@@ -7,8 +7,12 @@ import pytest
 import small
 
 import autoq
+from autoq.quant.builder import amend, record_of
 
-pytestmark = [pytest.mark.usefixtures("untimed"), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("untimed"),
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:.*Any type hint"),
+]  # MLflow's, on import
 
 
 def nudged():
@@ -46,3 +50,24 @@ def test_a_model_from_quantize_knows_its_weights_too():
     autoq.save(autoq.quantize(small.mlp(), autoq.Choice("dynamic")), "saved")
     assert verify("saved")["verdict"] == "observed"
     assert verify("saved", 3, model={"factory": f"{__file__}:nudged"})["other_weights"]
+
+
+def retrained():
+    model = small.mlp()
+    model[2].weight.data[0, 0] += 0.02
+    return model
+
+
+def test_a_model_without_a_checksum_is_known_by_its_quantized_weights():
+    amend(model := autoq.quantize(small.mlp(), autoq.Choice("dynamic")), evidence=None)
+    autoq.save(model, "saved")
+    assert not verify("saved")["other_weights"]
+    assert verify("saved", 3, model={"factory": f"{__file__}:retrained"})["other_weights"]
+
+
+def test_a_trial_picked_after_a_look_is_not_certified_without_the_study_that_names_those_rows():
+    model = small.tuner(trials=2).tune().model
+    amend(model, evidence=record_of(model).evidence | {"finalists": None})
+    autoq.save(model, "saved")
+    facts = verify("saved", data={"factory": f"{small.__file__}:data", "args": {"holdout": 639}})
+    assert facts["verdict"] == "observed" and "search.storage" in facts["summary"]
