@@ -10,7 +10,9 @@ from torch.nn.modules import module as modules
 from torch.utils._python_dispatch import TorchDispatchMode
 
 TensorBase = torch._C.TensorBase
-OPERATION_NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
+OPERATION_NAMESPACES = [
+    getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_fft", "_linalg", "_special")
+]
 EXTENSION_FILE: str = torch._C.__file__
 
 without_torch_function = torch._C.DisableTorchFunction

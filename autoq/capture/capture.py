@@ -15,9 +15,12 @@ from torch import Tensor, nn
 
 from autoq.capture.assumptions import Assumptions
 from autoq.capture.calls import HAS_HOOKS, Arguments, Layout, has_hooks_inside
-from autoq.capture.compiled import Graph, NotCaptured, Tracer, fixed_widths, settled
+from autoq.capture.compiler import fixed_widths
+from autoq.capture.errors import NotCaptured
 from autoq.capture.guards.reach import Reach, Reads
 from autoq.capture.guards.watcher import BACKWARD_HOOKS, KEEPS_STATE, MODULE_NAMES, Watcher
+from autoq.capture.symbolic import settled
+from autoq.capture.tracer import Recording, Tracer
 from autoq.capture.trees import Rebuilder, Spec, Tree, built, fixed_parts, tensors_by_position
 from autoq.capture.twins import is_still_twin, twin_of
 from autoq.errors import one_line
@@ -72,7 +75,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Capture:
-    graph: Graph
+    recording: Recording
     footprint: Footprint
     result: Spec  # the module's output and, if it changes them, its arguments after the call
     rebuild: Rebuilder
@@ -104,18 +107,18 @@ def capture(module: nn.Module, layers: Mapping[str, nn.Module], arguments: Argum
     gradients = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(gradients):
         try:
-            recording = _Recording(module, layers)
+            attempt = _Attempt(module, layers)
         except Exception as error:
             raise Refused(f"it cannot be copied ({one_line(error)})") from error
         try:
-            return contextvars.copy_context().run(recording.run, arguments)  # so that what it sets there is lost
+            return contextvars.copy_context().run(attempt.run, arguments)  # so that what it sets there is lost
         except NotCaptured as why:
             reason = str(why)
         except Exception as error:
             reason = f"it cannot be traced ({one_line(error)})"
-    if recording.watcher.filled_a_cache:  # the next call finds it filled, and may well be captured
+    if attempt.watcher.filled_a_cache:  # the next call finds it filled, and may well be captured
         raise NotCaptured(reason)
-    raise Refused(reason, Footprint.of(recording.watcher.reach))
+    raise Refused(reason, Footprint.of(attempt.watcher.reach))
 
 
 def _copy_of(x: Tensor) -> Tensor:
@@ -144,11 +147,12 @@ def _feed_each_other(outputs: list[Tensor]) -> bool:
     return False
 
 
-class _Recording:
+class _Attempt:
     def __init__(self, module: nn.Module, layers: Mapping[str, nn.Module]) -> None:
         self._module, self._layers = module, layers
         constants: dict[int, Tensor] = {}  # the watcher adds each tensor before the code can use it
-        self._tracer = Tracer(constants)
+        names = {id(tensor): name for name, tensor in chain(module.named_parameters(), module.named_buffers())}
+        self._tracer = Tracer(constants, names)
         self._twin, self._copies = twin_of(module, layers, self._tracer.call_layer)
         self.watcher = Watcher(Reach(Reads(set(MODULE_NAMES)), self._copies, tensors=constants))
 
@@ -178,10 +182,10 @@ class _Recording:
         changes_arguments = after.spec != arguments.spec or not all(map(operator.is_, after.tensors, inputs))
         result = Tree((output, passed) if changes_arguments else (output,), before.containers, settled)
         self._check_result(result, inputs)
-        graph = self._tracer.graph(views, result.tensors, after.tensors)
+        recording = self._tracer.recording(views, result.tensors, after.tensors)
         self.watcher.reach.finish()
         found = Capture(
-            graph,
+            recording,
             Footprint.of(self.watcher.reach),
             result.spec,
             Rebuilder(result.spec, arguments.spec),

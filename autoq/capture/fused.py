@@ -19,7 +19,9 @@ from autoq.capture.budget import Budget
 from autoq.capture.calls import HAS_HOOKS, Arguments, is_being_collected, is_observed, is_stock_layer, run_own_code
 from autoq.capture.capture import Capture, Guards, Refused, capture
 from autoq.capture.check import Reference
-from autoq.capture.compiled import Compiler, Miss, NotCaptured, Program, Settings, constants_of, serves_any_plan
+from autoq.capture.compiler import Compiler, Settings
+from autoq.capture.errors import Miss, NotCaptured
+from autoq.capture.executor import Executor
 from autoq.capture.gradients import Call, trainable_tensors, with_gradients
 from autoq.engine.native.library import NotFinite
 from autoq.errors import one_line
@@ -44,7 +46,7 @@ class Variant:
     kind: Any
     capture: Capture
     guards: Guards
-    program: Program
+    program: Executor
     checked: set[Any] = field(default_factory=set)  # the layouts of arguments with which it was checked
     misses: int = 0  # recent calls of its kind that it did not fit, less those that it did
 
@@ -59,7 +61,7 @@ class Fused:
     def __init__(self, module: nn.Module, name: str, settings: Settings, shared: Captures | None = None) -> None:
         """`shared` is for the trials of a search: models that differ only in their layers, and that nobody changes."""
         self.module, self.name, self.settings = module, name, settings
-        self.last: Program | str | None = None  # what its last call ran, or why that was its own code
+        self.last: Executor | str | None = None  # what its last call ran, or why that was its own code
         self.distrust: str | None = None  # why it runs its own code for good
         # These lists are replaced and never changed, so that threads can read them without the lock.
         self.variants: list[Variant] = []  # the last used first
@@ -189,23 +191,23 @@ class Fused:
         self._check(variant, arguments, outputs, expected)
         self._drop_outdated(variant)
         self._put_first(variant)
-        if self._shared is not None and serves_any_plan(found.graph):
+        if self._shared is not None and not found.recording.decodes_weights:
             self._shared.append((arguments.kind, found))
         return variant, outputs
 
     def _variant(self, kind: Any, found: Capture, compiler: Compiler) -> Variant:
-        if not (self.settings.floats or compiler.has_quantized_layer(found.graph)):
+        if not (self.settings.floats or compiler.has_quantized_layer(found.recording)):
             raise Refused(IN_FLOAT, found.footprint)
         with _refusing_errors(found):
             guards = found.footprint.guards(self.module, compiler.layers.values())
-            return Variant(kind, found, guards, compiler.program(found.graph))
+            return Variant(kind, found, guards, compiler.program(found.recording))
 
     def _borrowed(self, kind: Any, compiler: Compiler) -> Iterator[Variant]:
         """Variants from the captures of earlier trials."""
         for shared_kind, found in self._shared or ():
             if shared_kind == kind and not any(variant.capture is found for variant in self.variants):
                 variant = self._variant(kind, found, compiler)
-                if _addresses(variant.guards.tensors) >= _addresses(constants_of(found.graph)):
+                if _addresses(variant.guards.tensors) >= _addresses(found.recording.weights.values()):
                     self.variants = [*self.variants, variant]
                     yield variant
 
@@ -228,7 +230,7 @@ class Fused:
             if not (compiler.is_lossy and reference.accepts(outputs, is_lossy=True)):
                 return False
             with torch.no_grad():
-                exact = compiler.exact_program(variant.capture.graph)(arguments.tensors)
+                exact = compiler.exact_program(variant.capture.recording)(arguments.tensors)
             return reference.accepts(exact)
 
         with _refusing_errors(variant.capture):

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from autoq.capture.compiled import Program, facts_of
+from autoq.capture.compiler import facts_of
+from autoq.capture.executor import Executor
 from autoq.capture.fused import IN_FLOAT, fused_in
 
 
@@ -17,7 +18,7 @@ def fusion_of(model: nn.Module, call: Callable[[], Any]) -> list[dict[str, Any]]
     call()
     found: list[dict[str, Any]] = []
     for name, forward in forwards.items():
-        if isinstance(last := forward.last, Program):
+        if isinstance(last := forward.last, Executor):
             found.append({"module": name, "fused": True} | facts_of(last))
         elif last not in (None, IN_FLOAT):
             found.append({"module": name, "fused": False, "reason": last})

@@ -101,11 +101,11 @@ def _real(value: Any) -> Any:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, own: Mapping[int, Tensor], names: Mapping[int, str] | None = None) -> None:
+    def __init__(self, own: Mapping[int, Tensor], names: Mapping[int, str]) -> None:
         """By id, `own` has the tensors that the module's code may read, and `names` what some of them are called."""
         super().__init__()
         self._own = own
-        self._names = names or {}
+        self._names = names
         self._graph = GraphBuilder()
         self._guards = self._graph.guards
         self._traced = TracedTensors()
@@ -139,7 +139,7 @@ class Tracer(TorchFunctionMode):
                 self._results[call.key] = self._apply_layer(call, layer, result) or self._opaque(call, result)
             return self._bound(result, self._results[call.key], _tensors((args, kwargs)), Sharing.UNKNOWN)
 
-    def graph(self, inputs: list[View], results: Sequence[Tensor], held: Sequence[Tensor]) -> Recording:
+    def recording(self, inputs: list[View], results: Sequence[Tensor], held: Sequence[Tensor]) -> Recording:
         """`held` are the tensors that the arguments hold after the call."""
         if self._refusal:
             raise NotCaptured(self._refusal)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autoq.capture import fused
-from autoq.capture.compiled import Settings
+from autoq.capture.compiler import Settings
 from autoq.errors import InputError, nearest
 from autoq.models.batches import relative_error
 from autoq.models.borrowing import may_share, memory_of, return_memory

@@ -6,7 +6,7 @@ from quant.programs import Around, unfused, variants_of
 from torch import nn
 
 import autoq
-from autoq.capture.compiled import Program
+from autoq.capture.executor import Executor
 from autoq.capture.fused import check_programs
 from autoq.capture.report import fusion_of
 
@@ -34,13 +34,13 @@ def spoil(monkeypatch):
     """Makes programs with several outputs change one of them, for the inputs for which `when` holds."""
 
     def install(place, change, when=lambda x: True):
-        def call(self, inputs, run=Program.__call__):
+        def call(self, inputs, run=Executor.__call__):
             outputs = list(run(self, inputs))
             if len(outputs) > 1 and when(inputs[0]):
                 outputs[place] = change(outputs[place].clone())
             return outputs
 
-        monkeypatch.setattr(Program, "__call__", call)
+        monkeypatch.setattr(Executor, "__call__", call)
 
     return install
 

@@ -39,14 +39,20 @@ def _norm(context: Context, kind: NormKind, x: View, shape: Sequence[Int], param
     return context.graph.add(Norm(kind=kind, x=x, parameters=parameters, out=View.new(x.dtype, x.shape)))
 
 
-@rule(F.layer_norm)
+@rule("layer_norm")
 def _layer_norm(
-    context: Context, x: View, normalized_shape: Sequence[Int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+    context: Context,
+    x: View,
+    normalized_shape: Sequence[Int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
 ) -> Any:
     return _norm(context, "layer_norm", x, normalized_shape, NormParameters(eps, weight, bias))
 
 
-@rule(F.rms_norm)
+@rule("rms_norm")
 def _rms_norm(context: Context, x: View, normalized_shape: Sequence[Int], weight: Any = None, eps: Any = None) -> Any:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return _norm(context, "rms_norm", x, normalized_shape, NormParameters(eps, weight))
@@ -98,7 +104,7 @@ def _attention(
     )
 
 
-@rule("softmax")
+@rule("softmax", torch.special.softmax)
 def _softmax(context: Context, x: View, dim: Any = None, _stacklevel: Any = None, dtype: Any = None) -> Any:
     if dim not in (-1, x.rank - 1):
         return Predicted(x.shape)

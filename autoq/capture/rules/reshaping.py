@@ -212,7 +212,7 @@ def _convert(context: Context, x: View, *args: Any, **kwargs: Any) -> View:
     return context.graph.cast(x, context.dtype)
 
 
-@rule(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, is_pure=False)
+@rule(torch.dropout, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, is_pure=False)
 def _dropout(context: Context, x: View, p: float = 0.5, training: bool = True, inplace: bool = False) -> View | None:
     return None if training and p else x
 

@@ -1,18 +1,17 @@
-"""All that a fused module needs of the tracer and the compiler: a graph for a call, and a program for a graph."""
+"""Compiles a module's recordings for its present layers, and says what came of that."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from autoq.capture.errors import Miss, NotCaptured
+from autoq.capture.errors import NotCaptured
 from autoq.capture.executor import Executor
 from autoq.capture.layers import LayerDescriptions, form_of
-from autoq.capture.symbolic import settled
-from autoq.capture.tracer import Recording, Tracer
+from autoq.capture.tracer import Recording
 from autoq.capture.values import Externals
 from autoq.engine.ir.native_ops import Linear
 from autoq.engine.ir.ops import Elementwise, Op, Opaque
@@ -22,11 +21,6 @@ from autoq.engine.program.program import assemble
 from autoq.quant.discovery import is_known_layer
 from autoq.quant.kernels.engine import engine
 from autoq.quant.layers.base import QuantLayer
-
-Graph = Recording
-Program = Executor
-
-__all__ = ["Graph", "Miss", "NotCaptured", "Program", "Tracer", "settled"]
 
 
 @dataclass(frozen=True)
@@ -93,15 +87,6 @@ def fixed_widths(layers: Mapping[str, nn.Module]) -> set[tuple[int, int]]:
     """The axis and size of each layer's input channels. An input's axis that matches one gets no symbol."""
     geometries = [form.geometry for form in map(form_of, layers.values()) if form and not form.is_table]
     return {(1 if geometry.dims else -1, geometry.inputs) for geometry in geometries}
-
-
-def constants_of(recording: Recording) -> Iterable[Tensor]:
-    """The tensors that it reads besides its inputs and its layers' own."""
-    return recording.weights.values()
-
-
-def serves_any_plan(recording: Recording) -> bool:
-    return not recording.decodes_weights
 
 
 def _name_in_report(op: Op, layers: Mapping[str, nn.Module]) -> str:
