@@ -41,9 +41,9 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _borrowed_tables(model: nn.Module) -> dict[str, str]:
-    """The tables' codes that are a linear layer's, with the name of those."""
+    """The tables' codes that are a linear layer's, with the name of those. One tensor in both is an alias instead."""
     names = {module: f"{name}.qweight".removeprefix(".") for name, module in model.named_modules()}
-    pairs = borrowed(model).items()
+    pairs = [(table, head) for table, head in borrowed(model).items() if not table.qweight.is_set_to(head.qweight)]
     return {names[table]: names[head] for table, head in pairs if table.qweight.equal(unsigned(head.qweight))}
 
 

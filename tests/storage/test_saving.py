@@ -248,3 +248,12 @@ def test_files_beside_the_weights_are_replaced_unless_the_user_changed_them():
     manifest.write_text(manifest.read_text().replace('"a.txt"', '"../a.txt"'))
     with pytest.raises(autoq.InputError, match="not files of the folder"):
         autoq.load("saved", small.mlp())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("mode", ["weight_only", "dynamic"])
+def test_a_table_that_is_tied_to_a_linear_layer_comes_back(mode, bits):
+    model, ids = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 40)), torch.arange(6)
+    model[1].weight = model[0].weight
+    autoq.save(quantized := autoq.quantize(model, autoq.Choice(mode, weight_bits=bits)), "saved")
+    assert autoq.load("saved", model)(ids).equal(quantized(ids))
