@@ -122,7 +122,7 @@ STUDY = Format([_study_1_to_2])
 RUN_TAGS = Format([_run_tags_1_to_2])
 PLANS = Format([])
 
-_MOVED_MODULES = {"autoq.quant.observers": "autoq.quant.ranges"}
+_MOVED_MODULES = dict.fromkeys(["autoq.quant.observers", "autoq.quant.calibration.observers"], "autoq.quant.ranges")
 
 
 class _Unpickler(pickle.Unpickler):
