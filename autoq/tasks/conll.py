@@ -91,6 +91,11 @@ class _Columns:
         steps = [pair for sentence in self._sentences for pair in pairwise(line.cells[column] for line in sentence)]
         return self._holds_numbers(column) and bool(steps) and all(int(b) == int(a) + 1 for a, b in steps)
 
+    def _names_sentences(self, column: int) -> bool:
+        """It is the same on all lines of a sentence, as the id of a sentence or a document is."""
+        longer = [sentence for sentence in self._sentences if len(sentence) > 1]
+        return bool(longer) and all(len({line.cells[column] for line in sentence}) == 1 for sentence in longer)
+
     def chosen(self, key: str, name: str) -> int | None:
         """The config may give a column's number."""
         if not name.isdecimal():
@@ -100,12 +105,12 @@ class _Columns:
         return int(name) - 1
 
     def of_words(self) -> int:
-        """The first with neither numbers nor tags. OntoNotes names the document before it numbers the word."""
+        """The first with neither numbers, ids nor tags. OntoNotes names the document before it numbers the word."""
         start = next((column for column in range(min(3, self._width - 1)) if self._counts_words(column)), 0)
         fitting = (
             column
             for column in range(start, self._width)
-            if not self._holds_numbers(column) and self._share_of_tags(column) < 1
+            if not (self._holds_numbers(column) or self._names_sentences(column)) and self._share_of_tags(column) < 1
         )
         return next(fitting, start + 1 if self._width > start + 2 and self._counts_words(start) else 0)
 

@@ -103,6 +103,11 @@ def _records(path: Path, lines: list[str], first: int, separator: str, width: in
     if records is None:  # so each line is a row, with its quote marks as text unless they are in order
         records = []
         for as_it_stands in _unquoted(lines, first, separator):
+            if len(as_it_stands.cells) < width and as_it_stands.lines[0].count('"') % 2:
+                raise InputError(
+                    f"{path}, row {as_it_stands.line}: this seems a part of a quoted text over several lines, but "
+                    "quote marks elsewhere in the file are out of order. Double each one that is inside a text"
+                )
             alone = _quoted(as_it_stands.lines, as_it_stands.line, separator, width)
             records.append(alone[0] if alone and len(alone[0].cells) >= width else as_it_stands)
     for record in records if tsv else ():
@@ -125,6 +130,7 @@ def read_delimited(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
     for line, _, cells in _records(path, lines[place + 1 :], place + 2, separator, width, tsv):
         if any(cell.strip() for cell in cells[width:]):
             raise InputError(f"{path}, row {line}: {len(cells)} fields, but the header has {width}; quote the text")
-        if any(cell.strip() for cell in cells):
+        is_header = width > 1 and cells == names  # again, where files were joined
+        if any(cell.strip() for cell in cells) and not is_header:
             rows[line] = (cells + [""] * width)[:width]
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=names, dtype=object)

@@ -26,6 +26,7 @@ def written(line, comment=""):
     ("line", "comment"),
     [
         ("{word} {tag}", ""),
+        ("news-7 {word} {tag}", ""),
         ("{word} NN B-NP {tag}", "# id = 1\n"),
         ("{word} _ _ {tag}", "# id 5a9 domain=en\n"),
         ("{n}\t{word}\t{tag}", "#\tfrom here\t[2009]\n"),

@@ -61,6 +61,10 @@ def test_a_tsv_without_quoting_keeps_its_rows_and_its_quote_marks():
         assert read("a.tsv", "\n".join(map("\t".join, [["text", "label"], *kept]))) == kept
 
 
+def test_the_header_of_a_joined_file_is_no_row():
+    assert read("a.csv", "text,label\na,1\ntext,label\nb,0\n") == [["a", "1"], ["b", "0"]]
+
+
 def test_a_dot_names_a_field_of_a_column():
     table = pd.DataFrame({"translation": [{"en": "yes", "de": "ja"}, {"en": "no", "de": "nein"}]})
     table.to_parquet("a.parquet"), table.to_csv("a.csv")
@@ -84,6 +88,7 @@ def test_a_dot_names_a_field_of_a_column():
         ("a.jsonl", '{"text": ["x"], "label": 1}\n', 'a.jsonl, row 1: "text" holds a list'),
         ("a.json", '[{"text": "x", "label": 1},', "a.json is not valid JSON"),
         ("a.tsv", 'text\tlabel\n"a\t1\nb\t0\nc"\t1\n', "a.tsv, row 2: a quote mark opens there and closes on line 4"),
+        ("a.csv", 'text,label\n"two\nlines",1\n"bad" mark,0\n', "a.csv, row 2: .* over several lines"),
         ("a.parquet", "no", "cannot be read as Parquet"),
     ],
 )
