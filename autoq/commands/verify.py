@@ -7,12 +7,14 @@ from typing import Any
 from torch import nn
 
 from autoq.config import Config
+from autoq.errors import require
 from autoq.measure.goals import MOST_FINALISTS
 from autoq.measure.grading import Grade, Holdout
 from autoq.quant import machine
 from autoq.quant.builder import record_of, size_of
 from autoq.quant.provenance import could_be_made_from
 from autoq.report.terminal import listening
+from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup, measuring
 from autoq.search.study import open_storage, quiet_optuna, rows_looked_at
 from autoq.storage import folder
@@ -57,6 +59,11 @@ def _graded(setup: Setup, model: nn.Module, evidence: Mapping[str, Any], storage
 def _has_other_weights(setup: Setup, model: nn.Module, evidence: Mapping[str, Any]) -> bool:
     if evidence.get("weights"):
         return bool(evidence["weights"] != setup.origin["weights"])
+    if isinstance(model, OnnxModel):
+        require("onnx", model.runtime)
+        from autoq.runtimes.onnx.provenance import graph_could_be_made_from
+
+        return not graph_could_be_made_from(model, setup.builder)
     return not could_be_made_from(model, setup.builder)
 
 
@@ -105,8 +112,8 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
     if grade.verdict == "certified":
         remarks += holdout.caveats()
     if not evidence.get("weights"):
-        compared = "so they were compared to within rounding" if on_torch else "and a graph's cannot be compared"
-        remarks.append(f"It has no checksum of the weights that it was made from, {compared}.")
+        compared = "they" if on_torch else "only its unsmoothed int8 linear layers"
+        remarks.append(f"It has no checksum of its float weights, so {compared} were compared, to within rounding.")
     return costs | {
         "passed": not problems,
         "other_weights": other_weights,

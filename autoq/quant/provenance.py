@@ -10,7 +10,7 @@ from autoq.quant.layers.embedding import QuantEmbedding
 from autoq.quant.layers.linear import IntWeightLinear, QuantLinear
 from autoq.quant.layers.recurrent import QuantRecurrent
 
-_NEAREST_STEPS = 0.51  # half a step, and float rounding
+NEAREST_STEPS = 0.51  # half a step, and float rounding
 _TYPICAL_STEPS = 1.5  # as a root mean square: GPTQ moves weights on purpose, and in 4 bits some are clipped
 _LARGEST_MULTIPLIER = 127  # of a 4-bit group
 
@@ -43,7 +43,7 @@ def _is_rounded_from(layer: QuantLinear | QuantEmbedding, weight: Tensor, by_gpt
     steps = error.reshape(len(weight), -1) / layer.scale.reshape(-1, 1).clamp(min=1e-30)
     if geometry.weight_group:
         return bool((steps / _LARGEST_MULTIPLIER).square().mean().sqrt() <= _TYPICAL_STEPS)
-    return bool(steps.square().mean().sqrt() <= _TYPICAL_STEPS if by_gptq else steps.max() <= _NEAREST_STEPS)
+    return bool(steps.square().mean().sqrt() <= _TYPICAL_STEPS if by_gptq else steps.max() <= NEAREST_STEPS)
 
 
 @torch.no_grad()

@@ -71,3 +71,11 @@ def test_a_trial_picked_after_a_look_is_not_certified_without_the_study_that_nam
     autoq.save(model, "saved")
     facts = verify("saved", data={"factory": f"{small.__file__}:data", "args": {"holdout": 639}})
     assert facts["verdict"] == "observed" and "search.storage" in facts["summary"]
+
+
+def test_a_graph_without_a_checksum_is_known_by_its_int8_matrices():
+    model = small.tuner(trials=2, runtime="onnxruntime").tune().model
+    amend(model, evidence=None)
+    autoq.save(model, "saved")
+    assert not verify("saved")["other_weights"]
+    assert verify("saved", 3, model={"factory": f"{__file__}:retrained"})["other_weights"]

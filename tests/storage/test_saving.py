@@ -126,7 +126,7 @@ autoq.load("saved", Sequential(Linear(16, 64), ReLU(), Linear(64, 64), ReLU(), L
 names = [name.split(".")[:2] for name in sys.modules]
 print(*sorted({".".join(name) for name in names if name[0] in ("autoq", "mlflow", "optuna", "pandas")}))
 """
-    parts = "capture", "engine", "errors", "models", "quant", "runtimes", "storage"
+    parts = "capture", "engine", "errors", "models", "quant", "runtimes", "storage", "torch_private"
     assert small.python(code).split() == ["autoq", *(f"autoq.{part}" for part in parts)]
 
 
