@@ -20,7 +20,7 @@ ORDER = [
     ["problem"],
     ["measure", "storage"],
     ["runtimes"],
-    ["quant.rules"],
+    ["quant.provenance", "quant.rules"],
     ["quant.builder"],  # it fuses the model that it has built
     ["capture"],
     ["quant.calibrator", "quant.discovery", "quant.ties"],

@@ -50,8 +50,8 @@ def _is_rounded_from(layer: QuantLinear | QuantEmbedding, weight: Tensor, by_gpt
 def could_be_made_from(model: nn.Module, builder: Builder) -> bool:
     """Its float tensors must be those of the builder's model, and its quantized weights within rounding of those."""
     floats = builder.prepared.state_dict()
-    for name, kept in model.named_parameters():
-        if name in floats and not torch.equal(floats[name], kept):
+    for name, parameter in model.named_parameters():
+        if name in floats and not torch.equal(floats[name], parameter):
             return False
     for name, kept in model.named_buffers():
         # A buffer may have grown, and the last digits of a computed one depend on the CPU.

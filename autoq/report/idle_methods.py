@@ -3,6 +3,7 @@
 A pickled function takes along every global and every variable of an enclosing function that it names.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -22,17 +23,17 @@ def names_in(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def optional_methods(model: nn.Module) -> dict[FunctionType, str]:
+def optional_methods(model: nn.Module) -> dict[FunctionType, set[str]]:
     """The methods of its classes, with their names, but for those that Python or a base class may call unasked."""
-    found, called = {}, set()
-    for cls in {base for part in model.modules() for base in type(part).__mro__}:
-        for name, method in vars(cls).items():
-            if isinstance(method, FunctionType):
-                found[method] = name
-                overrides = any(name in vars(base) for base in cls.__mro__[1:])
-                if name != "__init__" and (overrides or name.startswith("__")):
-                    called.add(name)
-    return {method: name for method, name in found.items() if name not in called}
+    found, called = defaultdict[FunctionType, set[str]](set), set[str]()
+    for cls in {type(part) for part in model.modules()}:
+        definitions = [(name, value) for base in cls.__mro__ for name, value in vars(base).items()]
+        counts = Counter(name for name, _ in definitions)
+        called |= {name for name, count in counts.items() if count > 1 or name.startswith("__")}
+        for name, value in definitions:
+            if isinstance(value, FunctionType):
+                found[value].add(name)
+    return {method: names for method, names in found.items() if names.isdisjoint(called - {"__init__"})}
 
 
 def _emptied(cell: CellType) -> CellType:

@@ -98,14 +98,13 @@ def _pickled(model: nn.Module) -> tuple[bytes, _Pickler]:
     while True:
         pickler = _Pickler(stream := io.BytesIO(), idle)
         pickler.dump(model)
-        names = pickler.attributes - {"__init__"}
-        # `getattr` may call a method by a name that it works out.
-        needed = {
-            method for method, name in idle.items() if name in names or ("getattr" in names and name != "__init__")
-        }
+        called = set(pickler.attributes)
+        if "getattr" in called:  # which may reach a method by a name that it works out
+            called.update(*idle.values())
+        needed = {method for method, names in idle.items() if (names & called) - {"__init__"}}
         if not needed:
             return stream.getvalue(), pickler
-        idle = {method: name for method, name in idle.items() if method not in needed}
+        idle = {method: names for method, names in idle.items() if method not in needed}
 
 
 @dataclass(frozen=True)

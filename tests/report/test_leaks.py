@@ -133,6 +133,8 @@ def make():
         def forward(self, x):
             return x * self.scale()
 
+        run = forward
+
     return Net()
 """
 
