@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/autoq tune experiments/demo/config.yaml
 
 test: setup
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	NO_STAND_INS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # 20,000 random modules, then every architecture in every mode. `make fuzz COUNT=500 START=20000` tries others.
 COUNT ?= 20000

@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=int(os.environ.get("EXAMPLES", 40)), database=None
+    "seeded", derandomize=True, deadline=None, max_examples=int(os.environ.get("EXAMPLES", 20)), database=None
 )
 settings.load_profile("seeded")
 

@@ -10,7 +10,7 @@ from quant.native.engines import using
 
 import autoq
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 
 
 @pytest.fixture(scope="module")

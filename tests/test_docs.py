@@ -12,7 +12,7 @@ from autoq import config
 from autoq.config_file import read_config
 
 PAGES = [small.ROOT / "README.md", *sorted(small.ROOT.glob("docs/*.md"))]
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 
 
 def blocks(page, language):

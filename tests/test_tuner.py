@@ -222,6 +222,7 @@ def test_without_labels_the_metric_is_closeness_to_float():
         "multihead_attention",
     ],
 )
+@pytest.mark.usefixtures("untimed")
 def test_every_kind_of_layer_is_searched(name):
     from quant.hard_models import CASES
 
@@ -229,9 +230,10 @@ def test_every_kind_of_layer_is_searched(name):
     large = name == "detr"
     splits = [[batch(2 if large else 4) for _ in range(1 if large else 3)] for _ in range(3)]
     space = [{"mode": "static", "reduce_range": False, "observer": "minmax", "smooth": None}] if large else None
-    result = autoq.Tuner(
-        model, *splits, objective="size", space=space, trials=2 if large else 6, tracking_uri=None
-    ).tune()
+    settings = {"objective": "size", "space": space, "trials": 2 if large else 6, "tracking_uri": None}
+    if large:
+        settings["metric"] = "cosine"  # with random weights, its rows hardly differ
+    result = autoq.Tuner(model, *splits, **settings).tune()
     assert result.verdict != "missed" and "failed" not in set(result.trials["status"])
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import autoq
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 STATIC = [{"mode": "static", "observer": "minmax", "smooth": None}]
 
 

@@ -83,6 +83,7 @@ def test_a_tied_table_is_stored_once():
 
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("untimed")
 def test_the_search_meets_a_size_that_int8_cannot(runtime):
     model = small.mlp(width=384)
     limit = 0.2 * size_of(model) / 1e6

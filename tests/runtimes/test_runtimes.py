@@ -19,7 +19,7 @@ from autoq.runtimes.onnx.model import import_openvino
 from autoq.search.profile.layer_times import time_layers, time_of
 from autoq.search.space import Space
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 ONNX = ["onnxruntime", "openvino"]
 CHOICES = [
     autoq.Choice("skip"),

@@ -16,7 +16,7 @@ from autoq.models.batches import relative_error
 from autoq.models.caller import Caller
 from autoq.quant.builder import Builder
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 
 
 @torch.no_grad()

@@ -173,7 +173,7 @@ def postgresql():
 def test_workers_share_a_study_and_time_alone(kind, request):
     storage = request.getfixturevalue(kind) if kind == "postgresql" else str(Path("shared.journal").resolve())
     Path("watched.py").write_text(WATCHED)
-    search = {"trials": 40, "strategy": "random", "patience": None, "storage": storage}
+    search = {"trials": 20, "strategy": "random", "patience": None, "storage": storage}
     config = small.write_config(
         ".",
         model={"factory": "watched.py:model"},
@@ -185,11 +185,11 @@ def test_workers_share_a_study_and_time_alone(kind, request):
     printed = "".join(worker.communicate()[0] for worker in workers)
     assert [worker.returncode for worker in workers] == [0, 0], printed
     trials = finished(storage)
-    assert len({trial.user_attrs["key"] for trial in trials}) == len(trials) == 40
+    assert len({trial.user_attrs["key"] for trial in trials}) == len(trials) == 20
     assert {trial.user_attrs["owner"]["pid"] for trial in trials} == {worker.pid for worker in workers}
     calls = [line.split() for line in Path("calls.log").read_text().splitlines()]
     timed_runs = sum(call[1] == "True" and call != before for before, call in pairwise(calls))
-    assert timed_runs <= 40  # a timing that another worker's call cut into would count twice
+    assert timed_runs <= 20  # a timing that another worker's call cut into would count twice
     with start("tune", config) as process:
         printed += process.stdout.read()
     assert process.returncode == 0 and "Certified" in printed

@@ -14,6 +14,7 @@ import autoq
 from autoq.models.batches import relative_error
 from autoq.quant import machine
 from autoq.quant.builder import amend
+from autoq.quant.kernels.memory import has_memory
 from autoq.quant.kernels.engine import engine
 
 X = torch.linspace(-1, 1, 48).reshape(3, 16)
@@ -150,7 +151,7 @@ def test_a_loaded_model_holds_each_weight_once():
     def int8_bytes():
         gc.collect()
         tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype is torch.int8]
-        return sum({t.data_ptr(): t.nbytes for t in tensors}.values())
+        return sum({t.data_ptr(): t.nbytes for t in tensors if has_memory(t)}.values())
 
     before, loaded = int8_bytes(), autoq.load("saved", model)
     loaded(x)

@@ -8,7 +8,7 @@ from checkpoints import task_for, with_tokenizer
 
 import autoq
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 IDS = torch.tensor([[2, 7, 99, 3]])
 
 

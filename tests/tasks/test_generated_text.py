@@ -15,7 +15,7 @@ from checkpoints import refusal, sentence, served, task_for, tuned, with_tokeniz
 
 import autoq
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 
 
 def t5():

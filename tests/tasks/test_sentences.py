@@ -16,7 +16,7 @@ from autoq.capture.fused import fused_in
 from autoq.models.sentence_transformers import sentence_models
 from autoq.tasks.base import Row
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 TEXTS = ["w1 w5 w9", "w20 w21 w22 w23 w24 w25", "w70"]
 
 

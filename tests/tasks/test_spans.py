@@ -27,7 +27,7 @@ import autoq
 from autoq.tasks.answering import overlap
 from autoq.tasks.base import Row
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 TAGS = ["O", "B-PER", "I-PER", "B-LOC"]
 
 

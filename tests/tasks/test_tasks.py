@@ -28,7 +28,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 import autoq
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 NAMES = ["input_ids", "attention_mask"]
 
 
