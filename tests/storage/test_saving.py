@@ -14,8 +14,8 @@ import autoq
 from autoq.models.batches import relative_error
 from autoq.quant import machine
 from autoq.quant.builder import amend
-from autoq.quant.kernels.memory import has_memory
 from autoq.quant.kernels.engine import engine
+from autoq.quant.kernels.memory import has_memory
 
 X = torch.linspace(-1, 1, 48).reshape(3, 16)
 
