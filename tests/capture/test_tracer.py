@@ -240,3 +240,10 @@ def test_a_write_to_a_cache_does_not_reach_what_was_kept_of_an_earlier_step(keep
     assert keep(cache["keys"][:, :, :7]).equal(values)
     cache["keys"].zero_()
     assert kept.equal(values)
+
+
+def test_tokens_are_picked_among_as_many_as_only_an_opaque_result_tells():
+    def run(m, x):
+        return m.fc(F.avg_pool2d(m.fc(x), (2, 1), (2, 1)))[:, 0]
+
+    assert compare(run, (tokens(1, 8),), (tokens(3, 14),))["fused"]

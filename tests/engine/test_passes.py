@@ -93,12 +93,17 @@ def test_a_norm_is_known_with_its_epsilon(kind, eps, write):
         lambda x: x.activate("tanh") * x / x,
         lambda x: x * (1.70201 * x).activate("sigmoid"),
         lambda x: standardized(x).then("clamp", -5.0, 5.0),
+        lambda x: standardized(x - 3e38),
         lambda x: x / ((x * x).mean().then("sqrt") + 1e-12),
         lambda x: (x - x.mean()) / ((x * x).mean() - x.mean() * x.mean() + 1e-5).then("sqrt"),
     ],
 )
 def test_a_formula_that_differs_anywhere_is_kept(write):
     assert not isinstance(formula_in(write), Activate | Norm)
+
+
+def test_a_mean_is_subtracted_as_written_where_no_epsilon_hides_its_rounding():
+    assert formula_in(lambda x: standardized(x, 0)).kind == "rms_norm"
 
 
 def test_a_norm_of_transposed_rows_takes_them_in_memory_order():

@@ -8,7 +8,8 @@ from engine.graphs import WIDTH, Sketch, same_as
 from autoq.engine.ir.checker import InvalidGraph
 from autoq.engine.ir.dtypes import FLOAT32, INT64
 from autoq.engine.ir.native_ops import Map, MapOperation, Normalize
-from autoq.engine.ir.ops import Activation, Copy, NormParameters
+from autoq.engine.ir.ops import Activation, Arange, Copy, Foreign, NormParameters, Opaque
+from autoq.engine.ir.sizes import symbol
 from autoq.engine.ir.verify import verify
 from autoq.engine.ir.views import View
 from autoq.engine.passes import optimized
@@ -42,6 +43,13 @@ def past_the_end_in_a_larger_batch(sketch):
     return sketch.activate("relu", replace(sketch.x, strides=(2 * sketch.x.strides[0], WIDTH, 1)))
 
 
+def a_symbol_used_too_early(sketch):
+    count = symbol(2, 3)
+    out = sketch.add(Arange(start=0, step=1, out=View.new(INT64, (count,))))
+    sketch.add(Opaque(function=Foreign("unique"), args=(sketch.x,), binds=(count,), out=(View.new(FLOAT32, (count,)),)))
+    return out
+
+
 def of_another_type(sketch):
     return sketch.add(Copy(x=sketch.x, out=View.new(INT64, sketch.x.shape)))
 
@@ -70,6 +78,7 @@ def an_activation_in_a_transposing_copy(sketch):
         (never_written, "read before it is written, in the outputs"),
         (past_the_end, "outside its buffer"),
         (past_the_end_in_a_larger_batch, "outside its buffer"),
+        (a_symbol_used_too_early, "used before it is bound"),
         (of_another_type, "x is float32, and must be int64"),
         (of_a_shape_that_is_equal_only_by_chance, r"x has the shape \[s0, s1, 8\], and needs \[1, s1, 8\]"),
         (rows_in_another_order, "its readers take it in another order"),

@@ -53,7 +53,12 @@ class Op(ABC):
     def symbols(self) -> frozenset[int]:
         """Those that it needs the values of."""
         in_views = [size for view in (*self.reads, *self.results) for size in view.sizes]
-        return symbols_in([*in_views, *leaves_in(self.arguments, Size)])
+        return symbols_in([*in_views, *leaves_in(self.arguments, Size)]) - self.bound_symbols
+
+    @property
+    def bound_symbols(self) -> frozenset[int]:
+        """Those that it finds the values of."""
+        return frozenset()
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,10 @@ class Opaque(Op):
     in_place: bool = False  # it is given a copy of its first argument, and that is its result
     binds: tuple[Size, ...] = ()  # symbols whose values only its results can tell
     expected: Any = None  # with no results, what it must return for the graph to hold
+
+    @property
+    def bound_symbols(self) -> frozenset[int]:
+        return symbols_in(self.binds)
 
     @property
     def is_guard(self) -> bool:

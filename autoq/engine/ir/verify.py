@@ -23,8 +23,12 @@ class Verifier:
             self._guard_count = len(graph.guards.conditions)
             self._checker = Checker(samples_within(graph.guards.conditions, [size.hint for size in graph.symbols]))
         written = {view.buffer for view in graph.inputs}
+        unbound = {number for op in graph.ops for number in op.bound_symbols}
         for op in graph.ops:
             try:
+                if unbound and not unbound.isdisjoint(op.symbols):
+                    raise InvalidGraph("a symbol is used before it is bound")
+                unbound -= op.bound_symbols
                 self._check_flow(op, written)
                 if op not in self._checked_ops:
                     self._check_op(op)

@@ -8,10 +8,12 @@ from typing import Any
 
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.nesting import leaves_in
 from autoq.engine.ir.ops import (
     Activate,
     Activation,
     Copy,
+    DotProductAttention,
     Elementwise,
     Function,
     Norm,
@@ -19,12 +21,15 @@ from autoq.engine.ir.ops import (
     NormParameters,
     Op,
     Reduce,
+    Softmax,
+    Where,
 )
 from autoq.engine.ir.sizes import Size
-from autoq.engine.ir.views import View
+from autoq.engine.ir.views import Buffer, View
 from autoq.engine.passes.algebra import Formula, NoNormalForm
 from autoq.engine.passes.target import Target
 
+_HUGE = 1e18  # its square is near the largest float32
 _MOST_OPS = 12  # the longest formula, GELU by tanh, takes nine
 
 X = Formula.atom("x")
@@ -115,7 +120,8 @@ def _as_norm(formula: Formula, parts: Sequence[Formula]) -> tuple[NormKind, floa
     for eps in {part.constant for part in parts if part.constant >= 0}:
         if formula.key == (X * (mean(X**2) + eps) ** -0.5).key:
             return "rms_norm", eps
-        if formula.key == ((X - mean(X)) * (_variance(X) + eps) ** -0.5).key:
+        # With no epsilon, a constant row gives whatever its mean's rounding leaves.
+        if eps and formula.key == ((X - mean(X)) * (_variance(X) + eps) ** -0.5).key:
             return "layer_norm", eps
     return None
 
@@ -140,10 +146,25 @@ def _replacement(x: View, chain: Sequence[Op]) -> list[Op] | None:
     return [norm(out=in_rows), Copy(x=in_rows, out=out)]
 
 
+def _holding_a_masks_fill(graph: Graph) -> set[Buffer]:
+    """The buffers that a huge number of the model's can reach. Sums of those overflow in some orders and not others."""
+    buffers: set[Buffer] = set()
+    for op in graph.ops:
+        numbers = leaves_in(op.arguments, float) if isinstance(op, Where | Elementwise) else []
+        is_clamp = isinstance(op, Elementwise) and op.function is Function.CLAMP
+        adds_one = not is_clamp and any(abs(number) > _HUGE for number in numbers)
+        passes_one_on = any(view.buffer in buffers for view in op.reads)
+        if (adds_one or passes_one_on) and not isinstance(op, Softmax | DotProductAttention):
+            buffers.update(op.writes)
+    return buffers
+
+
 def find_formulas(graph: Graph, target: Target) -> list[Op]:
     """The last operation of the longest formula is replaced. The others go unless something else reads them."""
     place_of = {op: place for place, op in enumerate(graph.ops)}
     parts = {op.out: op for op in graph.ops if _can_be_part(op)}  # by their results
+    overflowing = _holding_a_masks_fill(graph)
+    parts = {out: op for out, op in parts.items() if not (isinstance(op, Reduce) and out.buffer in overflowing)}
     ops: list[Op] = []
     for last in graph.ops:
         replacement = [last]

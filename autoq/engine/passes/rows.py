@@ -211,8 +211,9 @@ def skip_unread_rows(graph: Graph, target: Target) -> Sequence[Op]:
 
 
 def _writers_first(ops: Sequence[Op]) -> list[Op]:
-    """In their order, but with each after the operations whose results it reads."""
+    """In their order, but with each after the operations whose results it reads or whose symbols it needs."""
     writer = {buffer: op for op in ops for buffer in op.writes}
+    binder = {number: op for op in ops for number in op.bound_symbols}
     placed: dict[Op, None] = {}
 
     def place(op: Op) -> None:
@@ -220,6 +221,8 @@ def _writers_first(ops: Sequence[Op]) -> list[Op]:
             for view in op.reads:
                 if view.buffer in writer:
                     place(writer[view.buffer])
+            for number in sorted(op.symbols & binder.keys()) if binder else ():
+                place(binder[number])
             placed[op] = None
 
     for op in ops:

@@ -70,6 +70,6 @@ def assemble(graph: Graph, declarations: Declarations | None) -> Program:
             (op,) = unit.ops
             read = dict.fromkeys(view.buffer for view in op.reads if not isinstance(view.buffer, CONSTANTS))
             steps.append(Step(op, tuple(buffer for buffer in read if last_read[buffer] == place)))
-            if bound := schedule.symbols_bound_by(op):
-                learn(bound)
+            if op.bound_symbols:
+                learn(op.bound_symbols)
     return Program(tuple(graph.inputs), tuple(steps), tuple(graph.outputs), len(graph.symbols), dict(graph.caches))

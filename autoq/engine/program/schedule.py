@@ -6,18 +6,13 @@ from typing import NamedTuple
 
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.native_ops import NativeOp
-from autoq.engine.ir.ops import Op, Opaque
-from autoq.engine.ir.sizes import symbols_in
+from autoq.engine.ir.ops import Op
 from autoq.engine.ir.views import Buffer
 
 
 class Stage(NamedTuple):
     is_native: bool
     ops: list[Op]
-
-
-def symbols_bound_by(op: Op) -> frozenset[int]:
-    return symbols_in(op.binds) if isinstance(op, Opaque) else frozenset()
 
 
 def stages(graph: Graph) -> list[Stage]:
@@ -35,7 +30,7 @@ def stages(graph: Graph) -> list[Stage]:
             stage += 1
         ops_in[stage].append(op)
         stage_of_buffer.update(dict.fromkeys(op.writes, stage))
-        stage_of_symbol.update(dict.fromkeys(symbols_bound_by(op), stage))
+        stage_of_symbol.update(dict.fromkeys(op.bound_symbols, stage))
     return [Stage(_is_native(stage), ops_in[stage]) for stage in sorted(ops_in)]
 
 

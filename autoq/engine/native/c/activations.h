@@ -25,7 +25,7 @@ INLINE Floats power_of_two(Floats x) {
 
 INLINE Floats clamp(Floats x, float low, float high) { return minimum(broadcast(high), maximum(broadcast(low), x)); }
 INLINE Floats relu(Floats x) { return maximum(broadcast(0), x); }
-INLINE Floats hardsigmoid(Floats x) { return clamp(multiply_add(x, broadcast(1.f / 6), broadcast(.5f)), 0, 1); }
+INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.f, 0, 6) * (1.f / 6); }
 
 /* It overflows to infinity, so that whatever is divided by it then becomes exactly 0. */
 INLINE Floats one_plus_power(Floats x) { return 1.f + power_of_two(clamp(x, -120, 128)); }
