@@ -8,7 +8,7 @@ ARM_CC ?= aarch64-linux-gnu-gcc
 COMMA := ,
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Werror
 
-.PHONY: demo test fuzz test-sanitized test-clang test-oldest test-arm test-ui test-install test-checkpoint \
+.PHONY: demo test fuzz test-sanitized test-clang test-oldest test-arm test-servers test-ui test-install test-checkpoint \
 	lint lint-python lint-c lint-arm setup
 
 demo: setup
@@ -57,6 +57,9 @@ build/arm/saved: .venv/installed build/arm/ready tests/arm/moved.py
 
 build/arm/ready: tests/arm/prepare.sh | .venv/installed
 	bash $< build/arm $(BIN)/python
+
+test-servers: setup
+	$(BIN)/pytest -q -n 2 -m servers
 
 test-ui: setup
 	$(BIN)/pytest -q -m ui

@@ -40,6 +40,7 @@ def signed_in():
         yield
 
 
+@pytest.mark.servers
 def test_a_server_that_refuses_the_user_stops_the_run_before_its_search(team_server, monkeypatch):
     url, _ = team_server
     with signed_in():
@@ -53,6 +54,7 @@ def test_a_server_that_refuses_the_user_stops_the_run_before_its_search(team_ser
         assert "made-up" not in str(refusal.value)
 
 
+@pytest.mark.servers
 def test_a_teams_server_keeps_a_true_record_through_repeats(unchecked, untimed, team_server, monkeypatch):
     url, folder = team_server
     with signed_in():

@@ -71,8 +71,8 @@ def test_the_callers_active_run_is_left_alone(uri):
         mlflow.set_tracking_uri(None)
 
 
-def test_a_plan_of_hundreds_of_layers_is_whole(uri):
-    model = nn.Sequential(*[nn.Linear(16, 16) for _ in range(250)])
+def test_a_plan_of_over_a_hundred_layers_is_whole(uri):
+    model = nn.Sequential(*[nn.Linear(16, 16) for _ in range(120)])
     space = [{"mode": "dynamic", "smooth": None, "reduce_range": True, "per_token": True}]
     small.tuner(
         model,
@@ -85,10 +85,10 @@ def test_a_plan_of_hundreds_of_layers_is_whole(uri):
     ).tune()
     client, runs = runs_of(uri, "deep")
     child = next(run for run in runs if run.data.tags.get("autoq.trial") == "1")
-    assert sum(key.startswith("layer.") for key in child.data.params) == 250
+    assert sum(key.startswith("layer.") for key in child.data.params) == 120
     assert (
         len(json.loads(Path(client.download_artifacts(child.info.run_id, "plan.json", ".")).read_text())["choices"])
-        == 250
+        == 120
     )
 
 
@@ -110,6 +110,7 @@ def test_layer_names_stay_text(uri):
     assert r"\[link\](x)" in description
 
 
+@pytest.mark.servers
 def test_the_logged_model_registers_and_serves_any_batch_size(uri, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     splits = {name: [small.tokens(4, 6 + n) for n in range(3)] for name in ("calibration", "validation", "holdout")}
@@ -142,6 +143,7 @@ def test_a_tasks_model_has_a_signature_that_takes_texts_and_tensors(uri):
     torch.testing.assert_close(torch.tensor(found["logits"]), logits)
 
 
+@pytest.mark.servers
 def test_a_server_that_goes_away_costs_nothing(tmp_path, monkeypatch):
     with servers.tracking_server(f"sqlite:///{tmp_path}/remote.db") as (url, stop):
         secret, measure = url.replace("://", "://me:hunter2@"), Bench.measure

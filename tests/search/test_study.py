@@ -170,6 +170,7 @@ def postgresql():
 
 
 @pytest.mark.parametrize("kind", ["journal", "postgresql"])
+@pytest.mark.servers
 def test_workers_share_a_study_and_time_alone(kind, request):
     storage = request.getfixturevalue(kind) if kind == "postgresql" else str(Path("shared.journal").resolve())
     Path("watched.py").write_text(WATCHED)
