@@ -27,9 +27,7 @@ from PIL import Image
 from sklearn.metrics import f1_score, roc_auc_score
 
 import autoq
-from autoq.measure import latency
 
-_TIMED = latency._timed
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("untimed")]
 NAMES = ["input_ids", "attention_mask"]
 
@@ -144,8 +142,8 @@ def test_feature_extraction():
     assert model(**small.tokens(3, 11)).last_hidden_state.shape == (3, 11, 32)
 
 
-def test_causal_language_modelling(monkeypatch):
-    monkeypatch.setattr("autoq.measure.latency._timed", _TIMED)  # it compares two times
+@pytest.mark.parametrize("untimed", [None])  # it compares two real times
+def test_causal_language_modelling():
     with_tokenizer(
         hf.GPT2LMHeadModel(
             hf.GPT2Config(vocab_size=100, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
