@@ -101,10 +101,10 @@ def _real(value: Any) -> Any:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, own: Mapping[int, Tensor], names: Mapping[int, str]) -> None:
-        """By id, `own` has the tensors that the module's code may read, and `names` what some of them are called."""
+    def __init__(self, readable: Mapping[int, Tensor], names: Mapping[int, str]) -> None:
+        """By id, `readable` has the tensors that the module's code may read, and `names` what some are called."""
         super().__init__()
-        self._own = own
+        self._readable = readable
         self._names = names
         self._graph = GraphBuilder()
         self._guards = self._graph.guards
@@ -135,9 +135,10 @@ class Tracer(TorchFunctionMode):
             call = _Call(None, mapped(args, self._symbolic), mapped(kwargs, self._symbolic), layers=(name,))
             real_args, real_kwargs = mapped((args, kwargs), _real)
             result = layer.forward(*real_args, **real_kwargs)
-            if call.key not in self._results:
-                self._results[call.key] = self._apply_layer(call, layer, result) or self._opaque(call, result)
-            return self._bound(result, self._results[call.key], _tensors((args, kwargs)), Sharing.UNKNOWN)
+            key = call.key
+            if key not in self._results:
+                self._results[key] = self._apply_layer(call, layer, result) or self._opaque(call, result)
+            return self._bound(result, self._results[key], _tensors((args, kwargs)), Sharing.UNKNOWN)
 
     def recording(self, inputs: list[View], results: Sequence[Tensor], held: Sequence[Tensor]) -> Recording:
         """`held` are the tensors that the arguments hold after the call."""
@@ -182,7 +183,7 @@ class Tracer(TorchFunctionMode):
             self._graph.add(Opaque(function=self._foreign_name(tensor.decode, "weight"), out=(view,)))
             self._borrowed.add(view.buffer)  # it may be the layer's own tensor
             return self._traced.bind(tensor, Traced(view, Origin(Memory(is_callers=True))))
-        if id(tensor) not in self._own:
+        if id(tensor) not in self._readable:
             raise NotCaptured("it uses a tensor that was made outside torch")
         name = self._names.get(id(tensor), f"<tensor {len(self._weights)}>")
         self._weights[name] = tensor
@@ -249,7 +250,8 @@ class Tracer(TorchFunctionMode):
             return self._size(name, *args, **kwargs)
         if name == "is_contiguous":
             self._guard_layout(self._lookup(args[0]).view)
-        if name in _SAME_ON_EVERY_CALL or name == "is_contiguous":
+            return function(*args, **kwargs)
+        if name in _SAME_ON_EVERY_CALL:
             return function(*args, **kwargs)
 
         tensors = _tensors((args, kwargs))

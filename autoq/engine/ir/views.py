@@ -114,10 +114,6 @@ class View:
         """Whether it is its whole buffer, in row-major order."""
         return self.offset == 0 and self.is_contiguous() and product(self.shape) == self.buffer.size
 
-    def is_whole(self) -> bool:
-        """Whether it is its whole buffer, with the axes in any order."""
-        return self.is_flat() or self.permuted(self.order).is_flat()
-
     def is_empty(self) -> bool:
         """For the hints. A guard keeps it so."""
         return 0 in map(hint, self.shape)

@@ -58,7 +58,7 @@ def _merged(graph: Graph, host: Host, result: View, follower: Op) -> Host | None
         return None
     if host.activation or not _keeps_places(result, follower):
         return None
-    if isinstance(host, Map) and (host.transposes or not isinstance(follower, Activate)):
+    if isinstance(host, Map) and host.transposes:
         return None
     if isinstance(follower, Activate):
         return replace(host, activation=follower.activation)

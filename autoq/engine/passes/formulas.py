@@ -137,9 +137,10 @@ def _replacement(x: View, chain: Sequence[Op]) -> list[Op] | None:
     if not any(isinstance(op, Reduce) for op in chain):
         activation = _ACTIVATION_OF.get(values[out].key)
         return [Activate(activation=activation, x=x, out=out)] if activation else None
-    if not (found := _as_norm(values[out], list(values.values()))):
+    if not (match := _as_norm(values[out], list(values.values()))):
         return None
-    norm = partial(Norm, kind=found[0], x=x, parameters=NormParameters(eps=found[1]))
+    kind, eps = match
+    norm = partial(Norm, kind=kind, x=x, parameters=NormParameters(eps=eps))
     if out.has_adjacent_columns():
         return [norm(out=out)]
     in_rows = View.new(FLOAT32, out.shape)
