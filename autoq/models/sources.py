@@ -18,6 +18,7 @@ from autoq.errors import InputError, nearest, one_line, require
 from autoq.models.arguments import is_credential
 from autoq.models.files import files_of, write_files
 from autoq.models.sentence_transformers import sentence_models, sentence_sources
+from autoq.models.transformers import timm_models
 from autoq.models.values import decoded
 
 _REMOTE = "transformers_modules."  # where the code that comes with a checkpoint is imported
@@ -83,7 +84,8 @@ def source_of(model: nn.Module) -> dict[str, Any] | None:
 
 def described(model: nn.Module, processor: Any) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
     """A float model's source, and the files that go with it."""
-    files = files_of(processor.save_pretrained) if processor is not None else {}
+    has_files = processor is not None and not timm_models.is_config(getattr(model, "config", None))
+    files = files_of(processor.save_pretrained) if has_files else {}  # timm's settings for images are in its config
     for home in {type(part).__module__ for part in model.modules() if type(part).__module__.startswith(_REMOTE)}:
         file = str(sys.modules[home].__file__)
         needed = importlib.import_module("transformers.dynamic_module_utils").get_relative_import_files(file)
@@ -176,6 +178,8 @@ def architecture_from(source: Mapping[str, Any] | None, files: Mapping[str, byte
     if "transformers" not in source:
         return sentence_sources.rebuilt(source, files, trust_code)
     transformers = require("transformers", "transformers")
+    if timm_models.is_checkpoint(source["config"]):
+        require("timm", "timm")
     cls = (
         _remote_class(source, files, trust_code)
         if "code" in source

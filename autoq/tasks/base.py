@@ -72,9 +72,7 @@ class Task(ABC):
             self.name_classes(self.data.classes)
         metrics = [config.metric, *(check.metric for check in config.checks)]
         named = [METRICS.get(metric.lower()) if isinstance(metric, str) else None for metric in metrics]
-        self.labelled = self.data.label is not None and any(
-            own is None or own.name not in ("agreement", "cosine", "centred_cosine", "perplexity") for own in named
-        )
+        self.labelled = self.data.label is not None and any(own is None or own.reads_labels for own in named)
 
     @property
     def model_config(self) -> Any:

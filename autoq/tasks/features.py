@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from autoq.config import Config
-from autoq.measure.metrics.scoring import Scoring
+from autoq.measure.metrics.scoring import Scoring, columns
 from autoq.measure.metrics.similarity import CentredCosine, Cosine
 from autoq.measure.outputs import scored_outputs
 from autoq.models.sentence_transformers import sentence_models, sentence_sources
@@ -40,6 +41,26 @@ class _CentredEmbeddingCosine(_EmbeddingCosine, CentredCosine):
         return [_embedding(output, batch["attention_mask"])]
 
 
+class _TokenCosine(CentredCosine):
+    """The mean cosine of each real token's output, less the mean output. Pooling would average errors away."""
+
+    name = "token_cosine"
+
+    def compared(self, batch: Any, output: Any) -> list[Tensor]:
+        return [output["last_hidden_state"][batch["attention_mask"] != 0]]
+
+    def target(self, batch: Any, float_output: Any) -> Any:
+        return batch["attention_mask"] != 0, float_output["last_hidden_state"].clone()
+
+    def rows(self, output: Any, target: Any) -> np.ndarray:
+        (is_real, expected), mean = target, self.spreads[0].mean
+        cosines = F.cosine_similarity(output["last_hidden_state"] - mean, expected - mean, dim=-1, eps=1e-30)
+        return columns(cosines.clamp(-1, 1).where(is_real, 0), is_real)
+
+    def judged(self, target: Any) -> int:
+        return len(self.head.outputs)  # the others are pooled from the tokens
+
+
 class FeatureExtraction(TextClassification):
     model_class = "AutoModel"
     template = Template("text: text  # the column of texts")
@@ -56,7 +77,11 @@ class FeatureExtraction(TextClassification):
         return "centred_cosine"
 
     def own_metrics(self) -> dict[str, Scoring]:
-        return {"cosine": _EmbeddingCosine(), "centred_cosine": _CentredEmbeddingCosine()}
+        return {
+            "cosine": _EmbeddingCosine(),
+            "centred_cosine": _CentredEmbeddingCosine(),
+            "token_cosine": _TokenCosine(),
+        }
 
     def model(self) -> nn.Module:
         """A checkpoint of sentence-transformers brings its own pooling, default prompt and length."""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autoq.errors import InputError, one_line, require
+from autoq.models.transformers import timm_models
 from autoq.tasks.adapters import Adapter
 
 _LIMITS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
@@ -68,6 +69,8 @@ class Checkpoint:
         return base
 
     def _pretrained(self, cls: str, **options: Any) -> Any:
+        if timm_models.is_checkpoint(self.settings("config.json")):
+            require("timm", "timm")
         with self._loading():
             return getattr(self._transformers, cls).from_pretrained(self.name, **self._options | options)
 
@@ -78,7 +81,10 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         if not self._adapter:
-            return self._pretrained("AutoConfig")
+            config = self._pretrained("AutoConfig")
+            if timm_models.is_config(config):
+                timm_models.drop_repeated_arguments(config)
+            return config
         config = (self if self.file("config.json") else self._base)._pretrained("AutoConfig")
         with self._loading():
             if (count := self._adapter.count_classes(config, self._trusted)) != config.num_labels:
@@ -88,6 +94,8 @@ class Checkpoint:
     @cached_property
     def architecture(self) -> str:
         """The name of its class, or at least how that ends."""
+        if timm_models.is_config(self.config):
+            return timm_models.architecture_of(self.config)
         return (self._adapter and self._adapter.architecture) or (self.config.architectures or ["AutoModel"])[0]
 
     @cached_property

@@ -8,11 +8,18 @@ import torch
 
 from autoq.config import Config
 from autoq.errors import InputError, one_line
+from autoq.models.transformers import timm_models
 from autoq.tasks import labels, media, pictures
 from autoq.tasks.base import Row, Task, Template, columns_of
 from autoq.tasks.class_folders import files_under
 from autoq.tasks.hub import Checkpoint
 from autoq.tasks.tables import is_table
+
+
+def _channels_of(config: Any) -> int:
+    if timm_models.is_config(config):
+        return timm_models.channels_of(config)
+    return getattr(getattr(config, "vision_config", config), "num_channels", 3)
 
 
 class ImageClassification(Task):
@@ -32,7 +39,7 @@ class ImageClassification(Task):
         self.processor = checkpoint.processor("AutoImageProcessor")
         self.answer_columns = labels.classified_columns(self.model_config)
         self.structured_labels = labels.is_multi_label(self.model_config)
-        self.channels = getattr(getattr(self.model_config, "vision_config", self.model_config), "num_channels", 3)
+        self.channels = _channels_of(self.model_config)
         if self.channels not in pictures.MODES:
             raise InputError(
                 f'model.huggingface: "{checkpoint.name}" takes {self.channels} channels, '
@@ -77,7 +84,8 @@ class ImageClassification(Task):
 
     def _inputs(self, rows: Sequence[Row]) -> dict[str, Any]:
         images = [pictures.picture(row, self.channels) for row in rows]
-        options = {"do_convert_rgb": False} if self.channels != 3 else {}
+        converts = self.channels != 3 and not timm_models.is_config(self.model_config)
+        options = {"do_convert_rgb": False} if converts else {}
         try:
             return dict(self.processor(images, return_tensors="pt", **options))
         except (ValueError, RuntimeError) as error:
