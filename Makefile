@@ -8,8 +8,8 @@ ARM_CC ?= aarch64-linux-gnu-gcc
 COMMA := ,
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Werror
 
-.PHONY: demo test fuzz test-sanitized test-clang test-oldest test-arm test-servers test-ui test-install test-checkpoint \
-	lint lint-python lint-c lint-arm setup
+.PHONY: demo test fuzz test-sanitized test-clang test-oldest test-newest test-arm test-servers test-ui test-install \
+	test-checkpoint lint lint-python lint-c lint-arm setup
 
 demo: setup
 	rm -rf out/demo
@@ -39,6 +39,14 @@ test-oldest:
 	$(PYTHON) tests/oldest.py > build/oldest/constraints.txt
 	build/oldest/bin/pip install -q -c build/oldest/constraints.txt -e ".[dev]"
 	build/oldest/bin/python -m pytest -q -n auto --maxprocesses 4
+
+# The newest torch, with timm. That needs torchvision, which pins its own torch, so they get an environment of their own.
+NEWEST := torch==2.14.1 torchvision==0.29.1 timm
+test-newest:
+	$(PYTHON) -m venv build/newest
+	build/newest/bin/pip install -q $(NEWEST) -e ".[dev,timm]"
+	build/newest/bin/python -c "import timm"
+	build/newest/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # On Debian 12 for x86, with gcc-aarch64-linux-gnu and qemu-user-static. The second CPU has i8mm. `make -j2` runs both.
 test-arm: arm-neoverse-n1 arm-max
