@@ -14,7 +14,6 @@ from autoq.capture.dtypes import torch_dtype
 from autoq.capture.values import Externals
 from autoq.engine.ir import ops
 from autoq.engine.ir.ops import Function
-from autoq.quant.kernels.base import ACTIVATIONS
 
 
 class TorchCall(NamedTuple):
@@ -92,11 +91,6 @@ def _elementwise(op: ops.Elementwise, externals: Externals) -> TorchCall:
 
 
 @torch_call.register
-def _activate(op: ops.Activate, externals: Externals) -> TorchCall:
-    return TorchCall(ACTIVATIONS[op.activation], (op.x,))
-
-
-@torch_call.register
 def _where(op: ops.Where, externals: Externals) -> TorchCall:
     return TorchCall(torch.where, (op.mask, op.if_true, op.if_false))
 
@@ -120,20 +114,6 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @torch_call.register
 def _rotate(op: ops.Rotate, externals: Externals) -> TorchCall:
     return TorchCall(_rotated, (op.x, op.cos, op.sin))
-
-
-@torch_call.register
-def _norm(op: ops.Norm, externals: Externals) -> TorchCall:
-    norm, width = op.parameters, op.x.shape[-1:]
-    if op.kind == "rms_norm":
-        return TorchCall(F.rms_norm, (op.x, width, norm.weight, norm.eps))
-    return TorchCall(F.layer_norm, (op.x, width, norm.weight, norm.bias, norm.eps))
-
-
-@torch_call.register
-def _batch_norm(op: ops.BatchNorm, externals: Externals) -> TorchCall:
-    norm = op.parameters
-    return TorchCall(F.batch_norm, (op.x, norm.mean, norm.variance, norm.weight, norm.bias), {"eps": norm.eps})
 
 
 @torch_call.register
@@ -169,12 +149,3 @@ def _reduce(op: ops.Reduce, externals: Externals) -> TorchCall:
     if op.kind == "variance":
         return TorchCall(torch.var, (op.x, op.axes), {"keepdim": True, "correction": 0})
     return TorchCall(torch.mean if op.kind == "mean" else torch.sum, (op.x, op.axes, True))
-
-
-@torch_call.register
-def _pooling(op: ops.Pooling, externals: Externals) -> TorchCall:
-    window = op.window
-    args = op.x, window.size, window.stride, window.padding
-    if op.reduction == "average":
-        return TorchCall(F.avg_pool2d, args)
-    return TorchCall(F.max_pool1d if op.x.rank == 3 else F.max_pool2d, (*args, window.dilation, window.ceil_mode))

@@ -5,14 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from autoq.capture import torch_image_calls  # noqa: F401  (it registers its calls)
 from autoq.capture.errors import Miss
 from autoq.capture.times import TIMES, note_time
 from autoq.capture.torch_calls import torch_call
 from autoq.capture.values import Action, Externals, Values, reader, writer
+from autoq.engine.ir.image_ops import NormParameters
 from autoq.engine.ir.layers import Quantization
 from autoq.engine.ir.native_ops import Codes, Linear, Matrix, Normalize
 from autoq.engine.ir.nesting import leaves_in
-from autoq.engine.ir.ops import NormParameters, Op, Opaque
+from autoq.engine.ir.ops import Op, Opaque
 from autoq.engine.ir.views import Shape, View
 from autoq.quant.kernels.base import Epilogue
 from autoq.quant.kernels.quantizer import QuantizedTensor, Quantizer
@@ -77,7 +79,7 @@ def _linear(op: Linear, externals: Externals) -> Action:
         norm: NormParameters | None = read_norm(values, symbols)
         if norm:
             scale, bias = _with_batch_norm(scale, bias, norm)
-        epilogue = Epilogue(read_other(values, symbols), op.activation, quantizer)
+        epilogue = Epilogue(read_other(values, symbols), op.activation.kind if op.activation else None, quantizer)
         y = KERNELS[layer.kernel].run(layer.packed, read_x(values, symbols), scale, bias, epilogue)
         values[buffer] = (y.values if isinstance(y, QuantizedTensor) else y).contiguous()
 

@@ -1,9 +1,10 @@
 """Small graphs, built by hand."""
 
+from autoq.engine.ir.activations import Activate, Activation
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.layers import Dimensions, Product, Quantization
-from autoq.engine.ir.ops import Activate, Activation, ApplyLayer, Elementwise, Function, Reduce
+from autoq.engine.ir.ops import ApplyLayer, Elementwise, Function, Reduce
 from autoq.engine.ir.sizes import Guards, symbol
 from autoq.engine.ir.views import View
 

@@ -5,9 +5,11 @@ import math
 import pytest
 from engine.graphs import Sketch, float_layer, int8_layer
 
+from autoq.engine.ir.activations import Activate
+from autoq.engine.ir.image_ops import Norm
 from autoq.engine.ir.layers import Quantization
-from autoq.engine.ir.native_ops import Linear, Normalize, Select, Span
-from autoq.engine.ir.ops import Activate, Norm
+from autoq.engine.ir.native_ops import Linear, Normalize
+from autoq.engine.ir.native_tensors import Select, Span
 from autoq.engine.ir.text import as_text
 from autoq.engine.passes import optimized
 from autoq.engine.passes.formulas import find_formulas
@@ -65,7 +67,7 @@ def standardized(x, eps=1e-5):
 )
 def test_an_activation_is_known_however_it_is_ordered(name, write):
     op = formula_in(write)
-    assert isinstance(op, Activate) and op.activation == name
+    assert isinstance(op, Activate) and op.activation.kind == name
 
 
 @pytest.mark.parametrize(
@@ -134,7 +136,7 @@ def test_a_result_that_the_caller_gets_too_is_not_folded():
     sketch = Sketch()
     y = sketch.layer("fc", sketch.x)
     linear, activation = optimized(sketch.graph(y, sketch.activate("relu", y)), Target({"fc": float_layer("fc")})).ops
-    assert (linear.activation, activation.activation) == (None, "relu")
+    assert (linear.activation, activation.activation.kind) == (None, "relu")
 
 
 def test_layers_share_codes_only_where_they_quantize_alike():

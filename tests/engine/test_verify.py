@@ -5,10 +5,13 @@ from dataclasses import replace
 import pytest
 from engine.graphs import WIDTH, Sketch, same_as
 
+from autoq.engine.ir.activations import Activation
 from autoq.engine.ir.checker import InvalidGraph
 from autoq.engine.ir.dtypes import FLOAT32, INT64
-from autoq.engine.ir.native_ops import Map, MapOperation, Normalize
-from autoq.engine.ir.ops import Activation, Arange, Copy, Foreign, NormParameters, Opaque
+from autoq.engine.ir.image_ops import NormParameters
+from autoq.engine.ir.native_ops import Normalize
+from autoq.engine.ir.native_tensors import Map, MapOperation
+from autoq.engine.ir.ops import Arange, Copy, Foreign, Opaque
 from autoq.engine.ir.sizes import symbol
 from autoq.engine.ir.verify import verify
 from autoq.engine.ir.views import View
@@ -66,7 +69,7 @@ def rows_in_another_order(sketch):
 
 def an_activation_in_a_transposing_copy(sketch):
     (x,), out = in_map_axes([sketch.x], View.new(FLOAT32, sketch.x.shape, (0, 2, 1)))
-    return sketch.add(Map(operation=MapOperation.COPY, operands=(x,), activation=Activation.RELU, out=out))
+    return sketch.add(Map(operation=MapOperation.COPY, operands=(x,), activation=Activation("relu"), out=out))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import autoq
-from tests.fuzz import inputs, operations
+from tests.fuzz import images, indices, inputs, operations
 from tests.fuzz.cases import GLOBALS, Call, Case, assigned, used
 from tests.fuzz.inputs import Input
 
@@ -41,7 +41,8 @@ _CHOICES = [
     autoq.Choice("static", "minmax", weight_bits=4),
     autoq.Choice("bf16"),
 ]
-ENTRIES = [(group, entry) for group in operations.GROUPS for entry in group.entries]
+GROUPS = [*operations.GROUPS, *images.GROUPS, *indices.GROUPS]
+ENTRIES = [(group, entry) for group in GROUPS for entry in group.entries]
 _HAS_LAYER = re.compile("Linear|Conv|Embedding|Attention|Transformer")
 _WORD = re.compile(r"(?<![\w'])[A-Z_]+\b")
 _LOCAL = re.compile(r"(?<![\w.'])[a-w](?![\w'])(?! in |\] for )")
@@ -250,8 +251,8 @@ def fits(entry, seed):
 def _draw_body(random, calls, required):
     body = _Body(random, calls)
     if random.random() < 0.4:
-        body.add(random.choice(operations.LAYERS + operations.CONVOLUTIONS))
-    groups = random.choices(operations.GROUPS, [group.weight for group in operations.GROUPS], k=random.randint(1, 5))
+        body.add(random.choice(operations.LAYERS + images.CONVOLUTIONS))
+    groups = random.choices(GROUPS, [group.weight for group in GROUPS], k=random.randint(1, 5))
     entries = [(group, random.choice(group.entries)) for group in groups]
     entries.insert(random.randrange(2), required)
     for group, entry in entries:

@@ -8,20 +8,8 @@ from torch.nn import functional as F
 
 from autoq.capture.rules.registry import Context, Predicted, rule
 from autoq.engine.ir.dtypes import FLOAT32
-from autoq.engine.ir.ops import (
-    BatchNorm,
-    DotProductAttention,
-    Elementwise,
-    Function,
-    MatMul,
-    Norm,
-    NormKind,
-    NormParameters,
-    Pooling,
-    Reduce,
-    Softmax,
-    Window,
-)
+from autoq.engine.ir.image_ops import BatchNorm, Norm, NormKind, NormParameters, Pooling, Window
+from autoq.engine.ir.ops import DotProductAttention, Elementwise, Function, MatMul, Reduce, Softmax
 from autoq.engine.ir.sizes import Int, hint
 from autoq.engine.ir.views import View, broadcast_shape, channels_last, views_in
 

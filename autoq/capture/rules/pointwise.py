@@ -10,16 +10,16 @@ from torch import Tensor
 
 from autoq.capture.rules.registry import Context, Predicted, rule
 from autoq.engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from autoq.engine.ir.ops import COMPARISONS, Activate, Activation, Elementwise, Function, Operand, Where
+from autoq.engine.ir.ops import COMPARISONS, Elementwise, Function, Operand, Where
 from autoq.engine.ir.sizes import Size
 from autoq.engine.ir.views import View, broadcast_shape, views_in
 
 _WIDER = {BOOL: (INT32, INT64, FLOAT32), INT32: (INT64, FLOAT32), INT64: (FLOAT32,), FLOAT32: ()}
 
 
-@rule("leaky_relu", "elu", "mish", "softplus", "log", "log1p", "floor_divide", "remainder", "logical_not")
-@rule("logical_and", "logical_or", "maximum", "minimum", "__rpow__")
-def _predicted(context: Context, *args: Any, **kwargs: Any) -> Predicted:
+@rule("log", "log1p")
+@rule("maximum", "minimum", "__rpow__")
+def elementwise_result(context: Context, *args: Any, **kwargs: Any) -> Predicted:
     """The result is laid out as the first operand that has its whole shape."""
     views = views_in((args, kwargs))
     shape = broadcast_shape([view.shape for view in views], context.guards)
@@ -46,7 +46,7 @@ def _in_one_type(context: Context, operands: Sequence[Any], dtype: DType) -> tup
 
 
 def _elementwise(function: Function, arity: int, context: Context, /, *args: Any, **kwargs: Any) -> View | Predicted:
-    predicted = _predicted(context, *args, **kwargs)
+    predicted = elementwise_result(context, *args, **kwargs)
     if kwargs or len(args) != arity:
         return predicted
     dtype = context.dtype
@@ -111,7 +111,7 @@ def _square(context: Context, x: View) -> View | Predicted:
 def _clamp(context: Context, x: View, min: Any = None, max: Any = None) -> View | Predicted:
     bounds = -math.inf if min is None else min, math.inf if max is None else max
     if x.dtype != FLOAT32 or not all(isinstance(bound, int | float) for bound in bounds):
-        return _predicted(context, x, min, max)
+        return elementwise_result(context, x, min, max)
     return _elementwise(Function.CLAMP, 3, context, x, *map(float, bounds))
 
 
@@ -125,22 +125,6 @@ def _hardtanh(context: Context, x: View, min_val: float = -1.0, max_val: float =
     return _clamp(context, x, min_val, max_val)
 
 
-def _activate(activation: Activation, context: Context, x: View, /, inplace: bool = False) -> View | Predicted:
-    predicted = _predicted(context, x)
-    if x.dtype != FLOAT32:
-        return predicted
-    return context.graph.add(Activate(activation=activation, x=x, out=View.new(FLOAT32, *predicted)))
-
-
-for _name in "relu", "relu6", "silu", "sigmoid", "tanh", "hardswish", "hardsigmoid":
-    rule(_name)(partial(_activate, Activation(_name)))
-
-
-@rule("gelu")
-def _gelu(context: Context, x: View, approximate: str = "none") -> View | Predicted:
-    return _activate(Activation.GELU_TANH if approximate == "tanh" else Activation.GELU, context, x)
-
-
 def _choose(context: Context, mask: View, if_true: Any, if_false: Any, predicted: Predicted) -> View | Predicted:
     operands = _in_one_type(context, (if_true, if_false), context.dtype)
     if operands is None or mask.dtype != BOOL:
@@ -151,7 +135,7 @@ def _choose(context: Context, mask: View, if_true: Any, if_false: Any, predicted
 
 @rule(torch.where)
 def _where(context: Context, condition: View, input: Any, other: Any) -> View | Predicted:
-    return _choose(context, condition, input, other, _predicted(context, input, other, condition))
+    return _choose(context, condition, input, other, elementwise_result(context, input, other, condition))
 
 
 @rule(Tensor.where)
@@ -161,4 +145,4 @@ def _where_method(context: Context, x: View, condition: View, other: Any) -> Vie
 
 @rule("masked_fill")
 def _masked_fill(context: Context, x: View, mask: View, value: Any) -> View | Predicted:
-    return _choose(context, mask, value, x, _predicted(context, x, mask))
+    return _choose(context, mask, value, x, elementwise_result(context, x, mask))

@@ -5,21 +5,19 @@ their `out` has its axes in the order in which they work, and must be flat: all 
 """
 
 from dataclasses import dataclass
-from enum import StrEnum, auto
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple
 
+from autoq.engine.ir.activations import Activation
 from autoq.engine.ir.checker import Checker
-from autoq.engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8
-from autoq.engine.ir.layers import Product, Quantization, Table
-from autoq.engine.ir.ops import Activation, NormKind, NormParameters, Op, Window
+from autoq.engine.ir.dtypes import FLOAT32, INT32, UINT8
+from autoq.engine.ir.image_ops import NormKind, NormParameters, Window
+from autoq.engine.ir.layers import Product, Quantization
+from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Int, product
 from autoq.engine.ir.views import CONSTANTS, Shape, View, Weight, views_in
 
-# The lengths of the arrays in C's structs.
-MOST_CODES = 3
-MOST_MASKS = 2
-MOST_DEMANDS = 4
+MOST_CODES = 3  # the length of the array in C's struct
 MAP_AXES = 5
 
 
@@ -40,31 +38,11 @@ class Codes(NamedTuple):
 Matrix = View | Codes
 
 
-class Masking(StrEnum):
-    ADDS = auto()  # floats to add
-    KEEPS = auto()  # booleans that are true where a value stays
-    FILLS = auto()  # booleans that are true where the fill takes its place
-    SCALES = auto()  # floats to multiply by
-
-
-class Mask(NamedTuple):
-    values: View  # [batch, heads, queries, keys]
-    masking: Masking
-    fill: float = 0.0
-
-
-class Span(NamedTuple):
-    """Of tokens, in each sequence."""
-
-    start: Int
-    stop: Int
-
-
 def matrix_shape(x: Matrix) -> tuple[Int, Int]:
     return product(x.shape[:-1]), x.shape[-1]
 
 
-def _check_values(checker: Checker, x: Matrix, what: str) -> View:
+def check_values(checker: Checker, x: Matrix, what: str) -> View:
     """Returns the view that holds the floats or the codes."""
     if isinstance(x, View):
         checker.dtype(x, FLOAT32, what)
@@ -78,30 +56,25 @@ def _check_values(checker: Checker, x: Matrix, what: str) -> View:
     return x.data
 
 
-def _check_matrix(checker: Checker, x: Matrix, shape: tuple[Int, Int], what: str, dense: bool = False) -> None:
-    view = _check_values(checker, x, what)
+def check_matrix(checker: Checker, x: Matrix, shape: tuple[Int, Int], what: str, dense: bool = False) -> None:
+    view = check_values(checker, x, what)
     checker.shape(view.shape, shape, what)
     checker.adjacent_columns(view, what)
     if dense:
         checker.require(checker.equal(view.strides[0], shape[1]), f"{what}'s rows must be adjacent")
 
 
-def _check_rows_out(checker: Checker, out: Matrix, shape: tuple[Int, Int], what: str = "out") -> None:
-    view = _check_values(checker, out, what)
+def check_rows_out(checker: Checker, out: Matrix, shape: tuple[Int, Int], what: str = "out") -> None:
+    view = check_values(checker, out, what)
     checker.shape(matrix_shape(view), shape, f"{what}, as a matrix,")
     checker.require(view.is_flat(), f"{what} is written row after row, and its readers take it in another order")
 
 
-def _check_norm(checker: Checker, norm: NormParameters, width: Int) -> None:
+def check_norm(checker: Checker, norm: NormParameters, width: Int) -> None:
     for view in views_in(norm):
         checker.vector(view, width, "a norm's parameter")
         if norm.mean:
             checker.require(isinstance(view.buffer, CONSTANTS), "threads read a batch norm before they wait")
-
-
-def _check_mask(checker: Checker, mask: Mask) -> None:
-    checker.dtype(mask.values, BOOL if mask.masking in (Masking.KEEPS, Masking.FILLS) else FLOAT32, "a mask")
-    checker.adjacent_columns(mask.values, "a mask")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -138,21 +111,21 @@ class Linear(NativeOp):
         dimensions = self.layer.dimensions
         checker.require(len(self.before) == len(self.outputs) == dimensions.dims, "its windows must fit its layer")
         checker.shape(self.shape[-1:], [dimensions.inputs], "the input's width")
-        _check_matrix(checker, self.x, (product(self.shape[:-1]), dimensions.inputs), "x", dense=dimensions.dims > 0)
-        _check_rows_out(checker, self.out, (self.rows, dimensions.outputs))
+        check_matrix(checker, self.x, (product(self.shape[:-1]), dimensions.inputs), "x", dense=dimensions.dims > 0)
+        check_rows_out(checker, self.out, (self.rows, dimensions.outputs))
         checker.vector(self.layer.scale, dimensions.outputs, "the scale")
         checker.vector(self.layer.bias, dimensions.outputs, "the bias")
         if isinstance(self.x, Codes):
             checker.require(self.x.quantization is self.layer.quantization, "its codes must be its layer's")
         if self.other:
-            _check_matrix(checker, self.other, (self.rows, dimensions.outputs), "other")
+            check_matrix(checker, self.other, (self.rows, dimensions.outputs), "other")
             checker.require(isinstance(self.other, View) or not self.gates, "a gate must be floats")
         for codes in self.out, self.other:
             checker.require(
                 not isinstance(codes, Codes) or codes.quantization.is_static, "an epilogue's codes are static"
             )
         if self.norm:
-            _check_norm(checker, self.norm, dimensions.outputs)
+            check_norm(checker, self.norm, dimensions.outputs)
         checker.require(not (self.chosen and dimensions.dims), "a convolution works on all rows")
 
 
@@ -167,8 +140,8 @@ class Pool(NativeOp):
 
     def check(self, checker: Checker) -> None:
         channels = self.shape[-1]
-        _check_matrix(checker, self.x, (product(self.shape[:-1]), channels), "x", dense=True)
-        _check_rows_out(checker, self.out, (self.shape[0] * product(self.outputs), channels))
+        check_matrix(checker, self.x, (product(self.shape[:-1]), channels), "x", dense=True)
+        check_rows_out(checker, self.out, (self.shape[0] * product(self.outputs), channels))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -187,96 +160,20 @@ class Normalize(NativeOp):
 
     def check(self, checker: Checker) -> None:
         shape = matrix_shape(self.x)
-        _check_matrix(checker, self.x, shape, "x")
+        check_matrix(checker, self.x, shape, "x")
         checker.require((self.kind is None) == (self.norm is None), "a kind of norm goes with its parameters")
         checker.require(self.kind or not (self.out or self.activation), "without a norm it writes only codes")
         checker.require(len(self.codes) <= MOST_CODES, "it has too many codes")
         if self.norm:
-            _check_norm(checker, self.norm, shape[1])
+            check_norm(checker, self.norm, shape[1])
         if self.out:
-            _check_rows_out(checker, self.out, shape)
+            check_rows_out(checker, self.out, shape)
         for codes in self.codes:
-            _check_rows_out(checker, codes, shape, "its codes")
+            check_rows_out(checker, codes, shape, "its codes")
         if self.ranges:
-            _check_rows_out(checker, self.ranges, (shape[0], 2), "its ranges")
+            check_rows_out(checker, self.ranges, (shape[0], 2), "its ranges")
             alone = len(self.codes) == 1 and not (self.kind or self.chosen)
             checker.require(alone, "a range over several rows needs all of them, as they are")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Attention(NativeOp):
-    """The queries, keys and values are [batch, heads, tokens, width]. A result's row has a query's heads in turn."""
-
-    out: Matrix
-    q: View
-    k: View
-    v: View
-    masks: tuple[Mask, ...]
-    causal: bool
-    scale: float
-    if_all_masked: float  # what a query that sees no key gets
-    int8: bool = False
-    query_spans: View | None = None
-    key_spans: View | None = None
-
-    def check(self, checker: Checker) -> None:
-        batch, heads, queries, width = self.q.shape
-        _, key_heads, keys, value_width = self.v.shape
-        for name, view in ("q", self.q), ("k", self.k), ("v", self.v):
-            checker.dtype(view, FLOAT32, name)
-            checker.adjacent_columns(view, name)
-        checker.shape(self.k.shape, (batch, key_heads, keys, width), "k")
-        checker.shape(self.v.shape[:1], [batch], "v's batch")
-        checker.require(checker.equal(heads // key_heads * key_heads, heads), "the keys' heads must divide the heads")
-        checker.require(len(self.masks) <= MOST_MASKS, "it has too many masks")
-        for mask in self.masks:
-            _check_mask(checker, mask)
-            checker.require(mask.masking is not Masking.SCALES, "a mask cannot scale the scores")
-            checker.shape(mask.values.shape, (batch, heads, queries, keys), "a mask")
-        _check_rows_out(checker, self.out, (batch * queries, heads * value_width))
-
-
-class MapOperation(StrEnum):
-    COPY = auto()
-    ADD = auto()
-    SUBTRACT = auto()
-    TIMES = auto()
-    DIVIDE = auto()
-    FILL = auto()  # the third operand where the second is true, and elsewhere the first
-    MASK = auto()  # TIMES, but it does not read what it multiplies by zero
-    ROTATE = auto()
-
-
-def _check_map_axes(checker: Checker, view: View, out: View) -> None:
-    checker.require(view.rank == MAP_AXES, f"its views must have {MAP_AXES} axes")
-    checker.shape(view.shape, out.shape, "an operand")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Map(NativeOp):
-    """Elementwise, over views of the same five axes. The first three count its rows."""
-
-    out: View
-    operation: MapOperation
-    operands: tuple[View, ...]
-    activation: Activation | None = None
-
-    @property
-    def rows(self) -> Int:
-        return product(self.out.shape[:3])
-
-    @property
-    def transposes(self) -> bool:
-        """Only a plain copy can."""
-        return any(view.strides[-1] not in (0, 1) for view in self.operands)
-
-    def check(self, checker: Checker) -> None:
-        _check_rows_out(checker, self.out, matrix_shape(self.out))
-        for place, view in enumerate(self.operands):
-            _check_map_axes(checker, view, self.out)
-            checker.dtype(view, BOOL if (self.operation, place) == (MapOperation.FILL, 1) else FLOAT32, "an operand")
-        if self.transposes:
-            checker.require(self.operation is MapOperation.COPY and not self.activation, "only a copy can transpose")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -289,7 +186,8 @@ class Concatenate(NativeOp):
     def check(self, checker: Checker) -> None:
         checker.require(len(self.writes) == 1 and len(self.parts) == len(self.out), "each part needs its place")
         for part, place in zip(self.parts, self.out, strict=True):
-            _check_map_axes(checker, part, place)
+            checker.shape(part.shape, place.shape, "a part")
+            checker.require(part.rank == MAP_AXES, f"its views must have {MAP_AXES} axes")
             checker.dtype(part, FLOAT32, "a part")
 
 
@@ -305,42 +203,4 @@ class Sum(NativeOp):
         outer, _, width = self.x.shape
         checker.dtype(self.x, FLOAT32, "x")
         checker.adjacent_columns(self.x, "x")
-        _check_rows_out(checker, self.out, (outer, width))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Lookup(NativeOp):
-    out: View
-    indices: View  # of two axes
-    table: Table
-
-    def check(self, checker: Checker) -> None:
-        checker.require(self.indices.rank == 2, "the indices must have two axes")
-        checker.require(self.indices.dtype in (INT32, INT64), "the indices must be integers")
-        checker.vector(self.table.scale, self.table.entries, "the scale")
-        checker.vector(self.table.offset, self.table.entries, "the offset")
-        _check_rows_out(checker, self.out, (product(self.indices.shape), self.table.width))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Select(NativeOp):
-    """Finds the span of each sequence that covers all demands, and lists its rows after their count."""
-
-    written: ClassVar[tuple[str, ...]] = ("out", "spans")
-
-    out: View
-    spans: View
-    demands: tuple[Mask | Span, ...]
-    batch: Int
-    tokens: Int
-
-    def check(self, checker: Checker) -> None:
-        checker.require(len(self.demands) <= MOST_DEMANDS, "it has too many demands")
-        checker.vector(self.out, self.batch * self.tokens + 1, "out", INT64)
-        checker.dtype(self.spans, INT64, "the spans")
-        checker.shape(self.spans.shape, (self.batch, 2), "the spans")
-        for demand in self.demands:
-            if isinstance(demand, Mask):
-                _check_mask(checker, demand)
-                batch, _, _, tokens = demand.values.shape
-                checker.shape((batch, tokens), (self.batch, self.tokens), "a mask's batch and keys")
+        check_rows_out(checker, self.out, (outer, width))

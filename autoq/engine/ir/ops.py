@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 from autoq.engine.ir.checker import Checker
 from autoq.engine.ir.dtypes import BOOL, INT32, INT64
@@ -179,31 +179,6 @@ class Elementwise(Op):
             checker.broadcasts(view.shape, self.out.shape, "an operand")
 
 
-class Activation(StrEnum):
-    """Those that native code has, under its names for them."""
-
-    RELU = auto()
-    RELU6 = auto()
-    GELU = auto()
-    GELU_TANH = auto()
-    QUICK_GELU = auto()
-    SILU = auto()
-    SIGMOID = auto()
-    TANH = auto()
-    HARDSWISH = auto()
-    HARDSIGMOID = auto()
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Activate(Op):
-    out: View
-    activation: Activation
-    x: View
-
-    def check(self, checker: Checker) -> None:
-        checker.like(self.x, self.out, "x")
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Where(Op):
     out: View
@@ -260,49 +235,6 @@ class Rotate(Op):
         for view in self.cos, self.sin:
             checker.dtype(view, self.out.dtype, "an angle")
             checker.broadcasts(view.shape, self.out.shape, "an angle")
-
-
-NormKind = Literal["layer_norm", "rms_norm"]
-
-
-class NormParameters(NamedTuple):
-    """y = (x - mean) / sqrt(variance + eps) * weight + bias. Only a batch norm is given its mean and variance."""
-
-    eps: float
-    weight: View | None = None
-    bias: View | None = None
-    mean: View | None = None
-    variance: View | None = None
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Norm(Op):
-    """Over the last axis."""
-
-    out: View
-    kind: NormKind
-    x: View
-    parameters: NormParameters
-
-    def check(self, checker: Checker) -> None:
-        checker.like(self.x, self.out, "x")
-        for view in views_in(self.parameters):
-            checker.shape(view.shape, self.x.shape[-1:], "a parameter")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class BatchNorm(Op):
-    """With stored statistics for each channel, which is the second axis."""
-
-    out: View
-    x: View
-    parameters: NormParameters
-
-    def check(self, checker: Checker) -> None:
-        checker.like(self.x, self.out, "x")
-        checker.require(self.parameters.mean and self.parameters.variance, "it needs a mean and a variance")
-        for view in views_in(self.parameters):
-            checker.shape(view.shape, self.x.shape[1:2], "a parameter")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -392,28 +324,3 @@ class Reduce(Op):
     def check(self, checker: Checker) -> None:
         checker.dtype(self.out, self.x.dtype, "out")
         checker.shape(self.out.shape, [1 if a in self.axes else size for a, size in enumerate(self.x.shape)], "out")
-
-
-class Window(NamedTuple):
-    """A pool's, with a number for each spatial axis."""
-
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    ceil_mode: bool = False
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Pooling(Op):
-    """Of [batch, channels, *spatial]. An average counts the padding."""
-
-    out: View
-    reduction: Literal["maximum", "average"]
-    x: View
-    window: Window
-
-    def check(self, checker: Checker) -> None:
-        checker.dtype(self.out, self.x.dtype, "out")
-        checker.shape(self.out.shape[:2], self.x.shape[:2], "out's batch and channels")
-        checker.require(self.x.rank == self.out.rank == 2 + len(self.window.size), "its window must fit its rank")

@@ -5,6 +5,7 @@ from dataclasses import MISSING, fields
 from enum import Enum
 from typing import Any
 
+from autoq.engine.ir.activations import Activation
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.layers import Product, Quantization, Table
 from autoq.engine.ir.native_ops import Codes
@@ -51,6 +52,8 @@ class Printer:
             return self._view(value)
         if isinstance(value, Codes):
             return f"codes({self.value(value.data)}, {self.value(value.scale)}, {self.value(value.zero)})"
+        if isinstance(value, Activation) and value == Activation(value.kind):
+            return value.kind
         if hasattr(value, "_asdict"):
             return f"({self._named(value._asdict())})"
         if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Turns jobs into the words that C reads, by the declarations in c/autoq.h."""
+"""Turns jobs into the words that C reads, by the declarations in c/jobs/."""
 
 import math
 import re
@@ -10,7 +10,6 @@ from autoq.engine.ir.layers import Dimensions
 from autoq.engine.native.library import Library
 
 _DTYPES = {"float": "float32", "int8_t": "int8", "int32_t": "int32", "int64_t": "int64"}  # a void * takes any
-_ENUMS = ("Kind", "Activation", "Type", "Reduction", "Masking", "Norm", "Range", "Operation")
 _DOUBLE = struct.Struct("d")
 _WORD = struct.Struct("q")
 _SPATIAL_AXES = 3
@@ -52,7 +51,13 @@ class Declarations:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._structs: dict[str, _Struct] = {}
-        self._members = {member: value for name in _ENUMS for value, member in enumerate(library.enum(name))}
+        self._enums: dict[str, list[str]] = {}
+        self._kinds = library.text("job_names").split()
+
+    def _is_enum(self, kind: str) -> bool:
+        if kind not in self._enums and hasattr(self._library.c, f"enum_{kind}"):
+            self._enums[kind] = self._library.enum(kind)
+        return kind in self._enums
 
     def _struct(self, name: str) -> _Struct:
         if name not in self._structs:
@@ -60,7 +65,8 @@ class Declarations:
             offset = 0
             for kind, declarators in re.findall(r"(?:const )?(\w+) ([^;]+);", self._library.text(f"struct_{name}")):
                 for star, field, length in re.findall(r"(\*?)(\w+)(?:\[(\d+)\])?", declarators):
-                    words = self._struct(kind).words if kind[0].isupper() else 1
+                    is_struct = kind[0].isupper() and not star and not self._is_enum(kind)
+                    words = self._struct(kind).words if is_struct else 1
                     fields[field] = _Field(offset, kind, bool(star), int(length) if length else None, words)
                     offset += words * int(length or 1)
             self._structs[name] = _Struct(fields, offset)
@@ -81,7 +87,9 @@ class Declarations:
                         raise TypeError(f"{name}.{key} must be {_DTYPES[kind]}, not {value.dtype}")
                     words[place] = Pointer(value)
                 elif kind == "int64_t":
-                    words[place] = self._members[value] if isinstance(value, str) else value
+                    words[place] = value
+                elif kind in self._enums:
+                    words[place] = self._enums[kind].index(value)
                 elif kind == "double":
                     (words[place],) = _WORD.unpack(_DOUBLE.pack(value))
                 else:
@@ -96,8 +104,7 @@ class Declarations:
     def job_words(self, job: Job, waits: bool) -> list[Any]:
         """With `waits`, no thread starts on the next job before all have finished this one."""
         body = self.words(job.struct, job.fields)
-        kind = re.sub(r"\B([A-Z])", r"_\1", job.struct).lower()
-        return self.words("Header", {"kind": kind, "words": len(body), "waits": waits}) + body
+        return self.words("Header", {"kind": self._kinds.index(job.struct), "words": len(body), "waits": waits}) + body
 
 
 class Sliding(Protocol):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autoq.engine.ir.dtypes import BOOL, FLOAT32
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.native_ops import MOST_MASKS, Attention, Mask, Masking
+from autoq.engine.ir.native_tensors import MOST_MASKS, Attention, Mask, Masking
 from autoq.engine.ir.ops import Copy, DotProductAttention, Elementwise, Function, MatMul, Op, Softmax, Where
 from autoq.engine.ir.sizes import hint
 from autoq.engine.ir.views import View

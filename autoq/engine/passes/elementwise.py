@@ -2,21 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from autoq.engine.ir.activations import Activate, Activation
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.native_ops import Map, MapOperation, Normalize
-from autoq.engine.ir.ops import (
-    Activate,
-    Activation,
-    BatchNorm,
-    Copy,
-    Elementwise,
-    Function,
-    Op,
-    Operand,
-    Rotate,
-    Where,
-)
+from autoq.engine.ir.image_ops import BatchNorm
+from autoq.engine.ir.native_ops import Normalize
+from autoq.engine.ir.native_tensors import Map, MapOperation
+from autoq.engine.ir.ops import Copy, Elementwise, Function, Op, Operand, Rotate, Where
 from autoq.engine.ir.sizes import Size
 from autoq.engine.ir.views import CONSTANTS, View, channels_last, views_in
 from autoq.engine.passes.emitter import Emitter, Rule, in_map_axes

@@ -5,7 +5,8 @@ from typing import Any
 
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.native_ops import MAP_AXES, Map, MapOperation
+from autoq.engine.ir.native_ops import MAP_AXES
+from autoq.engine.ir.native_tensors import Map, MapOperation
 from autoq.engine.ir.ops import Copy, Op
 from autoq.engine.ir.sizes import product
 from autoq.engine.ir.views import View

@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from autoq.engine.ir.activations import Activate
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.native_ops import Linear, Map, Normalize, matrix_shape
-from autoq.engine.ir.ops import Activate, BatchNorm, Elementwise, Function, Op
+from autoq.engine.ir.image_ops import BatchNorm
+from autoq.engine.ir.native_ops import Linear, Normalize, matrix_shape
+from autoq.engine.ir.native_tensors import Map
+from autoq.engine.ir.ops import Elementwise, Function, Op
 from autoq.engine.ir.views import View, channels_last
 from autoq.engine.passes.elementwise import has_native_parameters
 from autoq.engine.passes.target import Target

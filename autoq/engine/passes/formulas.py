@@ -6,24 +6,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from autoq.engine.ir.activations import Activate, Activation, ActivationKind
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.image_ops import Norm, NormKind, NormParameters
 from autoq.engine.ir.nesting import leaves_in
-from autoq.engine.ir.ops import (
-    Activate,
-    Activation,
-    Copy,
-    DotProductAttention,
-    Elementwise,
-    Function,
-    Norm,
-    NormKind,
-    NormParameters,
-    Op,
-    Reduce,
-    Softmax,
-    Where,
-)
+from autoq.engine.ir.ops import Copy, DotProductAttention, Elementwise, Function, Op, Reduce, Softmax, Where
 from autoq.engine.ir.sizes import Size
 from autoq.engine.ir.views import Buffer, View
 from autoq.engine.passes.algebra import Formula, NoNormalForm
@@ -41,19 +29,19 @@ sigmoid = partial(Formula.atom, "sigmoid")
 tanh = partial(Formula.atom, "tanh")
 
 # Each activation's definition, and then its other usual forms.
-_ACTIVATIONS: Mapping[Activation, Sequence[Callable[[Formula], Formula]]] = {
-    Activation.RELU: [lambda x: clamp(x, 0, math.inf)],
-    Activation.RELU6: [lambda x: clamp(x, 0, 6)],
-    Activation.GELU: [lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2)))],
-    Activation.GELU_TANH: [lambda x: 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))],
-    Activation.QUICK_GELU: [lambda x: x * sigmoid(1.702 * x)],
-    Activation.SILU: [lambda x: x * sigmoid(x), lambda x: x / (1 + exp(-x))],
-    Activation.SIGMOID: [sigmoid, lambda x: 1 / (1 + exp(-x))],
-    Activation.TANH: [tanh],
-    Activation.HARDSWISH: [lambda x: x * clamp(x + 3, 0, 6) / 6, lambda x: x * clamp(x / 6 + 0.5, 0, 1)],
-    Activation.HARDSIGMOID: [lambda x: clamp(x + 3, 0, 6) / 6, lambda x: clamp(x / 6 + 0.5, 0, 1)],
+_ACTIVATIONS: Mapping[ActivationKind, Sequence[Callable[[Formula], Formula]]] = {
+    ActivationKind.RELU: [lambda x: clamp(x, 0, math.inf)],
+    ActivationKind.RELU6: [lambda x: clamp(x, 0, 6)],
+    ActivationKind.GELU: [lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2)))],
+    ActivationKind.GELU_TANH: [lambda x: 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))],
+    ActivationKind.QUICK_GELU: [lambda x: x * sigmoid(1.702 * x)],
+    ActivationKind.SILU: [lambda x: x * sigmoid(x), lambda x: x / (1 + exp(-x))],
+    ActivationKind.SIGMOID: [sigmoid, lambda x: 1 / (1 + exp(-x))],
+    ActivationKind.TANH: [tanh],
+    ActivationKind.HARDSWISH: [lambda x: x * clamp(x + 3, 0, 6) / 6, lambda x: x * clamp(x / 6 + 0.5, 0, 1)],
+    ActivationKind.HARDSIGMOID: [lambda x: clamp(x + 3, 0, 6) / 6, lambda x: clamp(x / 6 + 0.5, 0, 1)],
 }
-_ACTIVATION_OF: Mapping[Hashable, Activation] = {
+_ACTIVATION_OF: Mapping[Hashable, ActivationKind] = {
     form(X).key: activation for activation, forms in _ACTIVATIONS.items() for form in forms
 }
 _FUNCTIONS: Mapping[Function, Callable[..., Formula]] = {
@@ -109,7 +97,7 @@ def _applied(op: Any, values: Mapping[View, Formula]) -> Formula:
         return _FUNCTIONS[op.function](*operands)
     x = values[op.x]
     if isinstance(op, Activate):
-        return _ACTIVATIONS[op.activation][0](x)
+        return _ACTIVATIONS[op.activation.kind][0](x)
     if op.kind == "variance":
         return _variance(x)
     return mean(x) * op.x.shape[-1] if op.kind == "sum" else mean(x)
@@ -136,7 +124,7 @@ def _replacement(x: View, chain: Sequence[Op]) -> list[Op] | None:
         return None
     if not any(isinstance(op, Reduce) for op in chain):
         activation = _ACTIVATION_OF.get(values[out].key)
-        return [Activate(activation=activation, x=x, out=out)] if activation else None
+        return [Activate(activation=Activation(activation), x=x, out=out)] if activation else None
     if not (match := _as_norm(values[out], list(values.values()))):
         return None
     kind, eps = match

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from autoq.engine.ir.dtypes import FLOAT32, INT32, INT64
 from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.image_ops import Norm, NormParameters, Pooling
 from autoq.engine.ir.layers import Product, Table
-from autoq.engine.ir.native_ops import Concatenate, Linear, Lookup, Normalize, Pool, Sum
-from autoq.engine.ir.ops import ApplyLayer, Concat, Norm, NormParameters, Op, Pad, Pooling, Reduce
+from autoq.engine.ir.native_ops import Concatenate, Linear, Normalize, Pool, Sum
+from autoq.engine.ir.native_tensors import Lookup
+from autoq.engine.ir.ops import ApplyLayer, Concat, Op, Pad, Reduce
 from autoq.engine.ir.sizes import Int, product
 from autoq.engine.ir.views import Shape, View, channels_last, views_in
 from autoq.engine.passes.emitter import Emitter, Rule, in_map_axes

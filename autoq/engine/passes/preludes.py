@@ -5,10 +5,11 @@ Masks and positions are worked out so. To run a part of that natively would take
 
 from dataclasses import replace
 
+from autoq.engine.ir.activations import Activate
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.native_ops import NativeOp
-from autoq.engine.ir.ops import Activate, Elementwise, Op, Pad
+from autoq.engine.ir.ops import Elementwise, Op, Pad
 from autoq.engine.ir.views import Buffer
 from autoq.engine.passes import elementwise, lowering
 from autoq.engine.passes.target import Target

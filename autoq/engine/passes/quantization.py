@@ -6,7 +6,8 @@ from dataclasses import replace
 from autoq.engine.ir.dtypes import FLOAT32, INT32, UINT8
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.layers import Quantization
-from autoq.engine.ir.native_ops import MOST_CODES, Attention, Codes, Linear, Normalize, Pool, matrix_shape
+from autoq.engine.ir.native_ops import MOST_CODES, Codes, Linear, Normalize, Pool, matrix_shape
+from autoq.engine.ir.native_tensors import Attention
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Int, hint, product
 from autoq.engine.ir.views import Buffer, View

@@ -12,18 +12,8 @@ from typing import NamedTuple
 
 from autoq.engine.ir.dtypes import INT64
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.native_ops import (
-    MOST_DEMANDS,
-    Attention,
-    Linear,
-    Map,
-    MapOperation,
-    Mask,
-    Masking,
-    Normalize,
-    Select,
-    Span,
-)
+from autoq.engine.ir.native_ops import Linear, Normalize
+from autoq.engine.ir.native_tensors import MOST_DEMANDS, Attention, Map, MapOperation, Mask, Masking, Select, Span
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Guards, Int, hint, product
 from autoq.engine.ir.views import CONSTANTS, Buffer, View, views_in

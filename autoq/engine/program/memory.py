@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from autoq.engine.ir.native_ops import Select
+from autoq.engine.ir.native_tensors import Select
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Int, hint
 from autoq.engine.ir.views import Buffer

@@ -106,7 +106,7 @@ class Native(Kernel):
         then = {
             "scale": memory.vector(scale, g.outputs),
             "bias": memory.vector(bias, g.outputs),
-            "activation": activation,
+            "activation": {"kind": activation},
         }
         if quantizer and quantizer.scale is not None and quantizer.zero is not None:
             out = QuantizedTensor(x.values.new_empty(size), quantizer.scale, quantizer.zero)

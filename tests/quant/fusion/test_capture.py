@@ -19,6 +19,7 @@ from torch import nn
 import autoq
 from autoq.capture import fused
 from autoq.capture.report import fusion_of
+from autoq.engine.ir.activations import Activation
 from autoq.models.batches import relative_error
 from autoq.models.caller import Caller
 from autoq.quant.builder import Builder
@@ -252,7 +253,9 @@ def test_a_wrong_call_raises_the_models_own_error_and_is_not_held_against_it():
 def test_a_program_that_changes_the_output_is_not_used(monkeypatch):
     monkeypatch.setattr(
         "autoq.engine.passes.epilogues._merged",
-        lambda _, host, __, op: hasattr(op, "activation") and not op.layers and replace(host, activation="tanh"),
+        lambda _, host, __, op: (
+            hasattr(op, "activation") and not op.layers and replace(host, activation=Activation("tanh"))
+        ),
     )
     model, x = autoq.quantize(small.mlp(), autoq.Choice("dynamic")), torch.randn(32, 16)
     with pytest.warns(UserWarning, match="runs unfused"):

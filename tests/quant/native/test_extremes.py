@@ -28,7 +28,15 @@ def matrix(x):
 def activated(engine, name, x):
     y, strides = torch.empty_like(x), [0, 0, 0, 0, 1]
     operands = {"a": {"data": x, "stride": strides}, "out": {"data": y, "stride": strides}}
-    run(engine, "Map", rows={"count": 1}, size=[1, 1, 1, 1, len(x)], operation="copy", activation=name, **operands)
+    run(
+        engine,
+        "Map",
+        rows={"count": 1},
+        size=[1, 1, 1, 1, len(x)],
+        operation="copy",
+        activation={"kind": name},
+        **operands,
+    )
     return y
 
 

@@ -53,7 +53,7 @@ def test_activations(engine, name):
     x = torch.cat([torch.linspace(-12, 12, 1001), torch.tensor([-1e30, -300, 1e-30, 300, 1e30, torch.nan])])
     model = in_float(lambda _, x: ACTIVATIONS[name](x))
     check(model, [x], "Map", atol=2e-6)
-    assert [step.activation for step in steps_of(model)] == [name]
+    assert [step.activation.kind for step in steps_of(model)] == [name]
 
 
 def attention_inputs(data):

@@ -72,9 +72,10 @@ INLINE void activate_rows(const int activation, float *y, int64_t rows, int64_t 
         for (int64_t i = 0; i < count; i += LANES) store(y + i, activated(activation, load(y + i)));
 }
 
-/* In place. Each row has room for whole vectors. */
-NOINLINE void activate(int64_t activation, float *y, int64_t rows, int64_t stride, int64_t count) {
-    switch (activation) {
+/* In place. Each row has room for whole vectors, and holds `count` columns from the column `first`. */
+NOINLINE void activate(const Activation *activation, float *y, int64_t rows, int64_t stride, int64_t first,
+                       int64_t count) {
+    switch (activation->kind) {
         case RELU: activate_rows(RELU, y, rows, stride, count); break;
         case RELU6: activate_rows(RELU6, y, rows, stride, count); break;
         case GELU: activate_rows(GELU, y, rows, stride, count); break;

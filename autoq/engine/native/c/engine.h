@@ -11,40 +11,11 @@
 #include <time.h>
 
 #include "autoq.h"
-#include "ops/attention.h"
-#include "ops/float_multiply.h"
-#include "ops/lookup.h"
-#include "ops/map.h"
-#include "ops/multiply.h"
-#include "ops/normalize.h"
-#include "ops/select.h"
-#include "ops/sum.h"
-#include "ops/window.h"
+#include "ops/images.h"
+#include "ops/indices.h"
+#include "ops/layers.h"
+#include "ops/tensors.h"
 #include "tasks.h"
-#include "tiles/nibbles.h"
-
-static const Tile *tile_for(int64_t group) { return group ? &NIBBLE_TILE : &INT8_TILE; }
-
-int64_t panel_outputs(int64_t group) { return tile_for(group)->columns; }
-int64_t packed_depth(int64_t inputs, int64_t group) { return round_up(inputs, tile_for(group)->depth_step); }
-int64_t panel_bytes(int64_t depth, int64_t group) { return tile_for(group)->panel_bytes(depth, group); }
-
-int64_t pack(const Packed *packed, const int8_t *weights, int64_t inputs, int64_t qmax) {
-    const Tile *tile = tile_for(packed->group);
-    const int64_t panels = divide_up(packed->outputs, tile->columns);
-    packed->first_excess[0] = 0;
-    for (int64_t number = 0; number < panels; number++) {
-        memset(panel_at(packed, number), 0, packed->bytes);
-        const int64_t excess = tile->pack_panel(packed, number, weights, inputs, qmax);
-        packed->first_excess[number + 1] = packed->first_excess[number] + excess;
-    }
-    return packed->first_excess[panels];
-}
-
-void unpack(const Packed *packed, int8_t *weights, int64_t inputs) {
-    const Tile *tile = tile_for(packed->group);
-    for (int64_t output = 0; output < packed->outputs; output++) tile->unpack_output(packed, output, weights, inputs);
-}
 
 int64_t prefer_huge_pages(char *start, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -70,18 +41,8 @@ static double now(void) {
 }
 
 INLINE void run_job(int64_t kind, const void *job, Worker *worker) {
-    switch (kind) {
-        case MULTIPLY: multiply(job, tile_for(((const Multiply *)job)->weights.group), worker); break;
-        case FLOAT_MULTIPLY: float_multiply(job, worker); break;
-        case WINDOW: window(job, worker); break;
-        case ATTENTION: attention(job, worker); break;
-        case NORMALIZE: normalize(job, worker); break;
-        case FIT: fit_groups(job, worker); break;
-        case MAP: map(job, worker); break;
-        case SUM: sum(job, worker); break;
-        case LOOKUP: lookup(job, worker); break;
-        case SELECT: select_tokens(job, worker); break;
-    }
+#define RUN_JOB(name, function) case KIND_##name: function(job, worker); break;
+    switch (kind) { JOBS(RUN_JOB) }
 }
 
 /* What each thread does. */

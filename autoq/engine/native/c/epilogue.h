@@ -97,7 +97,9 @@ INLINE Floats dequantized(const bool row_scales, const Columns *columns, const f
 }
 
 /* ReLU costs so little that every loop applies it, or else a floor that changes nothing. */
-INLINE Floats floor_of(const Epilogue *epilogue) { return broadcast(epilogue->activation == RELU ? 0 : -INFINITY); }
+INLINE Floats floor_of(const Epilogue *epilogue) {
+    return broadcast(epilogue->activation.kind == RELU ? 0 : -INFINITY);
+}
 
 /* Whole chunks of integer sums, straight to the output's codes. */
 INLINE void integers_to_codes(const OtherKind kind, const bool row_scales, Worker *worker, const Epilogue *epilogue,
@@ -109,7 +111,7 @@ INLINE void integers_to_codes(const OtherKind kind, const bool row_scales, Worke
     const Floats floor = floor_of(epilogue);
     const int64_t count = columns->count, first = columns->first;
 #ifdef ZMM
-    const int lowest_code = epilogue->activation == RELU ? *out.zero : 0;
+    const int lowest_code = epilogue->activation.kind == RELU ? *out.zero : 0;
 #endif
     Floats taint[CHUNK_VECTORS] = {0};
     for (int64_t r = 0; r < sums->rows; r++) {
@@ -194,7 +196,7 @@ INLINE bool first_pass(const OtherKind kind, Worker *worker, const Epilogue *epi
         any_sums_in_place(kind, epilogue, columns, sums);
         return false;
     }
-    const bool in_place = needs_own_pass(epilogue->activation) || epilogue->out.factor || columns->may_overflow;
+    const bool in_place = needs_own_pass(epilogue->activation.kind) || epilogue->out.factor || columns->may_overflow;
     if (epilogue->out.scale && !in_place) {
         if (sums->scale) integers_to_codes(kind, true, worker, epilogue, columns, sums);
         else integers_to_codes(kind, false, worker, epilogue, columns, sums);
@@ -213,8 +215,8 @@ NOINLINE void run_epilogue(Worker *worker, const Epilogue *epilogue, const Colum
     else if (epilogue->other.data) is_written = first_pass(FLOAT_RESIDUAL, worker, epilogue, columns, sums);
     else is_written = first_pass(NO_OTHER, worker, epilogue, columns, sums);
     if (is_written) return;
-    if (needs_own_pass(epilogue->activation))
-        activate(epilogue->activation, sums->data, sums->rows, sums->stride, columns->count);
+    if (needs_own_pass(epilogue->activation.kind))
+        activate(&epilogue->activation, sums->data, sums->rows, sums->stride, columns->first, columns->count);
     write_rows(worker, &epilogue->out, sums->row, sums->rows, columns->first, sums->data, sums->stride, columns->count);
 }
 

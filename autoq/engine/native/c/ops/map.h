@@ -67,9 +67,9 @@ INLINE void map_line(const Map *job, Operands x, float *out, float *staging) {
     const int64_t width = job->size[4], boundary = job->operation == ROTATE ? x.half : width;
     for (int64_t first = 0, count; first < width; first += count) {
         count = MIN(STRETCH, (first < boundary ? boundary : width) - first);
-        map_stretch(job->operation, x, first, count, job->activation ? staging : out + first);
-        if (job->activation) {
-            activate(job->activation, staging, 1, 0, count);
+        map_stretch(job->operation, x, first, count, job->activation.kind ? staging : out + first);
+        if (job->activation.kind) {
+            activate(&job->activation, staging, 1, 0, first, count);
             memcpy(out + first, staging, count * sizeof(float));
         }
     }

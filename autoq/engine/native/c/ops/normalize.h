@@ -45,7 +45,7 @@ INLINE const float *normalize_row(const Normalize *job, int64_t row, const float
                                   const float *shift, float *staging) {
     const int64_t width = job->width;
     const Statistics statistics = statistics_of(job, x);
-    const bool is_staged = !job->out || job->activation;
+    const bool is_staged = !job->out || job->activation.kind;
     float *y = is_staged ? staging : job->out + row * width;
     for (int64_t i = 0; i < width; i += LANES) {
         const Floats standard = (load_some(x + i, width - i) - statistics.mean) * statistics.inverse_deviation;
@@ -53,8 +53,8 @@ INLINE const float *normalize_row(const Normalize *job, int64_t row, const float
         const Floats shifts = shift ? load_some(shift + i, width - i) : broadcast(0);
         store_some(y + i, multiply_add(standard, gains, shifts), is_staged ? LANES : width - i);
     }
-    if (job->activation) {
-        activate(job->activation, y, 1, 0, width);
+    if (job->activation.kind) {
+        activate(&job->activation, y, 1, 0, 0, width);
         if (job->out) memcpy(job->out + row * width, y, width * sizeof(float));
     }
     return y;

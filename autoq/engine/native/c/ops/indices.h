@@ -1,0 +1,2 @@
+/* Runs the jobs of jobs/indices.h. */
+#pragma once

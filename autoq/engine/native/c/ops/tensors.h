@@ -1,0 +1,6 @@
+/* Runs the jobs of jobs/tensors.h. */
+#pragma once
+#include "attention.h"
+#include "lookup.h"
+#include "map.h"
+#include "select.h"

@@ -1,0 +1,1 @@
+"""The C jobs of the operations on integers and booleans."""

@@ -1,0 +1,52 @@
+"""The entries for convolutions, pools and activations. `operations.py` says how to write one."""
+
+from tests.fuzz.operations import Group
+
+CONVOLUTIONS = [
+    "<<CONV(C, M, WINDOW, bias=BOOL)>>(X)",
+    "<<CONV(C, C, WINDOW, groups=C)>>(X)",
+    "<<CONV(C, {C|2 * C}, WINDOW, groups={2|C})>>(X)",
+    "<<CONV(C, M, {2|3}, padding={1|'same'}, padding_mode={'zeros'|'reflect'|'circular'|'replicate'})>>(X)",
+    "<<nn.Conv2d(C, M, {(1, 3)|(3, 2)}, stride={(2, 1)|1}, padding={(0, 1)|(2, 0)})>>(X)",
+    "a = <<CONV(C, M, WINDOW)>>(X); ACTIVATION(<<BATCH_NORM(M)>>(a))",
+    "a = F.relu(<<nn.Conv2d(C, M, 1)>>(X)); b = F.relu(<<nn.Conv2d(M, M, 3, padding=1)>>(a)); "
+    "c = <<nn.Conv2d(M, M, 1)>>(b); <<nn.Conv2d(M, C, 1)>>(F.relu(c + a))",
+    "a = F.pad(X, {(1, 1)|(2, 0)|(0, 1, 0, 1)|(1, 2, 2, 1)|(-1, 2)}{|||, value=1.0}); <<CONV(C, M, {1|3})>>(a)",
+    "a = ACTIVATION(<<nn.Conv2d(C, M, 1)>>(X)); <<nn.Conv2d(M, C, 1)>>({F.max_pool2d|F.avg_pool2d}(a, 3, 2, 1))",
+    "X * torch.sigmoid(<<nn.Conv2d(C, C, 1)>>(X.mean((2, 3), keepdim=True)))",
+    "<<nn.Conv1d(N, M, 3, padding=1)>>(X.transpose(1, 2)).transpose(1, 2)",
+    "<<{nn.ConvTranspose1d|nn.ConvTranspose2d}(C, M, 2, stride=2)>>(X)",
+]
+
+POOLS = [
+    "{F.max_pool1d|F.max_pool2d}(X, WINDOW, ceil_mode=BOOL)",
+    "{F.avg_pool1d|F.avg_pool2d}(X, {2|3}, {1|2|None}, {0|1}{||, ceil_mode=True|, count_include_pad=False})",
+    "F.avg_pool2d(X, 2, divisor_override=3)",
+    "{F.adaptive_avg_pool1d|F.adaptive_avg_pool2d|F.adaptive_max_pool2d}(X, {1|1|2})",
+    "X.{mean|sum}({DIM|DIM|(1, 2)|(0, -1)|(-2, -1)}, keepdim=BOOL)",
+    "X {-|*|+} X.{mean|sum|amax|var|std}(DIM, keepdim=True)",
+    "X {-|*} X.{mean|sum|max}()",
+    "X.{softmax|softmax|log_softmax|cumsum}({-1|DIM})",
+    "F.interpolate(X, scale_factor=2.0)",
+]
+
+ACTIVATIONS = [
+    "ACTIVATION(X)",
+    "F.gelu(X, approximate='tanh')",
+    "a = torch.erf(X / math.sqrt(2.0)); 0.5 * X * (1.0 + a)",
+    "a = X + 0.044715 * torch.pow(X, 3.0); b = torch.tanh(math.sqrt(2.0 / math.pi) * a); 0.5 * X * (1.0 + b)",
+    "a = torch.sigmoid({1.702|1.702|1.7} * X); X * a",
+    "{X * torch.sigmoid(X)|X / (1.0 + torch.exp(-X))|1.0 / (1.0 + torch.exp(-X))|2.0 * torch.sigmoid(2.0 * X) - 1.0}",
+    "a = F.relu6(X + 3.0); {X * a / 6.0|a / 6.0}",
+    "{X * (X > 0)|(X + X.abs()) / 2.0|torch.where(X > 0, X, 0.0)|torch.maximum(X, torch.zeros_like(X))}",
+    "{F.leaky_relu(X, {0.01|TINY})|F.elu(X)|F.mish(X)|F.softplus(X{|, beta=1e7})|F.relu(X).square()|F.glu(X)}",
+    "X.{neg|abs|square|cos|sin|erf|exp|floor|sign}()",
+    "(X.abs() + {1|EPS}).{sqrt|rsqrt|reciprocal|log}()",
+    "a = X.masked_fill(MASK, LOWEST); {ACTIVATION(a)|F.silu(a)|F.gelu(a, approximate='tanh')}",
+]
+
+GROUPS = [
+    Group(2, CONVOLUTIONS),
+    Group(1, POOLS),
+    Group(2, ACTIVATIONS, near_misses=0.4),
+]
