@@ -1,17 +1,40 @@
 """What the IR's activations, norms and pools are in torch."""
 
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from autoq.capture.torch_calls import TorchCall, torch_call
 from autoq.capture.values import Externals
-from autoq.engine.ir.activations import Activate
+from autoq.engine.ir.activations import Activate, PRelu
 from autoq.engine.ir.image_ops import BatchNorm, Norm, Pooling
 from autoq.quant.kernels.base import ACTIVATIONS
+
+_ACTIVATIONS: Mapping[str, Callable[..., Tensor]] = ACTIVATIONS | {
+    "leaky_relu": F.leaky_relu,
+    "clamp": torch.clamp,
+    "elu": F.elu,
+    "celu": F.celu,
+    "selu": F.selu,
+    "softplus": F.softplus,
+    "mish": F.mish,
+}
 
 
 @torch_call.register
 def _activate(op: Activate, externals: Externals) -> TorchCall:
-    return TorchCall(ACTIVATIONS[op.activation.kind], (op.x,))
+    return TorchCall(_ACTIVATIONS[op.activation.kind], (op.x, *op.activation.parameters))
+
+
+def _prelu_by_last_axis(x: Tensor, slopes: Tensor) -> Tensor:
+    return torch.where(x > 0, x, x * slopes)
+
+
+@torch_call.register
+def _prelu(op: PRelu, externals: Externals) -> TorchCall:
+    return TorchCall(_prelu_by_last_axis, (op.x, op.slopes))
 
 
 @torch_call.register

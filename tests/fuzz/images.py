@@ -2,6 +2,11 @@
 
 from tests.fuzz.operations import Group
 
+_CURVE = (
+    "{F.selu|F.mish|F.logsigmoid|F.hardtanh|<<nn.LeakyReLU({0.1|-2.0|0.0}, BOOL)>>|<<nn.ELU({1.0|0.3})>>"
+    "|<<nn.CELU({1.0|2.5})>>|<<nn.Softplus({1.0|-3.0}, {20.0|90.0})>>|<<nn.PReLU()>>}"
+)
+
 CONVOLUTIONS = [
     "<<CONV(C, M, WINDOW, bias=BOOL)>>(X)",
     "<<CONV(C, C, WINDOW, groups=C)>>(X)",
@@ -40,6 +45,10 @@ ACTIVATIONS = [
     "a = F.relu6(X + 3.0); {X * a / 6.0|a / 6.0}",
     "{X * (X > 0)|(X + X.abs()) / 2.0|torch.where(X > 0, X, 0.0)|torch.maximum(X, torch.zeros_like(X))}",
     "{F.leaky_relu(X, {0.01|TINY})|F.elu(X)|F.mish(X)|F.softplus(X{|, beta=1e7})|F.relu(X).square()|F.glu(X)}",
+    _CURVE + "(X)",
+    "a = {LINEAR(X)|<<CONV(C, M, 1)>>(X)|<<nn.LayerNorm(N)>>(X)|X + Y}; " + _CURVE + "(a)",
+    "a = {X|<<CONV(C, C, 1)>>(X)|SQUARE(X)|<<BATCH_NORM(C)>>(X)}; F.prelu(a, <<nn.Parameter(torch.randn({1|C}))>>)",
+    "a = F.softplus(X{||, 2.0|, threshold=3.0}); X * torch.tanh(a)",
     "X.{neg|abs|square|cos|sin|erf|exp|floor|sign}()",
     "(X.abs() + {1|EPS}).{sqrt|rsqrt|reciprocal|log}()",
     "a = X.masked_fill(MASK, LOWEST); {ACTIVATION(a)|F.silu(a)|F.gelu(a, approximate='tanh')}",

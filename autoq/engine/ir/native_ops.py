@@ -77,6 +77,13 @@ def check_norm(checker: Checker, norm: NormParameters, width: Int) -> None:
             checker.require(isinstance(view.buffer, CONSTANTS), "threads read a batch norm before they wait")
 
 
+def check_activation(checker: Checker, activation: Activation | None, width: Int) -> None:
+    if activation and (slopes := activation.slopes):
+        checker.dtype(slopes, FLOAT32, "the slopes")
+        checker.shape(slopes.shape, [width], "the slopes")
+        checker.require(slopes.strides in ((0,), (1,)), "the slopes must be adjacent, or one that is repeated")
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NativeOp(Op):
     chosen: View | None = None  # the rows to work on, as a Select lists them. The others hold anything.
@@ -126,6 +133,7 @@ class Linear(NativeOp):
             )
         if self.norm:
             check_norm(checker, self.norm, dimensions.outputs)
+        check_activation(checker, self.activation, dimensions.outputs)
         checker.require(not (self.chosen and dimensions.dims), "a convolution works on all rows")
 
 
@@ -166,6 +174,7 @@ class Normalize(NativeOp):
         checker.require(len(self.codes) <= MOST_CODES, "it has too many codes")
         if self.norm:
             check_norm(checker, self.norm, shape[1])
+        check_activation(checker, self.activation, shape[1])
         if self.out:
             check_rows_out(checker, self.out, shape)
         for codes in self.codes:

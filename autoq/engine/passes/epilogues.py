@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from autoq.engine.ir.activations import Activate
+from autoq.engine.ir.activations import IN_EVERY_KERNEL, Activate, PRelu
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.image_ops import BatchNorm
 from autoq.engine.ir.native_ops import Linear, Normalize, matrix_shape
@@ -57,13 +57,19 @@ def _with_operand(host: Linear | Normalize, other: View, multiplies: bool) -> Ho
 
 def _merged(graph: Graph, host: Host, result: View, follower: Op) -> Host | None:
     """The host with the follower's work added, still writing its own result."""
-    if not isinstance(follower, Activate | BatchNorm | Elementwise) or follower.in_torch:
+    if not isinstance(follower, Activate | PRelu | BatchNorm | Elementwise) or follower.in_torch:
         return None
     if host.activation or not _keeps_places(result, follower):
         return None
     if isinstance(host, Map) and host.transposes:
         return None
     if isinstance(follower, Activate):
+        is_known = not host.in_torch or follower.activation.kind in IN_EVERY_KERNEL
+        return replace(host, activation=follower.activation) if is_known else None
+    if isinstance(follower, PRelu):
+        by_column = follower.out.is_flat() and follower.out.shape[-1] == result.shape[-1]
+        if host.in_torch or isinstance(host, Map) or not by_column or follower.x.buffer is not result.buffer:
+            return None
         return replace(host, activation=follower.activation)
     if isinstance(follower, BatchNorm):
         return _with_batch_norm(host, follower) if isinstance(host, Linear) else None

@@ -27,6 +27,7 @@ exp = partial(Formula.atom, "exp")
 mean = partial(Formula.atom, "mean")
 sigmoid = partial(Formula.atom, "sigmoid")
 tanh = partial(Formula.atom, "tanh")
+softplus = partial(Formula.atom, "softplus")  # of a value, beta and a threshold
 
 # Each activation's definition, and then its other usual forms.
 _ACTIVATIONS: Mapping[ActivationKind, Sequence[Callable[[Formula], Formula]]] = {
@@ -40,6 +41,7 @@ _ACTIVATIONS: Mapping[ActivationKind, Sequence[Callable[[Formula], Formula]]] = 
     ActivationKind.TANH: [tanh],
     ActivationKind.HARDSWISH: [lambda x: x * clamp(x + 3, 0, 6) / 6, lambda x: x * clamp(x / 6 + 0.5, 0, 1)],
     ActivationKind.HARDSIGMOID: [lambda x: clamp(x + 3, 0, 6) / 6, lambda x: clamp(x / 6 + 0.5, 0, 1)],
+    ActivationKind.MISH: [lambda x: x * tanh(softplus(x, 1, 20))],
 }
 _ACTIVATION_OF: Mapping[Hashable, ActivationKind] = {
     form(X).key: activation for activation, forms in _ACTIVATIONS.items() for form in forms
@@ -97,7 +99,8 @@ def _applied(op: Any, values: Mapping[View, Formula]) -> Formula:
         return _FUNCTIONS[op.function](*operands)
     x = values[op.x]
     if isinstance(op, Activate):
-        return _ACTIVATIONS[op.activation.kind][0](x)
+        kind, parameters, _ = op.activation
+        return _ACTIVATIONS[kind][0](x) if kind in _ACTIVATIONS else Formula.atom(kind.value, x, *parameters)
     if op.kind == "variance":
         return _variance(x)
     return mean(x) * op.x.shape[-1] if op.kind == "sum" else mean(x)
@@ -135,6 +138,15 @@ def _replacement(x: View, chain: Sequence[Op]) -> list[Op] | None:
     return [norm(out=in_rows), Copy(x=in_rows, out=out)]
 
 
+def _as_clamp(op: Elementwise) -> Activate | None:
+    """So that an epilogue can take it in."""
+    x, *operands = op.operands
+    bounds = tuple(bound for bound in operands if isinstance(bound, float) and not math.isnan(bound))
+    if op.function is not Function.CLAMP or not isinstance(x, View) or len(bounds) != 2:
+        return None
+    return Activate(activation=Activation(ActivationKind.CLAMP, bounds), x=x, out=op.out)
+
+
 def _holding_a_masks_fill(graph: Graph) -> set[Buffer]:
     """The buffers that a huge number of the model's can reach. Sums of those overflow in some orders and not others."""
     buffers: set[Buffer] = set()
@@ -158,6 +170,7 @@ def find_formulas(graph: Graph, target: Target) -> list[Op]:
     for last in graph.ops:
         replacement = [last]
         if isinstance(last, Elementwise) and last.out in parts:
+            replacement = [_as_clamp(last) or last]
             for x, chain in _chains(last, parts, place_of):
                 if x.shape == last.out.shape:
                     replacement = _replacement(x, chain) or replacement

@@ -29,7 +29,10 @@ def _norm(norm: NormParameters | None) -> Fields | None:
 
 
 def activation_fields(activation: Activation | None) -> Fields | None:
-    return activation._asdict() if activation else None
+    if activation is None:
+        return None
+    shares_slope = activation.slopes is not None and activation.slopes.strides == (0,)
+    return activation._asdict() | {"shares_slope": shares_slope}
 
 
 def rows_fields(op: NativeOp, count: Int) -> Fields:

@@ -51,6 +51,40 @@ INLINE Floats hyperbolic_tangent(Floats x) {
     return blend(magnitude(x) < .25f, series, 1.f - 2.f / one_plus_power(x * (2 * LOG2_E)));
 }
 
+INLINE Floats leaky_relu(Floats x, Floats slope) { return blend(x > 0, x, x * slope); }
+
+/* What would be below 2^-120 is 0. */
+INLINE Floats natural_power(Floats x) {
+    const Floats exponent = x * LOG2_E;
+    return zero_where(exponent < -120, power_of_two(clamp(exponent, -120, 128)));
+}
+
+INLINE Floats natural_power_less_one(Floats x) {
+    const Floats series = x * polynomial(x, 1, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720);
+    return blend(magnitude(x) < .25f, series, natural_power(x) - 1.f);
+}
+
+INLINE Floats exponential_unit(Floats x, float above, float below, float inner) {
+    return blend(x > 0, x * above, natural_power_less_one(x * inner) * below);
+}
+
+/* log(1 + e^z) is relu(z) + log(1 + t) with t = e^-|z|, and that logarithm is the series of 2 atanh(t / (2 + t)). */
+INLINE Floats softplus(Floats x, float beta, float threshold) {
+    const Floats z = x * beta, t = natural_power(-magnitude(z)), s = t / (2.f + t);
+    const Floats logarithm = s * polynomial(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9, 2.f / 11);
+    return blend(z > threshold, x, (relu(z) + logarithm) * (1 / beta));
+}
+
+/* tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2). It is 1 in float long before n overflows. */
+INLINE Floats mish(Floats x) {
+    const Floats e = natural_power(minimum(broadcast(20), x)), n = e * (e + 2.f);
+    return x * (n / (n + 2.f));
+}
+
+/* The kinds that `activated` has. */
+#define FOR_EACH_PLAIN_ACTIVATION(X) \
+    X(RELU) X(RELU6) X(GELU) X(GELU_TANH) X(QUICK_GELU) X(SILU) X(SIGMOID) X(TANH) X(HARDSWISH) X(HARDSIGMOID)
+
 INLINE Floats activated(const int activation, Floats x) {
     switch (activation) {
         case RELU: return relu(x);
@@ -67,24 +101,42 @@ INLINE Floats activated(const int activation, Floats x) {
     }
 }
 
-INLINE void activate_rows(const int activation, float *y, int64_t rows, int64_t stride, int64_t count) {
+INLINE Floats activated_with(const int kind, Floats x, float first, float second) {
+    switch (kind) {
+        case LEAKY_RELU: return leaky_relu(x, broadcast(first));
+        case CLAMP: return clamp(x, first, second);
+        case ELU: return exponential_unit(x, 1, first, 1);
+        case CELU: return exponential_unit(x, 1, first, 1 / first);
+        case SELU: return exponential_unit(x, 1.05070099f, 1.75809934f, 1);
+        case SOFTPLUS: return softplus(x, first, second);
+        case MISH: return mish(x);
+        default: return activated(kind, x);
+    }
+}
+
+INLINE void activate_rows(const int kind, float first, float second, float *y, int64_t rows, int64_t stride,
+                          int64_t count) {
     for (int64_t r = 0; r < rows; r++, y += stride)
-        for (int64_t i = 0; i < count; i += LANES) store(y + i, activated(activation, load(y + i)));
+        for (int64_t i = 0; i < count; i += LANES) store(y + i, activated_with(kind, load(y + i), first, second));
+}
+
+INLINE void prelu_rows(const float *slopes, float *y, int64_t rows, int64_t stride, int64_t count) {
+    for (int64_t r = 0; r < rows; r++, y += stride)
+        for (int64_t i = 0; i < count; i += LANES)
+            store(y + i, leaky_relu(load(y + i), load_some(slopes + i, count - i)));
 }
 
 /* In place. Each row has room for whole vectors, and holds `count` columns from the column `first`. */
 NOINLINE void activate(const Activation *activation, float *y, int64_t rows, int64_t stride, int64_t first,
                        int64_t count) {
-    switch (activation->kind) {
-        case RELU: activate_rows(RELU, y, rows, stride, count); break;
-        case RELU6: activate_rows(RELU6, y, rows, stride, count); break;
-        case GELU: activate_rows(GELU, y, rows, stride, count); break;
-        case GELU_TANH: activate_rows(GELU_TANH, y, rows, stride, count); break;
-        case QUICK_GELU: activate_rows(QUICK_GELU, y, rows, stride, count); break;
-        case SILU: activate_rows(SILU, y, rows, stride, count); break;
-        case SIGMOID: activate_rows(SIGMOID, y, rows, stride, count); break;
-        case TANH: activate_rows(TANH, y, rows, stride, count); break;
-        case HARDSWISH: activate_rows(HARDSWISH, y, rows, stride, count); break;
-        case HARDSIGMOID: activate_rows(HARDSIGMOID, y, rows, stride, count); break;
+    const bool has_one_slope = activation->kind == PRELU && activation->shares_slope;
+    const float a = has_one_slope ? *activation->slopes : activation->parameters[0], b = activation->parameters[1];
+#define ACTIVATE(kind) case kind: activate_rows(kind, a, b, y, rows, stride, count); break;
+    switch (has_one_slope ? LEAKY_RELU : activation->kind) {
+        FOR_EACH_PLAIN_ACTIVATION(ACTIVATE)
+        ACTIVATE(LEAKY_RELU) ACTIVATE(CLAMP) ACTIVATE(ELU) ACTIVATE(CELU) ACTIVATE(SELU) ACTIVATE(SOFTPLUS)
+        ACTIVATE(MISH)
+        case PRELU: prelu_rows(activation->slopes + first, y, rows, stride, count); break;
     }
+#undef ACTIVATE
 }
