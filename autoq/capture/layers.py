@@ -145,10 +145,11 @@ class LayerDescriptions:
         tensors = quantizer.factor, quantizer.scale, quantizer.zero
         key = settings, *(None if tensor is None else tensor.numpy(force=True).tobytes() for tensor in tensors)
         if key not in self._quantizations:
+            zeros = module.geometry.inputs if quantizer.has_column_zeros else 1
             self._quantizations[key] = Quantization(
                 *settings,
                 factor=self._vector(f"{name}:factor", quantizer.factor, module.geometry.inputs),
                 scale=self._vector(f"{name}:input_scale", quantizer.scale, 1),
-                zero=self._vector(f"{name}:input_zero", quantizer.zero, 1),
+                zero=self._vector(f"{name}:input_zero", quantizer.zero, zeros),
             )
         return self._quantizations[key]

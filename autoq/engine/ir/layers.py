@@ -68,9 +68,13 @@ class Quantization:
     qmax: int
     symmetric: bool = False
     per_token: bool = False  # a convolution's windows overlap, so its token is a whole image or clip
-    factor: View | None = None  # SmoothQuant's multiplier for each channel
+    factor: View | None = None  # a positive multiplier for each channel, such as SmoothQuant's
     scale: View | None = None  # with no scale and zero, the range is measured on each call
-    zero: View | None = None
+    zero: View | None = None  # one or, for a depthwise layer, one for each channel
+
+    @property
+    def has_column_zeros(self) -> bool:
+        return self.zero is not None and self.zero.shape != (1,)
 
     @property
     def is_static(self) -> bool:

@@ -101,6 +101,17 @@ class Declarations:
         self._fill(words, 0, name, values)
         return words
 
+    def places(self, struct: str, part: str) -> list[int]:
+        """The offset in words of every struct of the type `part` within `struct`, at any depth."""
+        if struct == part:
+            return [0]
+        places = []
+        for field in self._struct(struct).fields.values():
+            if field.type in self._structs and not field.is_pointer:
+                starts = range(field.offset, field.offset + field.words * (field.length or 1), field.words)
+                places += [start + place for start in starts for place in self.places(field.type, part)]
+        return places
+
     def job_words(self, job: Job, waits: bool) -> list[Any]:
         """With `waits`, no thread starts on the next job before all have finished this one."""
         body = self.words(job.struct, job.fields)

@@ -68,6 +68,7 @@ class Native(Kernel):
         depth = library.c.packed_depth(geometry.depth, group)
         panel_bytes = library.c.panel_bytes(depth, group)
         fields: dict[str, Any] = {"outputs": geometry.outputs, "depth": depth, "bytes": panel_bytes, "group": group}
+        fields |= {"inputs": geometry.depth, "qmax": qmax}
         fields["data"] = rows.new_empty(panels, panel_bytes, dtype=torch.int8)
         fields["first_excess"] = rows.new_empty(panels + 1, dtype=torch.int64)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from autoq.errors import one_line
 from autoq.quant import machine
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
+from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel, to_float
 from autoq.quant.kernels.quantizer import QuantizedTensor
 
 _POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
@@ -51,8 +51,11 @@ def _product(
     residual, activation, quantizer = epilogue
     adds = residual is not None
     fuses = not others and activation in ((None, "relu") if g.dims else _POST_OPS) and not (adds and g.dims != 2)
-    # oneDNN clamps to 0..255 and takes one scale, and adds in place into a tensor of the output's type.
-    encodes = fuses and quantizer is not None and quantizer.qmax == 255 and quantizer.factor is None
+    # oneDNN clamps to 0..255 and takes one scale and zero, and adds in place into a tensor of the output's type.
+    is_uniform = quantizer is not None and quantizer.factor is None and not quantizer.has_column_zeros
+    encodes = fuses and is_uniform and quantizer is not None and quantizer.qmax == 255
+    if isinstance(residual, QuantizedTensor) and residual.zero.numel() > 1:
+        residual = residual.decode()
     output: tuple[Any, ...] = (1.0, 0, torch.float32)
     if encodes and (not adds or isinstance(residual, QuantizedTensor)):
         assert quantizer and quantizer.scale is not None and quantizer.zero is not None
@@ -130,6 +133,12 @@ class OneDnn(Kernel):
     def run(
         self, packed: _Packed, x: QuantizedTensor, scale: Tensor, bias: Tensor, epilogue: Epilogue = NO_EPILOGUE
     ) -> Tensor | QuantizedTensor:
+        if x.has_column_zeros:
+            # oneDNN takes one zero, so the sums come from torch's convolution, in a type that holds them exactly.
+            g = packed.geometry
+            dtype = torch.float32 if g.depth * 255 * 128 <= 2**24 else torch.float64
+            sums = g.apply(x.centred(dtype).movedim(-1, 1), self.unpack(packed).to(dtype)).movedim(1, -1)
+            return epilogue.apply(to_float(sums, x, scale, bias))
         if x.scale.numel() == 1:
             return _product(packed, x.values, x.scale.item(), int(x.zero), scale, bias, epilogue)
         # oneDNN takes one scale for the whole input, so per-token scales are applied to its result.

@@ -1,5 +1,6 @@
 """Exact on any CPU, and slower than float."""
 
+import torch
 from torch import Tensor
 
 from autoq.quant.geometry import Geometry
@@ -30,7 +31,7 @@ class Portable(Kernel):
         epilogue: Epilogue = NO_EPILOGUE,
     ) -> Tensor | QuantizedTensor:
         weight, geometry = packed[1].integers(packed[0]), packed[1]
-        centred = (x.values.reshape(-1, geometry.inputs).double() - x.zero[:, None]).reshape(x.values.shape)
+        centred = x.centred(torch.float64)
         if geometry.dims:
             sums = geometry.apply(centred.movedim(-1, 1), weight.double()).movedim(1, -1)
         else:

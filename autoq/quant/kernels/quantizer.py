@@ -14,15 +14,27 @@ from autoq.quant.ranges import fit_range
 
 
 class QuantizedTensor(NamedTuple):
-    """Activations as uint8, channels last. `scale` and `zero` hold one value, or one for each row."""
+    """Activations as uint8, channels last. `scale` and `zero` hold one value, or one for each row.
+
+    One scale with several zeros means a zero for each column. Of all layers, only depthwise ones read such codes.
+    """
 
     values: Tensor
     scale: Tensor
     zero: Tensor
 
+    @property
+    def has_column_zeros(self) -> bool:
+        return self.zero.numel() > self.scale.numel()
+
+    def centred(self, dtype: torch.dtype) -> Tensor:
+        """Each code less its zero."""
+        rows = self.values.reshape(-1, self.values.shape[-1]).to(dtype)
+        return (rows - (self.zero if self.has_column_zeros else self.zero[:, None])).reshape(self.values.shape)
+
     def decode(self) -> Tensor:
-        rows = self.values.reshape(-1, self.values.shape[-1]).float()
-        return ((rows - self.zero[:, None]) * self.scale[:, None]).reshape(self.values.shape)
+        rows = self.centred(torch.float32).reshape(-1, self.values.shape[-1])
+        return (rows * self.scale[:, None]).reshape(self.values.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +44,13 @@ class Quantizer:
     qmax: int
     symmetric: bool = False
     per_token: bool = False
-    factor: Tensor | None = None  # SmoothQuant's multiplier for each channel
+    factor: Tensor | None = None  # a positive multiplier for each channel, such as SmoothQuant's
     scale: Tensor | None = None
-    zero: Tensor | None = None
+    zero: Tensor | None = None  # one, or one for each channel
+
+    @property
+    def has_column_zeros(self) -> bool:
+        return self.zero is not None and self.zero.numel() > 1
 
     def __call__(self, x: Tensor) -> QuantizedTensor:
         """Raises NotFinite rather than make up a code."""
@@ -50,7 +66,8 @@ class Quantizer:
             scale, zero = x.new_empty(count), x.new_empty(count, dtype=torch.int32)
         found = QuantizedTensor(torch.empty_like(x, dtype=torch.uint8), scale, zero)
         source = {"data": x, "stride": width}
-        to = self.matrix(found.values, memory.vector(scale, count), memory.vector(zero, count), width, count > 1)
+        zeros = memory.vector(zero, width if self.has_column_zeros else count)
+        to = self.matrix(found.values, memory.vector(scale, count), zeros, width, count > 1)
         codes = {"to": to, "range": "measured" if self.scale is None and self.per_token else "given"}
         fields = {
             "rows": {"count": rows},
@@ -66,7 +83,7 @@ class Quantizer:
 
     def matrix(self, data: Any, scale: Any, zero: Any, width: int, group: Any) -> dict[str, Any]:
         """The Matrix struct through which native code writes these codes."""
-        own = {"factor": memory.vector(self.factor, width), "qmax": self.qmax}
+        own = {"factor": memory.vector(self.factor, width), "qmax": self.qmax, "column_zeros": self.has_column_zeros}
         return own | {"data": data, "scale": scale, "zero": zero, "stride": width, "group": group}
 
     def portable(self, x: Tensor) -> QuantizedTensor:
@@ -78,7 +95,8 @@ class Quantizer:
         if scale is None or zero is None:
             measured = rows if self.per_token else rows.reshape(1, -1)
             scale, zero = fit_range(measured.amin(1), measured.amax(1), self.qmax, self.symmetric)
-        values = (rows * scale.reciprocal()[:, None]).round_().add_(zero[:, None]).clamp_(0, self.qmax)
+        steps = (rows * scale.reciprocal()[:, None]).round_()
+        values = steps.add_(zero if self.has_column_zeros else zero[:, None]).clamp_(0, self.qmax)
         return QuantizedTensor(values.to(torch.uint8).reshape(x.shape), scale, zero)
 
     def same_as(self, other: "Quantizer") -> bool:

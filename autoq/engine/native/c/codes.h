@@ -1,7 +1,7 @@
 /* Quantizes floats: code = clamp(round(x / scale) + zero, 0, qmax). No code stands for NaN or infinity. */
 #pragma once
+#include "bytes.h"
 #include "tasks.h"
-#include "vector.h"
 
 INLINE void require_finite(Worker *worker, Floats taint) {
     if (is_tainted(taint)) fail(worker, NOT_FINITE);
@@ -29,20 +29,6 @@ INLINE Ints steps_from_zero(Floats x, const Encoding *encoding) {
 
 INLINE Ints encode(Floats x, const Encoding *encoding) { return steps_from_zero(x, encoding) + encoding->zero; }
 
-#ifdef ZMM
-/* Four vectors at once, which lets most of the work be done on narrower integers. No code is below `lowest`. */
-INLINE void encode_cache_line(uint8_t *to, const Floats x[4], const Encoding *encoding, int lowest) {
-    __m512i steps[4], words[2];
-    UNROLLED(v, 4) steps[v] = (__m512i)steps_from_zero(x[v], encoding);
-    const __m512i zero = _mm512_set1_epi16(encoding->zero[0]);
-    UNROLLED(h, 2) words[h] = _mm512_adds_epi16(_mm512_packs_epi32(steps[2 * h], steps[2 * h + 1]), zero);
-    /* Packing interleaves its operands, 128 bits at a time. */
-    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    const __m512i codes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(words[0], words[1]));
-    _mm512_storeu_si512(to, _mm512_max_epu8(codes, _mm512_set1_epi8(lowest)));
-}
-#endif
-
 /* `x`, which holds the values from the column `at`, times their factors if there are any. */
 INLINE Floats times_factor(Floats x, const float *factor, int64_t at, int64_t count) {
     return factor ? x * load_some(factor + at, count) : x;
@@ -52,43 +38,39 @@ INLINE Floats load_times_factor(const float *x, const float *factor, int64_t at,
     return times_factor(load_some(x + at, count), factor, at, count);
 }
 
+/* At most `count` values from the column `at`, as codes that may still be too low. `zeros` is optional. */
+INLINE Ints encode_some(const float *x, const float *factor, const int32_t *zeros, int64_t at, int64_t count,
+                        Encoding encoding, Floats *taint) {
+    const Floats values = load_some(x + at, count);
+    *taint = add_taint(*taint, values);
+    if (zeros) {
+        const Ints column_zeros = (Ints)load_some((const float *)zeros + at, count);
+        encoding.highest += to_floats(encoding.zero - column_zeros);
+        encoding.zero = column_zeros;
+    }
+    return encode(times_factor(values, factor, at, count), &encoding);
+}
+
 /* Returns the taint of `x`. A finite value that its factor makes infinite is clamped like any other. */
-INLINE Floats encode_row(uint8_t *to, const float *x, const float *factor, int64_t count, const Encoding encoding) {
-    Floats taint[CHUNK_VECTORS] = {0};
-    Ints codes[CHUNK_VECTORS];
+INLINE Floats encode_columns(uint8_t *to, const float *x, const float *factor, const int32_t *zeros, int64_t count,
+                             const Encoding encoding) {
+    Floats taint[QUAD] = {0};
+    Ints codes[QUAD];
     int64_t i = 0;
-#ifdef ZMM
-    for (; i + 4 * LANES <= count; i += 4 * LANES) {
-        Floats values[4], pairs[2] = {0};
-        UNROLLED(v, 4) {
-            values[v] = load(x + i + v * LANES);
-            pairs[v / 2] = add_taint(pairs[v / 2], values[v]);
-            values[v] = times_factor(values[v], factor, i + v * LANES, LANES);
-        }
-        taint[0] += pairs[0] + pairs[1];
-        encode_cache_line(to + i, values, &encoding, 0);
+    for (; i + VECTOR_BYTES <= count; i += VECTOR_BYTES) {
+        UNROLLED(v, QUAD) codes[v] = encode_some(x, factor, zeros, i + v * LANES, LANES, encoding, taint + v);
+        store(to + i, (Floats)narrow(codes));
     }
-#endif
-    for (; i + CHUNK <= count; i += CHUNK) {
-        UNROLLED(v, CHUNK_VECTORS) {
-            const Floats values = load(x + i + v * LANES);
-            taint[v] = add_taint(taint[v], values);
-            codes[v] = encode(times_factor(values, factor, i + v * LANES, LANES), &encoding);
-        }
-        store_codes(to + i, codes);
+    for (; i < count; i += LANES) {
+        codes[0] = encode_some(x, factor, zeros, i, count - i, encoding, taint);
+        UNROLLED(v, QUAD) codes[v] = codes[0];
+        store_quarter(to + i, narrow(codes), 0, count - i);
     }
-    if (i < count) {
-        UNROLLED(v, CHUNK_VECTORS) {
-            const int64_t at = MIN(i + v * LANES, count);
-            const Floats values = load_some(x + at, count - at);
-            taint[v] = add_taint(taint[v], values);
-            codes[v] = encode(times_factor(values, factor, at, count - at), &encoding);
-        }
-        uint8_t last[CHUNK];
-        store_codes(last, codes);
-        memcpy(to + i, last, count - i);
-    }
-    return sum_of_chunk(taint);
+    return (taint[0] + taint[1]) + (taint[2] + taint[3]);
+}
+
+INLINE Floats encode_row(uint8_t *to, const float *x, const float *factor, int64_t count, const Encoding encoding) {
+    return encode_columns(to, x, factor, NULL, count, encoding);
 }
 
 /* Writes `count` values of each of the listed rows of `out`, from the column `first`. The rows share their scale. */
@@ -103,10 +85,15 @@ NOINLINE void write_rows(Worker *worker, const Matrix *out, const int64_t *row, 
     }
     const int64_t group = group_of(out, row[0]);
     const Encoding encoding = encoding_for(out->scale[group], out->zero[group], out->qmax);
+    const float *factor = out->factor ? out->factor + first : NULL;
+    const int32_t *zeros = out->column_zeros ? out->zero + first : NULL;
+    uint8_t *codes = (uint8_t *)out->data + first;
+    const int64_t out_stride = out->stride;
     Floats taint = {0};
     for (int64_t r = 0; r < rows; r++, y += stride) {
-        uint8_t *to = (uint8_t *)out->data + row[r] * out->stride + first;
-        if (out->factor) taint += encode_row(to, y, out->factor + first, count, encoding);
+        uint8_t *to = codes + row[r] * out_stride;
+        if (zeros) taint += encode_columns(to, y, factor, zeros, count, encoding);
+        else if (factor) taint += encode_row(to, y, factor, count, encoding);
         else taint += encode_row(to, y, NULL, count, encoding);
     }
     require_finite(worker, taint);

@@ -1,15 +1,26 @@
-/* Turns a tile's sums into outputs while they are in L1: scale, bias, batch norm, residual, activation and codes. */
+/* Turns a tile's sums into outputs while they are in L1: scale, bias, batch norm, residual, activation and codes.
+ *
+ * It works on a quad of vectors at a time, whose codes fill one vector. The quad lies across a row where the columns
+ * allow, and else down four rows, so a narrow layer wastes nothing. Each column's constants stay in registers while the
+ * rows go by.
+ */
 #pragma once
 #include "activations.h"
 #include "codes.h"
 
 enum { STRIP = 256 }; /* the most columns that are finished together */
 
-/* The scale, bias and batch norm of `count` columns from `first`, folded into one gain and one shift. */
+/* The constants of `count` columns from `first`. Those from `factor` on are set only where there are such codes. */
 typedef struct {
-    _Alignas(CACHE_LINE) float gain[STRIP], shift[STRIP];
+    _Alignas(CACHE_LINE) float gain[STRIP], shift[STRIP]; /* the scale, bias and batch norm, folded */
+    float factor[STRIP];                                  /* a value times this and `inverse_scale` counts steps */
+    int32_t zero[STRIP];
+    uint8_t lowest[STRIP], highest[STRIP];                /* codes, with the activation's own limits */
+    float other_scale[STRIP];
+    int32_t other_zero[STRIP];
     int64_t first, count;
-    bool may_overflow; /* whether some 32-bit sum would become infinite or NaN; known only where the output is codes */
+    float inverse_scale;
+    bool is_plain; /* the activation only clamps, `other` is codes if anything, and no 32-bit sum overflows on the way */
 } Columns;
 
 /* Sums for those columns. Each row has room for whole vectors. */
@@ -20,6 +31,8 @@ typedef struct {
     const int64_t *row; /* which row of the output each is */
     const float *scale; /* each row's own, or NULL */
 } Sums;
+
+/* ---- The columns' constants ---- */
 
 /* It reads the model's own tensors on every call, so it is never out of date. */
 INLINE void fold_batch_norm(const BatchNorm *norm, int64_t first, int64_t count, float *restrict gain,
@@ -32,13 +45,64 @@ INLINE void fold_batch_norm(const BatchNorm *norm, int64_t first, int64_t count,
     }
 }
 
-INLINE bool may_overflow(const Columns *columns) {
+/* A vector of the columns' optional `values`, from the column `i`. Past the last column, it holds `otherwise` too. */
+INLINE Floats column_values(const Columns *columns, const void *values, int64_t i, Floats otherwise) {
+    const int64_t count = columns->count - i;
+    if (!values || count <= 0) return otherwise;
+    const Floats given = load_some((const float *)values + columns->first + i, count);
+    return LIKELY(count >= LANES) ? given : blend(lane_numbers() < (int32_t)count, given, otherwise);
+}
+
+INLINE Ints column_zeros(const Columns *columns, const Matrix *codes, int64_t i) {
+    const int32_t *zeros = codes->column_zeros ? codes->zero : NULL;
+    return (Ints)column_values(columns, zeros, i, (Floats)broadcast_int(*codes->zero));
+}
+
+/* What an activation clamps to, if that is all it does. */
+typedef struct {
+    bool clamps;
+    float low, high;
+} Limits;
+
+INLINE Limits limits_of(const Activation *activation) {
+    if (activation->kind == RELU) return (Limits){true, 0, INFINITY};
+    if (activation->kind == RELU6) return (Limits){true, 0, 6};
+    const float low = activation->parameters[0], high = activation->parameters[1];
+    if (activation->kind == CLAMP && low <= high) return (Limits){true, low, high};
+    return (Limits){false, -INFINITY, INFINITY};
+}
+
+#define MOST_STEPS 256.f /* from any zero, this many pass the highest code */
+
+/* Encoding keeps the order of values, so the codes of an activation's limits stand in for the activation. */
+INLINE void set_encoding(Columns *columns, const Epilogue *epilogue) {
+    const Matrix *out = &epilogue->out;
+    const Limits limits = epilogue->adds_last ? limits_of(&(Activation){0}) : limits_of(&epilogue->activation);
+    const float inverse_scale = 1.f / *out->scale;
+    columns->inverse_scale = out->factor ? inverse_scale : 1; /* a lone multiplier is kept as the factor */
+    const Ints qmax = broadcast_int(out->qmax * 0x01010101u);
     Floats taint = {0};
-    for (int64_t i = 0; i < columns->count; i += LANES) {
-        const Floats gain = magnitude(load(columns->gain + i)), shift = magnitude(load(columns->shift + i));
-        taint = add_taint(taint, multiply_add(gain, broadcast(0x1p31f), shift));
+    for (int64_t start = 0; start < columns->count; start += VECTOR_BYTES) {
+        Ints lowest[QUAD], highest[QUAD];
+        UNROLLED(v, QUAD) {
+            const int64_t i = start + v * LANES;
+            const Floats factor = column_values(columns, out->factor, i, broadcast(out->factor ? 1 : inverse_scale));
+            const Ints zero = column_zeros(columns, out, i);
+            store(columns->factor + i, factor);
+            store(columns->zero + i, (Floats)zero);
+            lowest[v] = nearest(minimum(limits.low * factor * columns->inverse_scale, broadcast(MOST_STEPS))) + zero;
+            highest[v] = nearest(minimum(limits.high * factor * columns->inverse_scale, broadcast(MOST_STEPS))) + zero;
+
+            Floats largest = magnitude(load(columns->gain + i)) * 0x1p31f + magnitude(load(columns->shift + i));
+            if (epilogue->other.scale) largest += load(columns->other_scale + i) * MOST_STEPS;
+            taint = add_taint(taint, largest * factor * columns->inverse_scale * 0x1p98f); /* from 2^30 steps */
+        }
+        store(columns->lowest + start, (Floats)narrow(lowest));
+        store(columns->highest + start, (Floats)clamp_bytes(narrow(highest), broadcast_int(0), qmax));
     }
-    return is_tainted(taint);
+    const bool only_clamps = limits.clamps || epilogue->activation.kind == NO_ACTIVATION;
+    const bool has_floats_as_other = epilogue->other.data && !epilogue->other.scale;
+    columns->is_plain = only_clamps && !has_floats_as_other && !is_tainted(taint);
 }
 
 INLINE void clear_columns(Columns *columns) { columns->first = columns->count = -1; }
@@ -48,185 +112,276 @@ NOINLINE void set_columns(Columns *columns, const Epilogue *epilogue, int64_t fi
     if (columns->first == first && columns->count == count) return;
     columns->first = first;
     columns->count = count;
-    for (int64_t i = 0; i < count; i += LANES) {
-        const Floats scale = epilogue->scale ? load_some(epilogue->scale + first + i, count - i) : broadcast(1);
-        store(columns->gain + i, scale * input_scale);
-        store(columns->shift + i, epilogue->bias ? load_some(epilogue->bias + first + i, count - i) : broadcast(0));
+    const BatchNorm *norm = &epilogue->norm;
+    const Matrix *other = &epilogue->other;
+    for (int64_t i = 0; i < round_up(count, VECTOR_BYTES); i += LANES) {
+        const Floats scale = column_values(columns, epilogue->scale, i, broadcast(1));
+        const Floats gain = zero_where(lane_numbers() >= (int32_t)(count - i), scale * input_scale);
+        const Floats multiplier = column_values(columns, norm->mean ? NULL : norm->weight, i, broadcast(1));
+        store(columns->gain + i, gain * multiplier);
+        store(columns->shift + i, column_values(columns, epilogue->bias, i, broadcast(0)) * multiplier);
+        if (other->scale) {
+            store(columns->other_scale + i, *other->scale / column_values(columns, other->factor, i, broadcast(1)));
+            store(columns->other_zero + i, (Floats)column_zeros(columns, other, i));
+        }
     }
-    if (epilogue->norm.mean) fold_batch_norm(&epilogue->norm, first, count, columns->gain, columns->shift);
-    columns->may_overflow = epilogue->out.scale && may_overflow(columns);
+    if (norm->mean) fold_batch_norm(norm, first, count, columns->gain, columns->shift);
+    columns->is_plain = false;
+    if (epilogue->out.scale && !epilogue->also[0].to.data) set_encoding(columns, epilogue);
 }
+
+/* ---- One pass over the sums ---- */
 
 typedef enum { NO_OTHER, FLOAT_RESIDUAL, CODE_RESIDUAL, GATE } OtherKind;
+typedef enum { TO_CODES, TO_FLOATS, IN_PLACE } Destination;
 
-/* The epilogue's `other`, copied so that the compiler knows that no store changes it. */
+/* What a pass does, in this order. */
 typedef struct {
-    const char *data;
-    int64_t stride;
-    float scale;
-    int32_t zero;
-} Other;
+    bool scales; /* else the sums are floats that an earlier pass left */
+    OtherKind before;
+    ActivationKind activation;
+    OtherKind after;
+    Destination destination;
+} Pass;
 
-INLINE Other other_of(const OtherKind kind, const Epilogue *epilogue) {
-    const Matrix *other = &epilogue->other;
-    if (kind == CODE_RESIDUAL) return (Other){other->data, other->stride, *other->scale, *other->zero};
-    return (Other){other->data, other->stride, 0, 0};
+/* Where a quad's vectors are. Each has `count` values that matter. */
+typedef struct {
+    int64_t place[QUAD], row[QUAD], column[QUAD]; /* among the sums, in the output, and among the Columns */
+    int64_t count;
+} Quad;
+
+/* Down the rows, the places past the last repeat it. */
+INLINE Quad quad_at(const bool across, const Sums *sums, int64_t place, int64_t column, int64_t right) {
+    Quad quad = {.count = across ? LANES : right - column};
+    UNROLLED(v, QUAD) {
+        quad.place[v] = across || v == 0 ? place : MIN(place + v, sums->rows - 1);
+        quad.row[v] = sums->row[quad.place[v]];
+        quad.column[v] = across ? column + v * LANES : column;
+    }
+    return quad;
 }
 
-INLINE const void *other_row(const OtherKind kind, const Other *other, int64_t row, int64_t first) {
-    if (kind == NO_OTHER) return NULL;
-    return other->data + (row * other->stride + first) * (kind == CODE_RESIDUAL ? sizeof(uint8_t) : sizeof(float));
-}
-
-/* `y` combined with at most `count` values of a row of `other`, from the column `i`. */
-INLINE Floats with_other(const OtherKind kind, const Other *other, const void *row, int64_t i, int64_t count,
-                         Floats y) {
-    if (kind == FLOAT_RESIDUAL) return y + load_some((const float *)row + i, count);
-    if (kind == GATE) return y * load_some((const float *)row + i, count);
+INLINE void apply_other(OtherKind kind, const Matrix *other, const Columns *columns, int64_t first, const Quad *quad,
+                        Floats y[QUAD]) {
+    if (kind == NO_OTHER) return;
     if (kind == CODE_RESIDUAL) {
-        const Ints codes = load_some_codes((const uint8_t *)row + i, count);
-        return multiply_add(to_floats(codes - other->zero), broadcast(other->scale), y);
-    }
-    return y;
-}
-
-INLINE Floats dequantized(const bool row_scales, const Columns *columns, const float *sums, float row_scale,
-                          int64_t i) {
-    const Floats gain = row_scales ? load(columns->gain + i) * row_scale : load(columns->gain + i);
-    return multiply_add(to_floats(load_ints(sums + i)), gain, load(columns->shift + i));
-}
-
-/* ReLU costs so little that every loop applies it, or else a floor that changes nothing. */
-INLINE Floats floor_of(const Epilogue *epilogue) {
-    return broadcast(epilogue->activation.kind == RELU ? 0 : -INFINITY);
-}
-
-/* Whole chunks of integer sums, straight to the output's codes. */
-INLINE void integers_to_codes(const OtherKind kind, const bool row_scales, Worker *worker, const Epilogue *epilogue,
-                              const Columns *columns, const Sums *sums) {
-    const bool may_be_tainted = kind == FLOAT_RESIDUAL || kind == GATE || row_scales;
-    const Other other = other_of(kind, epilogue);
-    const Matrix out = epilogue->out;
-    const Encoding encoding = encoding_for(*out.scale, *out.zero, out.qmax);
-    const Floats floor = floor_of(epilogue);
-    const int64_t count = columns->count, first = columns->first;
-#ifdef ZMM
-    const int lowest_code = epilogue->activation.kind == RELU ? *out.zero : 0;
-#endif
-    Floats taint[CHUNK_VECTORS] = {0};
-    for (int64_t r = 0; r < sums->rows; r++) {
-        const float *from = sums->data + r * sums->stride;
-        const float row_scale = row_scales ? sums->scale[r] : 1;
-        const void *others = other_row(kind, &other, sums->row[r], first);
-        uint8_t *to = (uint8_t *)out.data + sums->row[r] * out.stride + first;
-        int64_t start = 0;
-#ifdef ZMM
-        for (; start + 4 * LANES <= count; start += 4 * LANES) {
-            Floats y[4];
-            UNROLLED(v, 4) {
-                const int64_t i = start + v * LANES;
-                y[v] = with_other(kind, &other, others, i, LANES, dequantized(row_scales, columns, from, row_scale, i));
-                if (may_be_tainted) taint[0] = add_taint(taint[0], maximum(floor, y[v]));
-            }
-            encode_cache_line(to + start, y, &encoding, lowest_code);
+        UNROLLED(v, QUAD) {
+            const int64_t i = quad->column[v];
+            const uint8_t *from = (const uint8_t *)other->data + first + quad->row[v] * other->stride + i;
+            const Ints centred = load_some_codes(from, quad->count) - load_ints(columns->other_zero + i);
+            y[v] = multiply_add(to_floats(centred), load(columns->other_scale + i), y[v]);
         }
-#endif
-        for (; start < count; start += CHUNK) {
-            Ints codes[CHUNK_VECTORS];
-            UNROLLED(v, CHUNK_VECTORS) {
-                const int64_t i = start + v * LANES;
-                Floats y = dequantized(row_scales, columns, from, row_scale, i);
-                y = maximum(floor, with_other(kind, &other, others, i, LANES, y));
-                if (may_be_tainted) taint[v] = add_taint(taint[v], y);
-                codes[v] = encode(y, &encoding);
-            }
-            store_codes(to + start, codes);
-        }
+        return;
     }
-    if (may_be_tainted) require_finite(worker, sum_of_chunk(taint));
-}
-
-/* Whole chunks of integer sums, to the output's floats or back to where they are. */
-INLINE void integers_to_floats(const OtherKind kind, const bool row_scales, bool in_place, const Epilogue *epilogue,
-                               const Columns *columns, const Sums *sums) {
-    const Other other = other_of(kind, epilogue);
-    const Matrix out = epilogue->out;
-    const Floats floor = floor_of(epilogue);
-    const int64_t count = columns->count, first = columns->first;
-    for (int64_t r = 0; r < sums->rows; r++) {
-        float *from = sums->data + r * sums->stride;
-        const float row_scale = row_scales ? sums->scale[r] : 1;
-        const void *others = other_row(kind, &other, sums->row[r], first);
-        float *to = in_place ? from : (float *)out.data + sums->row[r] * out.stride + first;
-        for (int64_t start = 0; start < count; start += CHUNK) {
-            UNROLLED(v, CHUNK_VECTORS) {
-                const int64_t i = start + v * LANES;
-                const Floats y = dequantized(row_scales, columns, from, row_scale, i);
-                store(to + i, maximum(floor, with_other(kind, &other, others, i, LANES, y)));
-            }
-        }
+    Floats values[QUAD];
+    UNROLLED(v, QUAD) {
+        const float *from = (const float *)other->data + first + quad->row[v] * other->stride + quad->column[v];
+        values[v] = load_some(from, quad->count);
     }
-}
-
-/* Any sums, back to where they are. */
-INLINE void any_sums_in_place(const OtherKind kind, const Epilogue *epilogue, const Columns *columns,
-                              const Sums *sums) {
-    const Other other = other_of(kind, epilogue);
-    const Floats floor = floor_of(epilogue);
-    const int64_t count = columns->count;
-    const bool are_integers = sums->are_integers;
-    for (int64_t r = 0; r < sums->rows; r++) {
-        float *values = sums->data + r * sums->stride;
-        const float row_scale = sums->scale ? sums->scale[r] : 1;
-        const void *others = other_row(kind, &other, sums->row[r], columns->first);
-        for (int64_t i = 0; i < count; i += LANES) {
-            const Floats sum = are_integers ? to_floats(load_ints(values + i)) : load(values + i);
-            const Floats y = multiply_add(sum, load(columns->gain + i) * row_scale, load(columns->shift + i));
-            store(values + i, maximum(floor, with_other(kind, &other, others, i, count - i, y)));
-        }
-    }
-}
-
-INLINE bool needs_own_pass(int64_t activation) { return activation != NO_ACTIVATION && activation != RELU; }
-
-/* All of the epilogue that one loop can do. Returns whether the output is written; else the sums hold floats. */
-INLINE bool first_pass(const OtherKind kind, Worker *worker, const Epilogue *epilogue, const Columns *columns,
-                       const Sums *sums) {
-    if (!sums->are_integers || columns->count % CHUNK) {
-        any_sums_in_place(kind, epilogue, columns, sums);
-        return false;
-    }
-    const bool in_place = needs_own_pass(epilogue->activation.kind) || epilogue->out.factor || columns->may_overflow;
-    if (epilogue->out.scale && !in_place) {
-        if (sums->scale) integers_to_codes(kind, true, worker, epilogue, columns, sums);
-        else integers_to_codes(kind, false, worker, epilogue, columns, sums);
+    if (kind == GATE) {
+        UNROLLED(v, QUAD) y[v] *= values[v];
     } else {
-        if (sums->scale) integers_to_floats(kind, true, in_place, epilogue, columns, sums);
-        else integers_to_floats(kind, false, in_place, epilogue, columns, sums);
+        UNROLLED(v, QUAD) y[v] += values[v];
     }
-    return !in_place;
 }
 
-/* The sums are overwritten. */
-NOINLINE void run_epilogue(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums) {
-    bool is_written;
-    if (epilogue->other.scale) is_written = first_pass(CODE_RESIDUAL, worker, epilogue, columns, sums);
-    else if (epilogue->gates) is_written = first_pass(GATE, worker, epilogue, columns, sums);
-    else if (epilogue->other.data) is_written = first_pass(FLOAT_RESIDUAL, worker, epilogue, columns, sums);
-    else is_written = first_pass(NO_OTHER, worker, epilogue, columns, sums);
-    if (is_written) return;
-    if (needs_own_pass(epilogue->activation.kind))
-        activate(&epilogue->activation, sums->data, sums->rows, sums->stride, columns->first, columns->count);
-    write_rows(worker, &epilogue->out, sums->row, sums->rows, columns->first, sums->data, sums->stride, columns->count);
+/* The activations that follow most convolutions are applied on the way. The others get a pass of their own. */
+INLINE bool is_applied_on_the_way(const Activation *activation) {
+    const ActivationKind kind = activation->kind;
+    const bool is_common_curve = kind == SILU || kind == HARDSWISH || kind == LEAKY_RELU;
+    return kind == NO_ACTIVATION || limits_of(activation).clamps || is_common_curve;
 }
 
-/* Asks for the cache lines that the epilogue will touch in these rows, a multiply ahead of time. */
-INLINE void prefetch_rows(const Matrix *matrix, const int64_t *row, int rows, const Columns *columns) {
+INLINE void apply_activation(ActivationKind kind, Limits limits, float slope, Floats y[QUAD]) {
+    if (kind == NO_ACTIVATION) return;
+    if (kind == SILU) {
+        UNROLLED(v, QUAD) y[v] = activated(SILU, y[v]);
+    } else if (kind == HARDSWISH) {
+        UNROLLED(v, QUAD) y[v] = activated(HARDSWISH, y[v]);
+    } else if (kind == LEAKY_RELU) {
+        UNROLLED(v, QUAD) y[v] = leaky_relu(y[v], broadcast(slope));
+    } else {
+        UNROLLED(v, QUAD) y[v] = clamp(y[v], limits.low, limits.high);
+    }
+}
+
+/* A quad's constants, apart from those of `other`. */
+typedef struct {
+    Floats gain[QUAD], shift[QUAD], factor[QUAD];
+    Ints zero[QUAD], lowest, highest;
+} QuadConstants;
+
+INLINE void load_encoding(const bool across, const Columns *columns, int64_t column, QuadConstants *constants) {
+    Ints lowest[QUAD], highest[QUAD];
+    UNROLLED(v, QUAD) {
+        const int64_t i = across ? column + v * LANES : column;
+        constants->factor[v] = load(columns->factor + i);
+        constants->zero[v] = load_ints(columns->zero + i);
+        lowest[v] = load_codes(columns->lowest + i);
+        highest[v] = load_codes(columns->highest + i);
+    }
+    constants->lowest = across ? load_ints(columns->lowest + column) : narrow(lowest);
+    constants->highest = across ? load_ints(columns->highest + column) : narrow(highest);
+}
+
+INLINE Ints encode_quad(const bool is_plain, const QuadConstants *constants, bool has_scale, Floats inverse_scale,
+                        Floats y[QUAD]) {
+    UNROLLED(v, QUAD) y[v] *= constants->factor[v];
+    if (has_scale) {
+        UNROLLED(v, QUAD) y[v] *= inverse_scale;
+    }
+    Ints codes[QUAD];
+    UNROLLED(v, QUAD) codes[v] = nearest(is_plain ? y[v] : minimum(y[v], broadcast(MOST_STEPS))) + constants->zero[v];
+    return clamp_bytes(narrow(codes), constants->lowest, constants->highest);
+}
+
+/* The columns from `left` up to `right`. The structs are copied so that the compiler knows that no store changes them.
+ * A plain pass takes integers with no scales of their own to codes, and needs no check of what it writes. */
+INLINE void pass_over_columns(const bool is_plain, const bool across, Worker *worker, const Epilogue *epilogue,
+                              const Columns *columns, const Sums *given, Pass pass, int64_t left, int64_t right) {
+    const Sums sums = *given;
+    const Matrix out = epilogue->out, other = epilogue->other;
+    const Limits limits = limits_of(&epilogue->activation);
+    const float slope = epilogue->activation.parameters[0];
+    const int64_t first = columns->first;
+    const bool encodes = is_plain || pass.destination == TO_CODES, has_scale = encodes && columns->inverse_scale != 1;
+    const Floats inverse_scale = broadcast(has_scale ? columns->inverse_scale : 1);
+    /* With 16 registers, the constants of the encoding are better read where they are. */
+    const bool keeps_encoding = !across || (is_plain && REGISTERS == 32);
+    Floats taint = {0};
+    for (int64_t column = left; column < right; column += across ? VECTOR_BYTES : LANES) {
+        QuadConstants constants = {0};
+        UNROLLED(v, QUAD) {
+            constants.gain[v] = load(columns->gain + column + (across ? v * LANES : 0));
+            constants.shift[v] = load(columns->shift + column + (across ? v * LANES : 0));
+        }
+        if (encodes && keeps_encoding) load_encoding(across, columns, column, &constants);
+
+        for (int64_t place = 0; place < sums.rows; place += across ? 1 : QUAD) {
+            const Quad quad = quad_at(across, &sums, place, column, right);
+            float *from[QUAD];
+            Floats y[QUAD];
+            UNROLLED(v, QUAD) from[v] = sums.data + quad.place[v] * sums.stride + quad.column[v];
+            if (is_plain || sums.are_integers) {
+                UNROLLED(v, QUAD) y[v] = to_floats(load_ints(from[v]));
+            } else {
+                UNROLLED(v, QUAD) y[v] = load_some(from[v], quad.count);
+            }
+            if (is_plain || (pass.scales && !sums.scale)) {
+                UNROLLED(v, QUAD) y[v] = multiply_add(y[v], constants.gain[v], constants.shift[v]);
+            } else if (pass.scales) {
+                UNROLLED(v, QUAD) {
+                    y[v] = multiply_add(y[v], constants.gain[v] * sums.scale[quad.place[v]], constants.shift[v]);
+                }
+            }
+
+            if (is_plain) {
+                if (other.scale) apply_other(CODE_RESIDUAL, &other, columns, first, &quad, y);
+            } else {
+                apply_other(pass.before, &other, columns, first, &quad, y);
+                apply_activation(pass.activation, limits, slope, y);
+                apply_other(pass.after, &other, columns, first, &quad, y);
+            }
+
+            if (encodes) {
+                if (!is_plain) taint += add_taint(add_taint(add_taint(y[0] * 0, y[1]), y[2]), y[3]);
+                if (!keeps_encoding) load_encoding(across, columns, column, &constants);
+                const Ints codes = encode_quad(is_plain, &constants, has_scale, inverse_scale, y);
+                uint8_t *to = (uint8_t *)out.data + first + column;
+                if (across) {
+                    store(to + quad.row[0] * out.stride, (Floats)codes);
+                } else {
+                    UNROLLED(v, QUAD) store_quarter(to + quad.row[v] * out.stride, codes, v, quad.count);
+                }
+            } else if (pass.destination == TO_FLOATS) {
+                float *to = (float *)out.data + first;
+                UNROLLED(v, QUAD) store_some(to + quad.row[v] * out.stride + quad.column[v], y[v], quad.count);
+            } else {
+                UNROLLED(v, QUAD) store(from[v], y[v]);
+            }
+        }
+    }
+    if (!is_plain && encodes) require_finite(worker, taint);
+}
+
+/* Each is a function of its own, so that its loops have the registers to themselves. */
+#define PASS(name, is_plain, across) \
+    NOINLINE void name(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums, \
+                       const Pass *pass, int64_t left, int64_t right) { \
+        pass_over_columns(is_plain, across, worker, epilogue, columns, sums, is_plain ? (Pass){0} : *pass, left, right); \
+    }
+PASS(plain_pass_across, true, true)
+PASS(plain_pass_down, true, false)
+PASS(pass_across, false, true)
+PASS(pass_down, false, false)
+
+INLINE int64_t columns_in_whole_quads(const Columns *columns) { return columns->count & -(int64_t)VECTOR_BYTES; }
+
+INLINE void run_pass(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums, Pass pass) {
+    const int64_t whole = columns_in_whole_quads(columns);
+    if (whole) pass_across(worker, epilogue, columns, sums, &pass, 0, whole);
+    if (whole < columns->count) pass_down(worker, epilogue, columns, sums, &pass, whole, columns->count);
+}
+
+/* ---- The epilogue ---- */
+
+INLINE OtherKind other_kind(const Epilogue *epilogue) {
+    if (!epilogue->other.data) return NO_OTHER;
+    if (epilogue->other.scale) return CODE_RESIDUAL;
+    return epilogue->gates ? GATE : FLOAT_RESIDUAL;
+}
+
+/* Writes finished floats to each of the epilogue's several places. */
+INLINE void write_everywhere(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *y) {
+    const int64_t first = columns->first, end = first + columns->count;
+    if (epilogue->out.data) write_rows(worker, &epilogue->out, y->row, y->rows, first, y->data, y->stride, end - first);
+    for (int i = 0; i < LENGTH(epilogue->also) && epilogue->also[i].to.data; i++) {
+        const Store *place = &epilogue->also[i];
+        const int64_t left = MAX(first, place->first), right = MIN(end, place->first + place->count);
+        if (left >= right) continue;
+        const float *from = y->data + (left - first);
+        write_rows(worker, &place->to, y->row, y->rows, left - place->first, from, y->stride, right - left);
+    }
+}
+
+NOINLINE void run_any_epilogue(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums) {
+    const Activation *activation = &epilogue->activation;
+    const bool has_several_places = epilogue->also[0].to.data;
+    const Destination one_place = epilogue->out.scale ? TO_CODES : TO_FLOATS;
+    const Destination destination = has_several_places ? IN_PLACE : one_place;
+    const OtherKind before = epilogue->adds_last ? NO_OTHER : other_kind(epilogue);
+    const OtherKind after = epilogue->adds_last ? other_kind(epilogue) : NO_OTHER;
+    const Sums floats = {.data = sums->data, .stride = sums->stride, .rows = sums->rows, .row = sums->row};
+    if (is_applied_on_the_way(activation)) {
+        run_pass(worker, epilogue, columns, sums, (Pass){true, before, activation->kind, after, destination});
+        if (!has_several_places) return;
+    } else {
+        run_pass(worker, epilogue, columns, sums, (Pass){true, before, NO_ACTIVATION, NO_OTHER, IN_PLACE});
+        activate(activation, sums->data, sums->rows, sums->stride, columns->first, columns->count);
+        if (after) run_pass(worker, epilogue, columns, &floats, (Pass){false, NO_OTHER, NO_ACTIVATION, after, IN_PLACE});
+    }
+    write_everywhere(worker, epilogue, columns, &floats);
+}
+
+/* The sums may be overwritten. */
+INLINE void run_epilogue(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums) {
+    if (!columns->is_plain || !sums->are_integers || sums->scale) {
+        run_any_epilogue(worker, epilogue, columns, sums);
+        return;
+    }
+    const int64_t whole = columns_in_whole_quads(columns);
+    if (whole) plain_pass_across(worker, epilogue, columns, sums, NULL, 0, whole);
+    if (whole < columns->count) plain_pass_down(worker, epilogue, columns, sums, NULL, whole, columns->count);
+}
+
+/* Asks for the cache lines that the epilogue will touch in these rows, a multiply ahead of time. Rows that are shorter
+ * than a line follow each other closely enough for the hardware. */
+INLINE void prefetch_rows(const Matrix *matrix, const int64_t *row, int64_t rows, const Columns *columns) {
     const int64_t first = columns->first, count = columns->count;
     const int64_t size = matrix->scale ? sizeof(uint8_t) : sizeof(float);
     const bool fetched_by_last_strip = matrix->scale && first % CACHE_LINE >= count;
-    if (!matrix->data || fetched_by_last_strip) return;
-    for (int r = 0; r < rows; r++) {
+    if (matrix->stride * size < CACHE_LINE || fetched_by_last_strip) return;
+    for (int64_t r = 0; r < rows; r++) {
         const char *start = (const char *)matrix->data + (row[r] * matrix->stride + first) * size;
         for (int64_t i = 0; i < count * size; i += CACHE_LINE) prefetch_to_l1(start + i);
     }

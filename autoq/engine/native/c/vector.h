@@ -62,21 +62,54 @@ INLINE Ints lane_numbers(void) {
     return load_ints(numbers);
 }
 
+/* Fewer than 16 bytes, without a call, which would cost the caller all its vector registers. */
+INLINE void copy_few_bytes(uint8_t *to, const uint8_t *from, int64_t count) {
+    UNROLLED(step, 4) {
+        const int size = 8 >> step;
+        if (count & size) {
+            memcpy(to, from, size);
+            to += size;
+            from += size;
+        }
+    }
+}
+
 /* At most `count` values; the other lanes are zero. */
 INLINE Floats load_some(const float *from, int64_t count) {
     if (LIKELY(count >= LANES)) return load(from);
+#if defined(ZMM)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(YMM)
+    return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < (int32_t)count));
+#else
     Floats x = {0};
-    memcpy(&x, from, count * sizeof(float));
+    UNROLLED(i, LANES - 1) if (i < count) x[i] = from[i];
     return x;
+#endif
 }
 
 INLINE void store_some(float *to, Floats x, int64_t count) {
     if (LIKELY(count >= LANES)) {
         store(to, x);
-    } else {
-        const Floats copy = x; /* so that `x` itself stays in a register */
-        memcpy(to, &copy, count * sizeof(float));
+        return;
     }
+#if defined(ZMM)
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+#elif defined(YMM)
+    /* A masked store takes AMD's cores before Zen 4 some forty operations. */
+    __m128 part = _mm256_castps256_ps128(x);
+    if (count & 4) {
+        _mm_storeu_ps(to, part);
+        part = _mm256_extractf128_ps(x, 1);
+    }
+    if (count & 2) {
+        _mm_storel_epi64((__m128i *)(to + (count & 4)), (__m128i)part);
+        part = _mm_movehl_ps(part, part);
+    }
+    if (count & 1) _mm_store_ss(to + count - 1, part);
+#else
+    UNROLLED(i, LANES - 1) if (i < count) to[i] = x[i];
+#endif
 }
 
 /* If either is NaN, these give `b`, as x86 does. */
@@ -129,9 +162,13 @@ INLINE Ints load_codes(const uint8_t *from) {
 
 INLINE Ints load_some_codes(const uint8_t *from, int64_t count) {
     if (LIKELY(count >= LANES)) return load_codes(from);
+#ifdef ZMM
+    return (Ints)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1u << count) - 1, from));
+#else
     uint8_t codes[LANES] = {0};
-    memcpy(codes, from, count);
+    copy_few_bytes(codes, from, count);
     return load_codes(codes);
+#endif
 }
 
 /* A chunk of integers, none above 255, as bytes. Negative ones become 0. */

@@ -9,39 +9,48 @@ STRUCT(Rows, int64_t count; const int64_t *chosen;)
 
 /* Floats or, given `scale`, codes from 0 to `qmax`. Each `group` rows have their own scale and zero; 0 means all rows.
  * Where it is read through windows, a group is an image.
- * Floats are multiplied by `factor`, one for each column, on their way to codes. */
+ * With `column_zeros`, all rows share one scale, and each column has its own zero.
+ * Floats are multiplied by `factor`, which is positive and one for each column, on their way to codes. */
 STRUCT(Matrix,
        void *data;
        float *scale;
        int32_t *zero;
        const float *factor;
-       int64_t stride, group, qmax;)
+       int64_t stride, group, qmax, column_zeros;)
+
+/* `count` columns of a result, from `first`, go to the columns from 0 of `to`: floats, or codes whose rows share a
+ * scale. A list of them ends at the first without data. */
+STRUCT(Store, Matrix to; int64_t first, count;)
 
 /* How a convolution or pool reads its channels-last input, which has `before` zeros ahead of each axis.
  * Without a `kernel`, each output reads its own row. */
 STRUCT(Windows, int64_t input[3], output[3], kernel[3], stride[3], dilation[3], before[3];)
 
-/* Present if it has a `mean`. */
+/* Present if it has a `mean`. In an epilogue, a `weight` alone multiplies each column. */
 STRUCT(BatchNorm, const float *mean, *variance, *weight, *bias; double eps;)
 
-/* out = activation(norm(sums * scale + bias) + other), or with `gates`, times `other`.
- * Where `other` or `out` holds codes, all its rows share one scale. A gate holds floats. */
+/* out = activation(norm(sums * scale + bias) + other). With `gates`, `other` multiplies, and with `adds_last` it is
+ * added after the activation. Where `other` or `out` holds codes, all its rows share one scale. A gate holds floats.
+ * The result `also` goes to those places, and then `out` is optional. */
 STRUCT(Epilogue,
        const float *scale, *bias;
        BatchNorm norm;
        Matrix other;
-       int64_t gates;
+       int64_t gates, adds_last;
        Activation activation;
-       Matrix out;)
+       Matrix out;
+       Store also[4];)
 
 /* Weights as a tile has packed them, in panels of `bytes` each: of 8 bits or, with a `group` of inputs for each
- * multiplier, of 4. `depth` is the number of inputs, padded. The excess is described in tiles/panels.h. */
+ * multiplier, of 4. `depth` is the number of `inputs`, padded, and `qmax` the highest code that they may meet.
+ * The excess is described in tiles/panels.h. */
 STRUCT(Packed,
        int64_t outputs, depth, bytes, group;
        int8_t *data;
        int64_t *first_excess;
        int8_t *excess;
-       int32_t *excess_input;)
+       int32_t *excess_input;
+       int64_t inputs, qmax;)
 
 /* Weights as the model stores them: [outputs][channels * taps], at any strides. With a `group`, a row has 4-bit
  * weights, and from the byte `multipliers` each group's multiplier. */

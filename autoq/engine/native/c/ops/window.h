@@ -30,9 +30,9 @@ INLINE Floats decode_line(const Window *job, int64_t image, int64_t y, int64_t f
 
     const uint8_t *codes = job->x.scale ? job->x.data : NULL;
     const float *floats = job->x.data;
-    const int64_t channels = job->channels, group = job->x.group ? image : 0;
+    const int64_t group = job->x.group ? image : 0;
     const Ints zero = broadcast_int(codes ? job->x.zero[group] : 0);
-    int64_t from = (image * windows->input[1] + y) * windows->input[2] * channels + first;
+    int64_t from = (image * windows->input[1] + y) * windows->input[2] * job->x.stride + first;
     Floats taint = {0};
     for (float *pixel = to + left * WINDOW_CHANNELS; pixel < to + right * WINDOW_CHANNELS; pixel += WINDOW_CHANNELS) {
         if (codes && count == WINDOW_CHANNELS) {
@@ -51,7 +51,7 @@ INLINE Floats decode_line(const Window *job, int64_t image, int64_t y, int64_t f
                 store(pixel + i, values);
             }
         }
-        from += channels;
+        from += job->x.stride;
     }
     return taint;
 }

@@ -126,6 +126,14 @@ static int64_t pack_bounded_panel(const Packed *packed, int64_t number, const in
     return next_excess - packed->first_excess[number];
 }
 
+/* A limit above INT16_MAX would let a run pass the panel's end. */
+static bool has_sound_limits(const Packed *packed, int64_t number) {
+    const Runs *limits = energy_limits_of(packed, panel_at(packed, number));
+    uint64_t any = 0;
+    for (int64_t span = 0; span < packed->depth / SPAN; span++) any |= limits[span].all;
+    return !(any & 0x8000800080008000);
+}
+
 /* ---- Measuring the codes ---- */
 
 typedef struct {
@@ -345,6 +353,7 @@ static const Tile INT8_TILE = {
     .panel_bytes = bounded_panel_bytes,
     .pack_panel = pack_bounded_panel,
     .unpack_output = unpack_plain_output,
+    .is_sound = has_sound_limits,
     .workspace_bytes = energies_bytes,
     .prepare_block = measure_energies,
     .microkernels = {NULL, int8_1, int8_2, int8_4, int8_4, int8_6, int8_6},

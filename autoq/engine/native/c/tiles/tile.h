@@ -43,6 +43,8 @@ typedef struct {
     int64_t (*pack_panel)(const Packed *packed, int64_t number, const int8_t *weights, int64_t inputs, int64_t qmax);
     /* Writes one output's row among the rows of all. */
     void (*unpack_output)(const Packed *packed, int64_t output, int8_t *weights, int64_t inputs);
+    /* Optional: whether a panel that came from a file keeps the microkernels within it. */
+    bool (*is_sound)(const Packed *packed, int64_t number);
 
     /* Optional: what is worked out once for a block, such as a packed copy, before it meets any panel. */
     int64_t (*workspace_bytes)(int64_t depth);

@@ -1,0 +1,61 @@
+/* Vectors of VECTOR_BYTES bytes, held as Ints. A quad is the four vectors of integers that such bytes widen to. */
+#pragma once
+#include "vector.h"
+
+enum { QUAD = 4 };
+
+/* Each integer, clamped to what a byte holds. x86 packs 128 bits at a time, which a permutation makes up for. */
+INLINE Ints narrow(const Ints x[QUAD]) {
+#if defined(X86)
+    const X86Ints front = X86(packs_epi32)((X86Ints)x[0], (X86Ints)x[1]);
+    const X86Ints back = X86(packs_epi32)((X86Ints)x[2], (X86Ints)x[3]);
+    const X86Ints bytes = X86(packus_epi16)(front, back);
+#endif
+#if defined(ZMM)
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return (Ints)_mm512_permutexvar_epi32(order, bytes);
+#elif defined(YMM)
+    return (Ints)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+#elif defined(NEON)
+    const int16x8_t front = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[0]), (int32x4_t)x[1]);
+    const int16x8_t back = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[2]), (int32x4_t)x[3]);
+    return (Ints)vqmovun_high_s16(vqmovun_s16(front), back);
+#else
+    uint8_t bytes[VECTOR_BYTES];
+    for (int i = 0; i < VECTOR_BYTES; i++) bytes[i] = MIN(MAX(x[i / LANES][i % LANES], 0), 255);
+    return load_ints(bytes);
+#endif
+}
+
+INLINE Ints clamp_bytes(Ints x, Ints low, Ints high) {
+#if defined(X86)
+    return (Ints)X86(min_epu8)(X86(max_epu8)((X86Ints)x, (X86Ints)low), (X86Ints)high);
+#elif defined(NEON)
+    return (Ints)vminq_u8(vmaxq_u8((uint8x16_t)x, (uint8x16_t)low), (uint8x16_t)high);
+#else
+    uint8_t *bytes = (uint8_t *)&x;
+    for (int i = 0; i < VECTOR_BYTES; i++) bytes[i] = MIN(MAX(bytes[i], ((uint8_t *)&low)[i]), ((uint8_t *)&high)[i]);
+    return x;
+#endif
+}
+
+/* At most `count` of the LANES bytes that came from one vector of a quad. */
+INLINE void store_quarter(uint8_t *to, Ints bytes, const int quarter, int64_t count) {
+#if defined(ZMM)
+    __m128i part = _mm512_castsi512_si128((__m512i)bytes);
+    if (quarter == 1) part = _mm512_extracti32x4_epi32((__m512i)bytes, 1);
+    if (quarter == 2) part = _mm512_extracti32x4_epi32((__m512i)bytes, 2);
+    if (quarter == 3) part = _mm512_extracti32x4_epi32((__m512i)bytes, 3);
+    if (LIKELY(count >= LANES)) _mm_storeu_si128((__m128i *)to, part);
+    else _mm_mask_storeu_epi8(to, (1u << count) - 1, part);
+#else
+    Bytes part;
+    memcpy(&part, (const uint8_t *)&bytes + quarter * LANES, LANES);
+    if (LIKELY(count >= LANES)) {
+        memcpy(to, &part, LANES);
+    } else {
+        const Bytes copy = part; /* so that `part` itself stays in a register */
+        copy_few_bytes(to, (const uint8_t *)&copy, count);
+    }
+#endif
+}
