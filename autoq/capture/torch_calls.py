@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from autoq.capture.dtypes import torch_dtype
 from autoq.capture.values import Externals
-from autoq.engine.ir import ops
+from autoq.engine.ir import ops, tensor_ops
 from autoq.engine.ir.ops import Function
 
 
@@ -37,6 +37,15 @@ _FUNCTIONS: Mapping[Function, Callable[..., Any]] = {
     Function.ERF: torch.erf,
     Function.SIN: torch.sin,
     Function.COS: torch.cos,
+    Function.LOG: torch.log,
+    Function.LOG1P: torch.log1p,
+    Function.FLOOR: torch.floor,
+    Function.CEIL: torch.ceil,
+    Function.ROUND: torch.round,
+    Function.TRUNC: torch.trunc,
+    Function.SIGN: torch.sign,
+    Function.MINIMUM: torch.minimum,
+    Function.MAXIMUM: torch.maximum,
     Function.CLAMP: torch.clamp,
     Function.AND: operator.and_,
     Function.OR: operator.or_,
@@ -103,7 +112,36 @@ def _arange(op: ops.Arange, externals: Externals) -> TorchCall:
 
 @torch_call.register
 def _gather(op: ops.Gather, externals: Externals) -> TorchCall:
-    return TorchCall(operator.getitem, (op.x, op.indices))
+    if op.wraps:
+        return TorchCall(operator.getitem, (op.x, op.indices))
+    return TorchCall(torch.index_select, (op.x, 0, *op.indices))
+
+
+@torch_call.register
+def _gather_along(op: tensor_ops.GatherAlong, externals: Externals) -> TorchCall:
+    return TorchCall(torch.gather, (op.x, -1, op.indices))
+
+
+@torch_call.register
+def _flip(op: tensor_ops.Flip, externals: Externals) -> TorchCall:
+    return TorchCall(torch.flip, (op.x, op.axes))
+
+
+@torch_call.register
+def _roll(op: tensor_ops.Roll, externals: Externals) -> TorchCall:
+    return TorchCall(torch.roll, (op.x, op.shifts, tuple(range(op.x.rank))))
+
+
+@torch_call.register
+def _extreme(op: tensor_ops.Extreme, externals: Externals) -> TorchCall:
+    if op.kind in ("highest", "lowest"):
+        return TorchCall(torch.amax if op.kind == "highest" else torch.amin, (op.x, op.axes, True))
+    return TorchCall(torch.argmax if op.kind == "first_highest" else torch.argmin, (op.x, *op.axes, True))
+
+
+@torch_call.register
+def _log_softmax(op: tensor_ops.LogSoftmax, externals: Externals) -> TorchCall:
+    return TorchCall(torch.log_softmax, (op.x, -1))
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -141,7 +179,9 @@ def _concat(op: ops.Concat, externals: Externals) -> TorchCall:
 def _pad(op: ops.Pad, externals: Externals) -> TorchCall:
     last_axis_first = zip(op.before[::-1], op.after[::-1], strict=True)
     widths = [width for pair in last_axis_first for width in pair]
-    return TorchCall(F.pad, (op.x, widths, "constant" if op.mode == "zeros" else op.mode))
+    if op.mode in ("zeros", "constant"):
+        return TorchCall(F.pad, (op.x, widths, "constant", op.value))
+    return TorchCall(F.pad, (op.x, widths, op.mode))
 
 
 @torch_call.register

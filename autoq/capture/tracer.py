@@ -21,6 +21,7 @@ from autoq.capture.errors import NotCaptured
 from autoq.capture.graph_builder import GraphBuilder
 from autoq.capture.layers import form_of
 from autoq.capture.outputs import Outputs
+from autoq.capture.recurrent import recurrent_op
 from autoq.capture.rules import RULES, Context, Predicted
 from autoq.capture.shapes import input_views, predicted_view
 from autoq.capture.symbolic import concrete, size_of, wrapped
@@ -335,6 +336,11 @@ class Tracer(TorchFunctionMode):
         return views
 
     def _apply_layer(self, call: _Call, layer: nn.Module, result: Any) -> list[View] | None:
+        if op := recurrent_op(self._guards, call.layers, layer, call.args, call.kwargs):
+            if not self._describe(op.out, _tensors(result)):
+                return None
+            self._graph.add(op)
+            return list(op.out)
         arguments = [*call.args, *call.kwargs.values()]
         form = form_of(layer)
         if not (form and isinstance(result, Tensor) and result.numel()):

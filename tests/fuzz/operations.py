@@ -113,6 +113,12 @@ ATTENTION = [
     "QKV; s = SCORES; p = s.softmax(-1); o = ATTENDED; MERGED",
     "QKV; s = SCORES; s = HIDDEN; p = F.softmax(s, dim=-1{|, dtype=torch.float32}); o = ATTENDED; MERGED",
     "QKV; s = SCORES; s = HIDDEN; s = {HIDDEN|s * 0.5|torch.tanh(s / 5.0) * 5.0}; p = s.softmax(-1); o = ATTENDED; o",
+    "QKV; a = q.flatten(0, 1); b = k.flatten(0, 1).mT; s = a @ (b / 2.0){| + ((a * a) @ b / 3.0 + 0)}; "
+    "s = s.unflatten(0, q.shape[:2]); s = HIDDEN; p = s.softmax(-1).flatten(0, 1); "
+    "o = (p @ v.flatten(0, 1)).unflatten(0, q.shape[:2]); MERGED",
+    "QKV; e = (q @ <<torch.randn(40, 40)>>[: q.shape[-1]]); i = torch.arange(k.shape[-2]).expand(*q.shape[:-1], -1); "
+    "s = SCORES; s = s + (e.gather(-1, i) * 0.5 + {BIAS|(k @ q.mT).mT / 2.0}); p = s.softmax(-1); o = ATTENDED; MERGED",
+    "QKV; s = SCORES; s = s[:, None] + {BIAS[..., None, :, :, :]|1.0}; s[:, 0].softmax(-1) @ v",
     "QKV; o = F.scaled_dot_product_attention(q, k[:, :{1|2}], v[:, :{1|2}], is_causal=BOOL, enable_gqa=True); MERGED",
     "QKV; g = k[:, :2, None].expand(-1, -1, H // 2, -1, -1).flatten(1, 2); "
     "h = {v[:, :2, None].expand(-1, -1, H // 2, -1, -1).flatten(1, 2)|v[:, :2].repeat(1, H // 2, 1, 1)|v}; "
@@ -143,6 +149,52 @@ ARITHMETIC = [
     "torch.cat([<<torch.randn(1, 1, N)>>.expand(X.shape[0], -1, -1), X], 1)",
     "F.pad(X, {(1, 2)|(0, 0)|(0, 0, 1, 0)|(-1, 1)}{||, value=2.0|, mode='replicate'})",
     "X.{roll(1, DIM)|flip(DIM)|tril()|repeat_interleave(2, DIM)|sort(DIM).values|index_select(-1, torch.arange(2))}",
+]
+
+FUNCTIONS = [
+    "X.{floor|ceil|round|trunc|sign|exp|erf|sin|cos|neg}()",
+    "(X.abs() + {1|EPS}).{log|log1p|sqrt|rsqrt|reciprocal}()",
+    "{X ** {2|3|4|0}|X.abs() ** {0.5|1.5|Y.LIMITED}|(X.abs() + 1) ** {-1|-2|-0.5}|2 ** X.LIMITED}",
+    "{torch.maximum(X, Y)|X.minimum(GAIN)|torch.max(X, Y)|X.clamp(Y, Y + 1)|X.clamp(max=Y)|X.clamp_max(0.5)}",
+]
+
+COPIES = [
+    "X.{roll({1|-2|7|X.shape[1] // 2}, DIM)|roll((1, -1), (0, -1))|roll((2, 1), (1, 1))|roll(3)}",
+    "X.{flip(DIM)|flip(0, -1)|flip([-1, -2])|mT.flip(-1)}",
+    "X.{repeat(2, *[1] * X.dim())|repeat(*[1] * (X.dim() - 1), 2)|tile((2, 1))|repeat_interleave(2{|, DIM})}",
+    "X * <<torch.randn(1, N)>>.repeat(X.shape[-2], 1)",
+    "torch.stack([X, {-X|Y.expand_as(X)|X, X}], {DIM|-1}){|.flatten(-2)}",
+    "{F.pixel_shuffle|F.pixel_unshuffle}({X|<<nn.Conv2d(C, 8, 1)>>(X)}, 2)",
+    "F.pad(X, {(1, 2)|(0, 1, 1, 0)|(-1, 2)|(1, -1, -1, 1)}{|, value=-1.5|, 'reflect'|, 'replicate'|, 'circular'})",
+    "a = X.unflatten(-1, (2, -1)).unflatten(1, (-1, {1|2})).unflatten(0, (1, -1)); "
+    "b = a.transpose({1, -1|2, -2|2, 4}).contiguous(); {b|b + 1|LINEAR(b.reshape(X.shape))}",
+    "a = <<nn.LayerNorm(N)>>(X).{roll(1, 1)|flip(1)|flip(-1)|roll(1, -1)|transpose(0, 1).contiguous()}; LINEAR(a)",
+]
+
+GATHERS = [
+    "i = ids % X.shape[1]; X[{:, i[0]|:, i|:, i - X.shape[1]|torch.arange(X.shape[0])[:, None], i|:, i[0], ..., 1:}]",
+    "i = ids[0] % N; {X[..., i]|X[0, ..., i]|X[i * 0, ..., i]|X[None, ..., i.int()]|X.index_select(-1, i)}",
+    "X.index_select({0|1}, ids[:, 0] * 0)",
+    "i = (ids[:, :, None] + torch.arange(3)) % X.shape[{1|-1}]; {X|X @ <<torch.randn(N, N)>>}.gather({1|-1}, i)",
+    "X + <<torch.randn(9, N)>>[{ids|<<torch.tensor([3])>>|ids - 8}]",
+    "X * {ids|KEEP}.gather(1, ids % ids.shape[1])[..., None]",
+]
+
+PRODUCTS = [
+    "{X @ X.mT|X.mT @ Y.expand_as(X)|X @ GAIN|GAIN @ X.mT|X[..., ::2] @ X[..., ::2].mT|X[:, None] @ X.mT}",
+    "F.linear(X, <<torch.randn(M, N)>>{|, <<torch.randn(M)>>})",
+    "torch.baddbmm({X|GAIN}, X @ X.mT, X{|, beta=0|, beta=0.5, alpha=-2})",
+    "torch.einsum({'bij,bik->bjk'|'bij,bkj->kbi'|'bij,bij->b'|'bij,cij'|'...j,...k->...jk'|'bij,bkl->il'}, X, Y)",
+    "torch.einsum('...i,ij,j->...j', X, <<torch.randn(N, N)>>, GAIN)",
+]
+
+REDUCTIONS = [
+    "X.{sum|mean|amax|amin|var|std}({DIM|(0, -1)|(1, 2)|None}, keepdim=BOOL)",
+    "X.{max|min}(DIM, keepdim=BOOL){.values|[0]}",
+    "X * {X|SQUARE(X)}.round().{argmax(DIM, True)|argmin(DIM, True)|max(DIM, True).indices|argmax()}",
+    "{X.norm(dim=DIM)|X.norm({1|3|math.inf}, DIM, True)|torch.linalg.vector_norm(X, dim=(0, 1))|torch.norm(X)}",
+    "F.normalize(X, {2|1}, DIM)",
+    "{X|X.mT|X.masked_fill(MASK, LOWEST)}.{softmax|log_softmax}(DIM)",
 ]
 
 # These take values from near 1, where layers and norms leave them, to where formulas that are alike differ.
@@ -234,6 +286,11 @@ GROUPS = [
     Group(2, ATTENTION, near_misses=0.3),
     Group(0.6, ROTATIONS, near_misses=0.3),
     Group(1.5, ARITHMETIC),
+    Group(0.5, FUNCTIONS),
+    Group(1, COPIES),
+    Group(0.7, GATHERS),
+    Group(0.7, PRODUCTS),
+    Group(0.7, REDUCTIONS),
     Group(0.3, EXTREMES),
     Group(1.5, MASKS),
     Group(2, VIEWS),

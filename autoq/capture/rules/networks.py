@@ -1,4 +1,4 @@
-"""Rules for norms, attention, products, reductions and pools."""
+"""Rules for norms, attention and pools."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -6,12 +6,14 @@ from typing import Any, Literal
 import torch
 from torch.nn import functional as F
 
+from autoq.capture.rules import copies, products  # noqa: F401
+from autoq.capture.rules.reductions import mean
 from autoq.capture.rules.registry import Context, Predicted, rule
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.image_ops import BatchNorm, Norm, NormKind, NormParameters, Pooling, Window
-from autoq.engine.ir.ops import DotProductAttention, Elementwise, Function, MatMul, Reduce, Softmax
+from autoq.engine.ir.ops import DotProductAttention
 from autoq.engine.ir.sizes import Int, hint
-from autoq.engine.ir.views import View, broadcast_shape, channels_last, views_in
+from autoq.engine.ir.views import View, channels_last, views_in
 
 _HEADS_SIDE_BY_SIDE = (0, 2, 1, 3)  # as the layer after attention takes them
 
@@ -92,82 +94,6 @@ def _attention(
     )
 
 
-@rule("softmax", torch.special.softmax)
-def _softmax(context: Context, x: View, dim: Any = None, _stacklevel: Any = None, dtype: Any = None) -> Any:
-    if dim not in (-1, x.rank - 1):
-        return Predicted(x.shape)
-    x = context.graph.cast(x, context.dtype)
-    return context.graph.add(Softmax(x=x, out=View.new(x.dtype, x.shape)))
-
-
-@rule("matmul", "bmm")
-def _matmul(context: Context, a: View, b: View) -> View | None:
-    if min(a.rank, b.rank) < 2 or not context.guards.match(a.shape[-1:], b.shape[-2:-1]):
-        return None
-    shape = (*broadcast_shape([a.shape[:-2], b.shape[:-2]], context.guards), a.shape[-2], b.shape[-1])
-    attends = len(shape) == 4 and isinstance(context.graph.writer.get(a.buffer), Softmax)
-    return context.graph.add(MatMul(a=a, b=b, out=View.new(a.dtype, shape, _HEADS_SIDE_BY_SIDE if attends else None)))
-
-
-@rule(torch.einsum)
-def _einsum(context: Context, equation: str, a: View, b: View) -> View | None:
-    """Where it is a batched product of matrices, with the operands' axes in any order."""
-    operands, _, result = equation.replace(" ", "").partition("->")
-    left, right = operands.split(",")
-    summed = "".join(set(left) - set(result))
-    if len(summed) != 1 or len(set(result)) != len(result) or "." in equation:
-        return None
-    a_axes, b_axes = result[:-1] + summed, result[:-2] + summed + result[-1]
-    if sorted(left) != sorted(a_axes) or sorted(right) != sorted(b_axes):
-        return None
-    return _matmul(context, a.permuted([*map(left.index, a_axes)]), b.permuted([*map(right.index, b_axes)]))
-
-
-def _reduce(context: Context, kind: Any, x: View, dim: Any, keepdim: bool, takes_root: bool = False) -> Any:
-    """With no `kind`, only the shape is known."""
-    dims = dim if isinstance(dim, tuple | list) else [dim]
-    if not dims or not all(type(axis) is int for axis in dims):
-        return None
-    axes = tuple(sorted(axis % x.rank for axis in dims))
-    out = View.new(x.dtype, [1 if axis in axes else size for axis, size in enumerate(x.shape)], x.order)
-    kept = [axis for axis in range(x.rank) if keepdim or axis not in axes]
-    if kind is None or x.dtype != context.dtype:
-        return Predicted(out.permuted(kept).shape, out.permuted(kept).order)
-    context.graph.add(Reduce(kind=kind, x=x, axes=axes, out=out))
-    if takes_root:
-        root = View.new(out.dtype, out.shape, x.order)
-        out = context.graph.add(Elementwise(function=Function.SQRT, operands=(out,), out=root))
-    return out.permuted(kept)
-
-
-@rule("mean")
-def _mean(context: Context, x: View, dim: Any, keepdim: bool = False) -> Any:
-    return _reduce(context, "mean", x, dim, keepdim)
-
-
-@rule("sum")
-def _sum(context: Context, x: View, dim: Any, keepdim: bool = False) -> Any:
-    return _reduce(context, "sum", x, dim, keepdim)
-
-
-def _variance_kind(unbiased: bool, correction: Any) -> str | None:
-    return "variance" if correction == 0 or (correction is None and not unbiased) else None
-
-
-@rule("var")
-def _var(
-    context: Context, x: View, dim: Any, unbiased: bool = True, keepdim: bool = False, correction: Any = None
-) -> Any:
-    return _reduce(context, _variance_kind(unbiased, correction), x, dim, keepdim)
-
-
-@rule("std")
-def _std(
-    context: Context, x: View, dim: Any, unbiased: bool = True, keepdim: bool = False, correction: Any = None
-) -> Any:
-    return _reduce(context, _variance_kind(unbiased, correction), x, dim, keepdim, takes_root=True)
-
-
 def _each(value: Any, dims: int) -> tuple[int, ...]:
     """torch takes one number for all spatial axes, or one for each."""
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
@@ -176,12 +102,12 @@ def _each(value: Any, dims: int) -> tuple[int, ...]:
 
 @rule(F.adaptive_avg_pool1d)
 def _adaptive_average_1d(context: Context, x: View, output_size: Any) -> Any:
-    return _mean(context, x, -1, True) if _each(output_size, 1) == (1,) else None
+    return mean(context, x, -1, True) if _each(output_size, 1) == (1,) else None
 
 
 @rule(F.adaptive_avg_pool2d)
 def _adaptive_average_2d(context: Context, x: View, output_size: Any) -> Any:
-    return _mean(context, x, (-2, -1), True) if _each(output_size, 2) == (1, 1) else None
+    return mean(context, x, (-2, -1), True) if _each(output_size, 2) == (1, 1) else None
 
 
 def _pool(context: Context, reduction: Literal["maximum", "average"], x: View, given: Window) -> View | None:

@@ -17,8 +17,6 @@ from autoq.engine.ir.views import View, broadcast_shape, views_in
 _WIDER = {BOOL: (INT32, INT64, FLOAT32), INT32: (INT64, FLOAT32), INT64: (FLOAT32,), FLOAT32: ()}
 
 
-@rule("log", "log1p")
-@rule("maximum", "minimum", "__rpow__")
 def elementwise_result(context: Context, *args: Any, **kwargs: Any) -> Predicted:
     """The result is laid out as the first operand that has its whole shape."""
     views = views_in((args, kwargs))
@@ -45,7 +43,7 @@ def _in_one_type(context: Context, operands: Sequence[Any], dtype: DType) -> tup
     return tuple(context.graph.cast(x, dtype) if isinstance(x, View) else x for x in operands)
 
 
-def _elementwise(function: Function, arity: int, context: Context, /, *args: Any, **kwargs: Any) -> View | Predicted:
+def elementwise(function: Function, arity: int, context: Context, /, *args: Any, **kwargs: Any) -> View | Predicted:
     predicted = elementwise_result(context, *args, **kwargs)
     if kwargs or len(args) != arity:
         return predicted
@@ -60,6 +58,12 @@ def _elementwise(function: Function, arity: int, context: Context, /, *args: Any
     return context.graph.add(Elementwise(function=function, operands=operands, out=View.new(context.dtype, *predicted)))
 
 
+def computed(context: Context, function: Function, *operands: Operand) -> View:
+    """For a rule that is made of several operations. The views have one type, which is also the result's."""
+    out = View.new(views_in(operands)[0].dtype, *elementwise_result(context, *operands))
+    return context.graph.add(Elementwise(function=function, operands=operands, out=out))
+
+
 _UNARY = {
     Function.NEGATE: ("neg", "negative"),
     Function.ABS: ("abs",),
@@ -70,6 +74,13 @@ _UNARY = {
     Function.ERF: ("erf", torch.special.erf),
     Function.SIN: ("sin",),
     Function.COS: ("cos",),
+    Function.LOG: ("log",),
+    Function.LOG1P: ("log1p",),
+    Function.FLOOR: ("floor",),
+    Function.CEIL: ("ceil",),
+    Function.ROUND: ("round",),
+    Function.TRUNC: ("trunc",),
+    Function.SIGN: ("sign",),
     Function.NOT: ("bitwise_not", "__invert__"),
 }
 _BINARY = {
@@ -78,6 +89,8 @@ _BINARY = {
     Function.MULTIPLY: ("mul", "multiply"),
     Function.DIVIDE: ("div", "divide", "true_divide"),
     Function.POWER: ("pow", "__pow__", "__ipow__"),
+    Function.MINIMUM: ("minimum",),
+    Function.MAXIMUM: ("maximum",),
     Function.AND: ("bitwise_and", "__and__", "__iand__"),
     Function.OR: ("bitwise_or", "__or__", "__ior__"),
     Function.EQUAL: ("eq", "__eq__"),
@@ -89,35 +102,51 @@ _BINARY = {
 }
 for _arity, _table in (1, _UNARY), (2, _BINARY):
     for _function, _names in _table.items():
-        rule(*_names)(partial(_elementwise, _function, _arity))
+        rule(*_names)(partial(elementwise, _function, _arity))
 
 
 @rule("rsub", "__rsub__")
 def _subtract_from(context: Context, x: View, other: Operand) -> View | Predicted:
-    return _elementwise(Function.SUBTRACT, 2, context, other, x)
+    return elementwise(Function.SUBTRACT, 2, context, other, x)
 
 
 @rule("__rdiv__")
 def _divide_into(context: Context, x: View, other: Operand) -> View | Predicted:
-    return _elementwise(Function.DIVIDE, 2, context, other, x)
+    return elementwise(Function.DIVIDE, 2, context, other, x)
+
+
+@rule("__rpow__")
+def _raise_to(context: Context, x: View, base: Operand) -> View | Predicted:
+    return elementwise(Function.POWER, 2, context, base, x)
 
 
 @rule("square")
 def _square(context: Context, x: View) -> View | Predicted:
-    return _elementwise(Function.POWER, 2, context, x, 2)
+    return elementwise(Function.POWER, 2, context, x, 2)
 
 
 @rule("clamp", "clip")
 def _clamp(context: Context, x: View, min: Any = None, max: Any = None) -> View | Predicted:
     bounds = -math.inf if min is None else min, math.inf if max is None else max
+    if any(isinstance(bound, View) for bound in bounds) and all(
+        view.dtype == FLOAT32 for view in views_in([x, bounds])
+    ):
+        for function, bound in (Function.MAXIMUM, min), (Function.MINIMUM, max):
+            x = x if bound is None else computed(context, function, x, bound)
+        return x
     if x.dtype != FLOAT32 or not all(isinstance(bound, int | float) for bound in bounds):
         return elementwise_result(context, x, min, max)
-    return _elementwise(Function.CLAMP, 3, context, x, *map(float, bounds))
+    return elementwise(Function.CLAMP, 3, context, x, *map(float, bounds))
 
 
 @rule("clamp_min")
 def _clamp_min(context: Context, x: View, min: Any) -> View | Predicted:
     return _clamp(context, x, min)
+
+
+@rule("clamp_max")
+def _clamp_max(context: Context, x: View, max: Any) -> View | Predicted:
+    return _clamp(context, x, None, max)
 
 
 @rule("hardtanh")

@@ -9,28 +9,28 @@ from torch.nn import functional as F
 
 from autoq.capture.rules.registry import Context, Predicted, rule
 from autoq.capture.tensors import Sharing
-from autoq.engine.ir.dtypes import INT32, INT64
+from autoq.engine.ir.dtypes import FLOAT32, INT32, INT64
 from autoq.engine.ir.ops import Arange, Concat, Gather, Pad
 from autoq.engine.ir.sizes import Guards, Int, Size, hint, product
-from autoq.engine.ir.views import Shape, View, dense_strides
+from autoq.engine.ir.views import Shape, View, broadcast_shape, dense_strides
 
 TOKENS_FIRST = (2, 0, 1, 3)  # a key-value cache in this order can grow in place
 
 
-def _listed(sizes: Sequence[Any]) -> tuple[Any, ...]:
+def listed(sizes: Sequence[Any]) -> tuple[Any, ...]:
     """torch takes sizes one by one, or in one sequence."""
     if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
         return tuple(sizes[0])
     return tuple(sizes)
 
 
-def _are_sizes(values: Sequence[Any]) -> bool:
+def are_sizes(values: Sequence[Any]) -> bool:
     return all(type(value) in (int, Size) for value in values)
 
 
 def _completed(guards: Guards, sizes: Sequence[Int], total: Int) -> Shape:
     """With the size that -1 stands for."""
-    if not _are_sizes(sizes):
+    if not are_sizes(sizes):
         raise TypeError
     known = product(size for size in sizes if size != -1)
     shape = tuple(total // known if size == -1 else size for size in sizes)
@@ -38,11 +38,21 @@ def _completed(guards: Guards, sizes: Sequence[Int], total: Int) -> Shape:
     return shape
 
 
+def reshaped(context: Context, x: View, shape: Shape) -> View:
+    return x.reshaped(shape, context.guards) or View(context.graph.copy(x).buffer, shape, dense_strides(shape))
+
+
+def moved_last(x: View, dim: int) -> tuple[View, list[int]]:
+    """With that axis last, and the permutation that puts it back."""
+    axes = list(range(x.rank))
+    axes.append(axes.pop(dim))
+    return x.permuted(axes), [axes.index(axis) for axis in range(x.rank)]
+
+
 @rule(Tensor.view)
 @rule("reshape", sharing=Sharing.BY_LAYOUT)
 def _reshape(context: Context, x: View, *sizes: Any, shape: Any = None) -> View:
-    wanted = _completed(context.guards, _listed(sizes or [shape]), product(x.shape))
-    return x.reshaped(wanted, context.guards) or View(context.graph.copy(x).buffer, wanted, dense_strides(wanted))
+    return reshaped(context, x, _completed(context.guards, listed(sizes or [shape]), product(x.shape)))
 
 
 @rule("view_as")
@@ -77,7 +87,7 @@ def _squeeze(context: Context, x: View, dim: int | None = None) -> View:
 
 @rule("permute")
 def _permute(context: Context, x: View, *axes: Any, dims: Any = None) -> View:
-    return x.permuted(_listed(axes or [dims]))
+    return x.permuted(listed(axes or [dims]))
 
 
 @rule("transpose", "swapaxes", "swapdims")
@@ -106,8 +116,8 @@ def _matrix_transpose(context: Context, x: View) -> View:
 
 @rule("expand", "broadcast_to")
 def _expand(context: Context, x: View, *given: Any) -> View | None:
-    sizes = _listed(given)
-    if not _are_sizes(sizes):
+    sizes = listed(given)
+    if not are_sizes(sizes):
         return None
     shape = [x.shape[axis] if sizes[axis] == -1 else sizes[axis] for axis in range(-len(sizes), 0)]
     return x.broadcast(shape, context.guards)
@@ -151,9 +161,9 @@ def indexed(guards: Guards, x: View, index: Any) -> View | None:
         elif item is None:
             x = x.with_axis(axis)
             axis += 1
-        elif _are_sizes([item]):
+        elif are_sizes([item]):
             x = _selected(guards, x, axis, item)
-        elif isinstance(item, slice) and _are_sizes([p for p in (item.start, item.stop, item.step) if p is not None]):
+        elif isinstance(item, slice) and are_sizes([p for p in (item.start, item.stop, item.step) if p is not None]):
             x = _sliced(guards, x, axis, item)
             axis += 1
         else:
@@ -161,24 +171,50 @@ def indexed(guards: Guards, x: View, index: Any) -> View | None:
     return x
 
 
+def _gathered(context: Context, x: View, items: tuple[Any, ...]) -> View | None:
+    """For an index with tensors in it. torch takes the slices and numbers first, and then gathers."""
+    indices = tuple(item for item in items if isinstance(item, View))
+    if any(view.dtype not in (INT32, INT64) or view.rank == 0 for view in indices):
+        return None
+    sliced = indexed(context.guards, x, tuple(slice(None) if isinstance(item, View) else item for item in items))
+    if sliced is None or sliced.is_empty():
+        return None
+    axes = []
+    axis = 0
+    for item in items:
+        if isinstance(item, View):
+            axes.append(axis)
+        if item is ...:
+            axis += x.rank - sum(other is not None and other is not ... for other in items)
+        elif not are_sizes([item]):
+            axis += 1
+    sliced = sliced.permuted(axes + [other for other in range(sliced.rank) if other not in axes])
+    shape = broadcast_shape([view.shape for view in indices], context.guards)
+    # The indices' axes take the place of those that they index if these are neighbours, and otherwise come first.
+    before = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+    rank = len(shape) + sliced.rank - len(axes)
+    order = [*range(len(shape), len(shape) + before), *range(len(shape)), *range(len(shape) + before, rank)]
+    out = View.new(x.dtype, (*shape, *sliced.shape[len(axes) :]), order)
+    return context.graph.add(Gather(x=sliced, indices=indices, out=out)).permuted(order)
+
+
 @rule(Tensor.__getitem__)
 def _getitem(context: Context, x: View, index: Any) -> View | None:
-    if not isinstance(index, View):
-        return indexed(context.guards, x, index)
-    if index.dtype not in (INT32, INT64) or index.rank == 0:
-        return None
-    return context.graph.add(Gather(x=x, indices=index, out=View.new(x.dtype, (*index.shape, *x.shape[1:]))))
+    items = index if isinstance(index, tuple) else (index,)
+    if any(isinstance(item, View) for item in items):
+        return _gathered(context, x, items)
+    return indexed(context.guards, x, index)
 
 
 @rule("select")
 def _select(context: Context, x: View, dim: int, index: Int) -> View | None:
-    return _selected(context.guards, x, dim % x.rank, index) if _are_sizes([index]) else None
+    return _selected(context.guards, x, dim % x.rank, index) if are_sizes([index]) else None
 
 
 @rule("narrow")
 def _narrow(context: Context, x: View, dim: int, start: Int, length: Int) -> View | None:
     guards = context.guards
-    if not (_are_sizes([start, length]) and guards.at_most(0, start) and guards.at_most(start + length, x.shape[dim])):
+    if not (are_sizes([start, length]) and guards.at_most(0, start) and guards.at_most(start + length, x.shape[dim])):
         return None
     return x.narrowed(dim, start, length)
 
@@ -186,10 +222,10 @@ def _narrow(context: Context, x: View, dim: int, start: Int, length: Int) -> Vie
 @rule("split", "split_with_sizes")
 def _split(context: Context, x: View, split_size_or_sections: Any, dim: int = 0) -> list[View] | None:
     sizes, total = split_size_or_sections, x.shape[dim]
-    if _are_sizes([sizes]):
+    if are_sizes([sizes]):
         count = context.guards.fixed((total + sizes - 1) // sizes)
         sizes = [sizes] * (count - 1) + [total - sizes * (count - 1)]
-    if not (_are_sizes(sizes) and context.guards.equal(sum(sizes), total)):
+    if not (are_sizes(sizes) and context.guards.equal(sum(sizes), total)):
         return None
     return [x.narrowed(dim, sum(sizes[:place]), size) for place, size in enumerate(sizes)]
 
@@ -217,6 +253,14 @@ def _dropout(context: Context, x: View, p: float = 0.5, training: bool = True, i
     return None if training and p else x
 
 
+def concatenated(context: Context, parts: Sequence[View], axis: int, order: Sequence[int] | None) -> View:
+    for part in parts[1:]:
+        context.guards.match(part.without(axis).shape, parts[0].without(axis).shape)
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return context.graph.add(Concat(parts=tuple(parts), axis=axis, out=View.new(parts[0].dtype, shape, order)))
+
+
 @rule("cat", "concat", "concatenate")
 def _cat(context: Context, tensors: Sequence[View], dim: int = 0) -> View | None:
     guards = context.guards
@@ -224,35 +268,40 @@ def _cat(context: Context, tensors: Sequence[View], dim: int = 0) -> View | None
     if any(part.dtype != context.dtype for part in parts):
         return None
     axis = dim % parts[0].rank
-    for part in parts[1:]:
-        guards.match(part.without(axis).shape, parts[0].without(axis).shape)
-    shape = list(parts[0].shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
     order: Sequence[int] | None = None if parts[-1].is_broadcast() else parts[-1].order
-    if (len(parts), len(shape), axis) == (2, 4, 2):
+    if (len(parts), parts[0].rank, axis) == (2, 4, 2):
         order = TOKENS_FIRST
-    return context.graph.add(Concat(parts=tuple(parts), axis=axis, out=View.new(context.dtype, shape, order)))
+    return concatenated(context, parts, axis, order)
 
 
 @rule(F.pad)
 def _pad(context: Context, x: View, pad: Sequence[Int], mode: str = "constant", value: Any = None) -> Any:
-    if not _are_sizes(pad):
+    if not are_sizes(pad):
         return None
     if context.guards.match(pad, [0] * len(pad)):
         return x
     before, after = tuple(pad[0::2][::-1]), tuple(pad[1::2][::-1])
     kept = x.rank - len(before)
     shape = (*x.shape[:kept], *map(sum, zip(x.shape[kept:], before, after, strict=True)))
-    if mode != "constant" or value or min(map(hint, pad)) < 0:
+    crops = min(map(hint, pad)) < 0
+    if not isinstance(value, int | float | None) or (crops and mode != "constant") or (value and x.dtype != FLOAT32):
         return Predicted(shape)
-    for width in pad:
-        context.guards.at_most(0, width)
-    return context.graph.add(Pad(x=x, before=before, after=after, out=View.new(x.dtype, shape)))
+    widths = []
+    for axis, ends in enumerate(zip(before, after, strict=True), kept):
+        start, end = (0 if context.guards.at_most(0, width) else -width for width in ends)
+        if not context.guards.at_most(start + end + 1, x.shape[axis]):
+            return Predicted(shape)
+        x = x.narrowed(axis, start, x.shape[axis] - start - end)
+        widths.append((ends[0] + start, ends[1] + end))
+    before, after = zip(*widths, strict=True)
+    mode = "zeros" if mode == "constant" and not value else mode
+    out = View.new(x.dtype, shape, None if x.is_broadcast() else x.order)
+    return context.graph.add(Pad(x=x, before=before, after=after, mode=mode, value=float(value or 0), out=out))
 
 
 @rule(torch.arange)
 def _arange(context: Context, *bounds: Int, dtype: Any = None, device: Any = None) -> View | Predicted | None:
-    if not _are_sizes(bounds):
+    if not are_sizes(bounds):
         return None
     start, stop = bounds[:2] if len(bounds) > 1 else (0, bounds[0])
     step = context.guards.fixed(bounds[2]) if len(bounds) == 3 else 1

@@ -10,10 +10,14 @@ from autoq.engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from autoq.engine.ir.layers import Table
 from autoq.engine.ir.native_ops import MAP_AXES, Matrix, NativeOp, check_rows_out, matrix_shape
 from autoq.engine.ir.sizes import Int, product
-from autoq.engine.ir.views import View
+from autoq.engine.ir.views import Shape, View
 
 # The lengths of the arrays in C's structs.
-MOST_MASKS = 2
+MOST_MASKS = 4
+MOST_INDICES = 3
+MOVE_AXES = 8
+TAKE_AXES = 6
+PRODUCT_AXES = 3
 MOST_DEMANDS = 4
 
 
@@ -28,6 +32,7 @@ class Mask(NamedTuple):
     values: View  # [batch, heads, queries, keys]
     masking: Masking
     fill: float = 0.0
+    factor: float = 1.0  # of the floats that attention adds
 
 
 class Span(NamedTuple):
@@ -84,6 +89,24 @@ class MapOperation(StrEnum):
     FILL = auto()  # the third operand where the second is true, and elsewhere the first
     MASK = auto()  # TIMES, but it does not read what it multiplies by zero
     ROTATE = auto()
+    POWER = auto()
+    LOWER = auto()
+    HIGHER = auto()
+    CLAMPED = auto()
+    ABSOLUTE = auto()
+    ROOT = auto()
+    INVERSE_ROOT = auto()
+    EXPONENTIAL = auto()
+    LOGARITHM = auto()
+    LOGARITHM_1P = auto()
+    ERROR_FUNCTION = auto()
+    SINE = auto()
+    COSINE = auto()
+    FLOOR = auto()
+    CEILING = auto()
+    ROUND = auto()
+    TRUNCATE = auto()
+    SIGNUM = auto()
 
 
 def _check_map_axes(checker: Checker, view: View, out: View) -> None:
@@ -116,6 +139,126 @@ class Map(NativeOp):
             checker.dtype(view, BOOL if (self.operation, place) == (MapOperation.FILL, 1) else FLOAT32, "an operand")
         if self.transposes:
             checker.require(self.operation is MapOperation.COPY and not self.activation, "only a copy can transpose")
+
+
+class Piece(NamedTuple):
+    values: View
+    flipped: tuple[int, ...] = ()  # the axes that are read from their ends
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Move(NativeOp):
+    """Copies each piece to its place in one buffer. It takes values of any type, at any strides."""
+
+    out: tuple[View, ...]
+    pieces: tuple[Piece, ...]
+
+    def check(self, checker: Checker) -> None:
+        checker.require(len(self.writes) == 1 and len(self.pieces) == len(self.out), "each piece needs its place")
+        checker.require(not self.chosen, "it works on all rows")
+        for piece, place in zip(self.pieces, self.out, strict=True):
+            checker.require(place.rank == MOVE_AXES, f"its views must have {MOVE_AXES} axes")
+            checker.require(place.dtype.itemsize in (1, 2, 4, 8), "a value must have 1, 2, 4 or 8 bytes")
+            checker.like(piece.values, place, "a piece")
+
+
+class Index(NamedTuple):
+    """Places along one axis of a view, which has this size and stride."""
+
+    values: View
+    limit: Int
+    step: Int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Take(NativeOp):
+    """Gathers values of any type. Each is found from the start of `x`, by its own place in `out` and by the indices."""
+
+    out: View
+    x: View
+    strides: Shape  # in `x`, for each axis of `out`
+    indices: tuple[Index, ...]
+    wraps: bool  # a negative index counts from the end
+
+    def check(self, checker: Checker) -> None:
+        checker.require(self.out.rank == TAKE_AXES and self.out.is_flat(), f"out must be flat, in {TAKE_AXES} axes")
+        checker.require(0 < len(self.indices) <= MOST_INDICES, "it has too many indices")
+        checker.require(self.out.dtype.itemsize in (1, 2, 4, 8), "a value must have 1, 2, 4 or 8 bytes")
+        checker.dtype(self.x, self.out.dtype, "x")
+        for index in self.indices:
+            checker.require(index.values.dtype in (INT32, INT64), "the indices must be integers")
+            checker.shape(index.values.shape, self.out.shape, "an index")
+        farthest = View(self.x.buffer, self.out.shape, self.strides, self.x.offset).last_index
+        farthest += sum((index.limit - 1) * index.step for index in self.indices)
+        checker.require(checker.at_most(farthest, self.x.last_index), "it reaches outside x")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MatrixProduct(NativeOp):
+    """a @ b, for three axes of matrices. With `picks`, a row of `out` has only the columns that they name."""
+
+    out: View
+    a: View
+    b: View
+    picks: View | None = None
+
+    def check(self, checker: Checker) -> None:
+        *batch, rows, depth = self.a.shape
+        columns = self.b.shape[-1]
+        checker.require(len(batch) == PRODUCT_AXES, f"its matrices must be in {PRODUCT_AXES} axes")
+        checker.shape(self.b.shape, (*batch, depth, columns), "b")
+        checker.shape(self.out.shape, (*batch, rows, self.picks.shape[-1] if self.picks else columns), "out")
+        for name, view in ("a", self.a), ("b", self.b), ("out", self.out):
+            checker.dtype(view, FLOAT32, name)
+        checker.adjacent_columns(self.a, "a")
+        checker.adjacent_columns(self.out, "out")
+        checker.require(1 in self.b.strides[-2:], "b needs adjacent rows or adjacent columns")
+        if self.picks:
+            checker.dtype(self.picks, INT64, "the picks")
+            checker.shape(self.picks.shape, self.out.shape, "the picks")
+            checker.adjacent_columns(self.picks, "the picks")
+
+
+class Summary(StrEnum):
+    TOTAL = auto()
+    MEAN = auto()
+    VARIANCE = auto()
+    HIGHEST = auto()
+    LOWEST = auto()
+    FIRST_HIGHEST = auto()
+    FIRST_LOWEST = auto()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Summarize(NativeOp):
+    """Over the middle of three axes."""
+
+    out: View
+    summary: Summary
+    x: View
+
+    def check(self, checker: Checker) -> None:
+        outer, count, width = self.x.shape
+        finds_place = self.summary in (Summary.FIRST_HIGHEST, Summary.FIRST_LOWEST)
+        checker.dtype(self.x, FLOAT32, "x")
+        checker.adjacent_columns(self.x, "x")
+        checker.require(checker.at_most(1, count), "it needs a value to summarize")
+        checker.dtype(self.out, INT64 if finds_place else FLOAT32, "out")
+        checker.shape(self.out.shape, (outer, width), "out")
+        checker.require(self.out.is_flat(), "out must be flat")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowSoftmax(NativeOp):
+    out: View
+    x: View  # a matrix
+    takes_logarithm: bool
+
+    def check(self, checker: Checker) -> None:
+        rows, width = self.x.shape
+        checker.dtype(self.x, FLOAT32, "x")
+        checker.adjacent_columns(self.x, "x")
+        check_rows_out(checker, self.out, (rows, width))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

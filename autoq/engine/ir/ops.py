@@ -145,6 +145,15 @@ class Function(StrEnum):
     ERF = auto()
     SIN = auto()
     COS = auto()
+    LOG = auto()
+    LOG1P = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    ROUND = auto()
+    TRUNC = auto()
+    SIGN = auto()
+    MINIMUM = auto()
+    MAXIMUM = auto()
     CLAMP = auto()  # of a value, a least and a greatest
     AND = auto()
     OR = auto()
@@ -209,16 +218,22 @@ class Arange(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gather(Op):
-    """The slices of `x` along its first axis that `indices` name. A negative index counts from the end."""
+    """x[indices], where each of the indices is for one of the first axes of `x`. They are broadcast together."""
 
     out: View
     x: View
-    indices: View
+    indices: tuple[View, ...]
+    wraps: bool = True  # a negative index counts from the end, and is otherwise an error
 
     def check(self, checker: Checker) -> None:
-        checker.require(self.indices.dtype in (INT32, INT64), "the indices must be integers")
+        sliced = self.x.shape[len(self.indices) :]
+        indexed = self.out.rank - len(sliced)
+        checker.require(self.wraps or [view.rank for view in self.indices] == [1], "only a list need not wrap")
         checker.dtype(self.out, self.x.dtype, "out")
-        checker.shape(self.out.shape, (*self.indices.shape, *self.x.shape[1:]), "out")
+        checker.shape(self.out.shape[indexed:], sliced, "a slice of out")
+        for view in self.indices:
+            checker.require(view.dtype in (INT32, INT64), "the indices must be integers")
+            checker.broadcasts(view.shape, self.out.shape[:indexed], "an index")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -296,13 +311,14 @@ class Concat(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pad(Op):
-    """Widens the last axes, with zeros or as one of a convolution's other padding modes does."""
+    """Widens the last axes, with zeros, with a "constant" `value`, or as a convolution's other padding modes do."""
 
     out: View
     x: View
     before: Shape
     after: Shape
     mode: str = "zeros"
+    value: float = 0.0
 
     def check(self, checker: Checker) -> None:
         kept = self.x.rank - len(self.before)

@@ -146,6 +146,19 @@ class View:
         strides = (*self.strides[:axis], stride, *self.strides[axis:])
         return View(self.buffer, shape, strides, self.offset)
 
+    def with_rank(self, rank: int) -> "View":
+        """With new axes of size 1 before its own."""
+        view = self
+        while view.rank < rank:
+            view = view.with_axis(0)
+        return view
+
+    def is_same_as(self, other: "View") -> bool:
+        """Whether it has the same values in the same shape. The stride of an axis of size 1 says nothing."""
+        if (self.buffer, self.offset, self.shape) != (other.buffer, other.offset, other.shape):
+            return False
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides, strict=True))
+
     def broadcast(self, shape: Sequence[Int], guards: Guards) -> "View":
         added = len(shape) - self.rank
         strides: list[Int] = [0] * added
@@ -177,6 +190,26 @@ class View:
 
 def views_in(value: Any) -> list[View]:
     return leaves_in(value, View)
+
+
+def merged_axes(views: Sequence[View]) -> list[View]:
+    """Views of the first one's shape, without the axes of size 1, and with neighbours joined where all allow it."""
+    shape: list[Int] = []
+    steps: list[list[Int]] = []  # for each axis, each view's stride
+    for axis, size in enumerate(views[0].shape):
+        strides = [view.strides[axis] for view in views]
+        if size == 1:
+            continue
+        if steps and steps[-1] == [stride * size for stride in strides]:
+            shape[-1] *= size
+            steps[-1] = strides
+        else:
+            shape.append(size)
+            steps.append(strides)
+    return [
+        View(view.buffer, tuple(shape), tuple(strides[place] for strides in steps), view.offset)
+        for place, view in enumerate(views)
+    ]
 
 
 def broadcast_shape(shapes: Sequence[Shape], guards: Guards) -> Shape:

@@ -1,17 +1,19 @@
-"""Lowers the elementwise operations that no epilogue has taken in."""
+"""Lowers what no epilogue has taken in: elementwise operations here, and copies, products and reductions beside it."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from autoq.engine.ir.activations import Activate, Activation
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.image_ops import BatchNorm
-from autoq.engine.ir.native_ops import Normalize
-from autoq.engine.ir.native_tensors import Map, MapOperation
+from autoq.engine.ir.native_ops import MAP_AXES, Normalize
+from autoq.engine.ir.native_tensors import Map, MapOperation, Move
 from autoq.engine.ir.ops import Copy, Elementwise, Function, Op, Operand, Rotate, Where
 from autoq.engine.ir.sizes import Size
 from autoq.engine.ir.views import CONSTANTS, View, channels_last, views_in
-from autoq.engine.passes.emitter import Emitter, Rule, in_map_axes
+from autoq.engine.passes import copies, products, reductions
+from autoq.engine.passes.emitter import Emitter, Rule, copying, in_map_axes
 from autoq.engine.passes.lowering import are_vectors, is_float32
 from autoq.engine.passes.target import Target
 
@@ -20,6 +22,24 @@ ARITHMETIC = {
     Function.SUBTRACT: MapOperation.SUBTRACT,
     Function.MULTIPLY: MapOperation.TIMES,
     Function.DIVIDE: MapOperation.DIVIDE,
+    Function.POWER: MapOperation.POWER,
+    Function.MINIMUM: MapOperation.LOWER,
+    Function.MAXIMUM: MapOperation.HIGHER,
+    Function.CLAMP: MapOperation.CLAMPED,
+    Function.ABS: MapOperation.ABSOLUTE,
+    Function.SQRT: MapOperation.ROOT,
+    Function.RSQRT: MapOperation.INVERSE_ROOT,
+    Function.EXP: MapOperation.EXPONENTIAL,
+    Function.LOG: MapOperation.LOGARITHM,
+    Function.LOG1P: MapOperation.LOGARITHM_1P,
+    Function.ERF: MapOperation.ERROR_FUNCTION,
+    Function.SIN: MapOperation.SINE,
+    Function.COS: MapOperation.COSINE,
+    Function.FLOOR: MapOperation.FLOOR,
+    Function.CEIL: MapOperation.CEILING,
+    Function.ROUND: MapOperation.ROUND,
+    Function.TRUNC: MapOperation.TRUNCATE,
+    Function.SIGN: MapOperation.SIGNUM,
 }
 
 
@@ -35,20 +55,17 @@ def _innermost(view: View) -> int | None:
 def _map(
     emit: Emitter, operation: MapOperation, operands: Sequence[Operand], out: View, activation: Activation | None = None
 ) -> Map | None:
-    if out.dtype != FLOAT32 or not in_map_axes([], out):
+    if out.dtype != FLOAT32 or any(isinstance(operand, Size) for operand in operands):
         return None
     inner = _innermost(out)
-    can_transpose = operation is MapOperation.COPY and activation is None
     views = []
     for operand in operands:
-        if isinstance(operand, Size):
-            return None
-        view = operand if isinstance(operand, View) else View.of_number(operand)
+        view = operand if isinstance(operand, View) else View.of_number(cast(float, operand))
         view = view.broadcast(out.shape, emit.guards)
-        if not (can_transpose or inner is None or view.strides[inner] in (0, 1)):
-            view = emit.copy(view, out.order)
+        if inner is not None and view.strides[inner] not in (0, 1):
+            view = emit.copy(view.unbroadcast(), out.order).broadcast(out.shape, emit.guards)
         views.append(view)
-    arranged = in_map_axes(views, out)
+    arranged = in_map_axes(views, out) or in_map_axes([emit.copy(view, out.order) for view in views], out)
     assert arranged
     return Map(operation=operation, operands=tuple(arranged[0]), activation=activation, out=arranged[1])
 
@@ -57,12 +74,31 @@ def _activate(emit: Emitter, op: Activate) -> Map | None:
     return _map(emit, MapOperation.COPY, [op.x], op.out, op.activation)
 
 
-def _copy(emit: Emitter, op: Copy) -> Map | None:
-    return _map(emit, MapOperation.COPY, [op.x], op.out)
+def _copy(emit: Emitter, op: Copy) -> Map | Move | None:
+    return copying(op.x, op.out)
+
+
+def _simplest(op: Elementwise) -> tuple[Function, Sequence[Operand]]:
+    """In the functions that a Map has. torch takes the same shortcuts for these powers."""
+    x, *others = op.operands
+    if op.function is Function.NEGATE:
+        return Function.MULTIPLY, (x, -1)
+    if op.function is Function.RECIPROCAL:
+        return Function.DIVIDE, (1, x)
+    if op.function is Function.POWER:
+        powers: Mapping[Operand, tuple[Function, Sequence[Operand]]] = {
+            2: (Function.MULTIPLY, (x, x)),
+            -1: (Function.DIVIDE, (1, x)),
+            0.5: (Function.SQRT, (x,)),
+            -0.5: (Function.RSQRT, (x,)),
+        }
+        return powers.get(others[0], (op.function, op.operands))
+    return op.function, op.operands
 
 
 def _arithmetic(emit: Emitter, op: Elementwise) -> Map | None:
-    return _map(emit, ARITHMETIC[op.function], op.operands, op.out) if op.function in ARITHMETIC else None
+    function, operands = _simplest(op)
+    return _map(emit, ARITHMETIC[function], operands, op.out) if function in ARITHMETIC else None
 
 
 def _where(emit: Emitter, op: Where) -> Map | None:
@@ -70,7 +106,7 @@ def _where(emit: Emitter, op: Where) -> Map | None:
 
 
 def _rotate(emit: Emitter, op: Rotate) -> Map | None:
-    if _innermost(op.out) != op.out.rank - 1:
+    if _innermost(op.out) != op.out.rank - 1 or op.out.rank > MAP_AXES:
         return None
     return _map(emit, MapOperation.ROTATE, [op.x, op.cos, op.sin], op.out)
 
@@ -88,6 +124,9 @@ RULES: Mapping[type[Op], Rule] = {
     Where: _where,
     Rotate: _rotate,
     BatchNorm: _batch_norm,
+    **copies.RULES,
+    **products.RULES,
+    **reductions.RULES,
 }
 
 

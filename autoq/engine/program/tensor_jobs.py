@@ -2,7 +2,20 @@
 
 from typing import Any
 
-from autoq.engine.ir.native_tensors import Attention, Lookup, Map, Mask, Select, Span
+from autoq.engine.ir.native_tensors import (
+    Attention,
+    Lookup,
+    Map,
+    Mask,
+    MatrixProduct,
+    Move,
+    Piece,
+    RowSoftmax,
+    Select,
+    Span,
+    Summarize,
+    Take,
+)
 from autoq.engine.ir.sizes import product
 from autoq.engine.ir.views import View
 from autoq.engine.native.jobs import Fields, Job
@@ -14,7 +27,7 @@ def _heads(x: View) -> dict[str, Any]:
 
 
 def _mask(mask: Mask) -> Fields:
-    return _heads(mask.values) | {"masking": mask.masking, "fill": mask.fill}
+    return _heads(mask.values) | {"masking": mask.masking, "fill": mask.fill, "factor": mask.factor}
 
 
 @jobs_of.register
@@ -47,6 +60,8 @@ def _attention(op: Attention) -> list[Job]:
 @jobs_of.register
 def _map(op: Map) -> list[Job]:
     out = op.out
+    if op.transposes or not out.has_adjacent_columns():
+        return [_move_job(Piece(op.operands[0].with_rank(8)), out.with_rank(8))]
     views = dict(zip("abc", op.operands, strict=False)) | {"out": out}
     fields = {
         **{name: {"data": view, "stride": view.strides} for name, view in views.items()},
@@ -56,6 +71,94 @@ def _map(op: Map) -> list[Job]:
         "activation": activation_fields(op.activation),
     }
     return [Job("Map", fields, 8 * product(out.shape))]
+
+
+def _move_job(piece: Piece, place: View) -> Job:
+    fields = {
+        "from": piece.values,
+        "to": place,
+        "bytes": place.dtype.itemsize,
+        "size": place.shape,
+        "from_stride": piece.values.strides,
+        "to_stride": place.strides,
+        "flips": [axis in piece.flipped for axis in range(place.rank)],
+    }
+    return Job("Move", fields, 8 * product(place.shape))
+
+
+@jobs_of.register
+def _move(op: Move) -> list[Job]:
+    return list(map(_move_job, op.pieces, op.out))
+
+
+@jobs_of.register
+def _take(op: Take) -> list[Job]:
+    indices = [
+        {"data": values, "type": values.dtype.name, "stride": values.strides, "limit": limit, "step": step}
+        for values, limit, step in op.indices
+    ]
+    fields = {
+        "x": op.x,
+        "bytes": op.x.dtype.itemsize,
+        "size": op.out.shape,
+        "stride": op.strides,
+        "indices": indices,
+        "wraps": op.wraps,
+        "out": op.out,
+    }
+    return [Job("Take", fields, 32 * product(op.out.shape))]
+
+
+def _matrices(x: View) -> Fields:
+    return {"data": x, "batch": x.strides[:-2], "row": x.strides[-2], "column": x.strides[-1]}
+
+
+@jobs_of.register
+def _matrix_product(op: MatrixProduct) -> list[Job]:
+    *batch, rows, depth = op.a.shape
+    columns = op.b.shape[-1]
+    fields = {
+        "batch": batch,
+        "rows": rows,
+        "depth": depth,
+        "columns": columns,
+        "picked": op.picks.shape[-1] if op.picks else 0,
+        "a": _matrices(op.a),
+        "b": _matrices(op.b),
+        "picks": _matrices(op.picks) if op.picks else None,
+        "out": _matrices(op.out),
+    }
+    return [Job("Matmul", fields, 4 * product(op.a.shape) * columns)]
+
+
+@jobs_of.register
+def _summarize(op: Summarize) -> list[Job]:
+    outer, count, width = op.x.shape
+    fields = {
+        "summary": op.summary,
+        "x": op.x,
+        "outer": outer,
+        "outer_stride": op.x.strides[0],
+        "count": count,
+        "stride": op.x.strides[1],
+        "width": width,
+        "out": op.out,
+    }
+    return [Job("Summarize", fields, 8 * product(op.x.shape))]
+
+
+@jobs_of.register
+def _softmax(op: RowSoftmax) -> list[Job]:
+    rows, width = op.x.shape
+    fields = {
+        "x": op.x,
+        "rows": rows,
+        "stride": op.x.strides[0],
+        "width": width,
+        "takes_logarithm": op.takes_logarithm,
+        "out": op.out,
+    }
+    return [Job("Softmax", fields, 64 * rows * width)]
 
 
 @jobs_of.register

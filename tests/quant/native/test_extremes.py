@@ -45,7 +45,7 @@ def attended(engine, q, k, v, bias=None, int8=False, blind=0.0):
     y = torch.empty(len(q), v.shape[1])
     heads = {name: {"data": x, "row": x.shape[1]} for name, x in {"q": q, "k": k, "v": v}.items()}
     sizes = {"queries": len(q), "keys": len(k), "width": q.shape[1], "value_width": v.shape[1]}
-    masks = [] if bias is None else [{"data": bias, "masking": "adds", "row": len(k)}]
+    masks = [] if bias is None else [{"data": bias, "masking": "adds", "factor": 1, "row": len(k)}]
     options = {"scale": q.shape[1] ** -0.5, "blind": blind, "int8": int8, "masks": masks}
     run(engine, "Attention", batch=1, heads=1, shared=1, out=matrix(y), **heads, **sizes, **options)
     return y

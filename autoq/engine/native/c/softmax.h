@@ -15,7 +15,9 @@ INLINE int64_t mask_row(const Mask *mask, int64_t sequence, int64_t head, int64_
 INLINE void apply_mask(const Mask *mask, int64_t at, float *scores, int64_t count) {
     if (mask->masking == ADDS) {
         const float *bias = (const float *)mask->data + at;
-        for (int64_t s = 0; s < count; s += LANES) store(scores + s, load(scores + s) + load_some(bias + s, count - s));
+        const Floats factor = broadcast(mask->factor);
+        for (int64_t s = 0; s < count; s += LANES)
+            store(scores + s, multiply_add(load_some(bias + s, count - s), factor, load(scores + s)));
         return;
     }
     const uint8_t *flags = (const uint8_t *)mask->data + at;
@@ -42,28 +44,35 @@ INLINE void hide_scores(float *scores, int64_t visible, int64_t count) {
     for (s += LANES; s < count; s += LANES) store(scores + s, broadcast(-INFINITY));
 }
 
-/* Turns whole chunks of scores into exp(score - highest), and returns what those must be multiplied by to add up to 1.
- * Where every score is minus infinity they are all 0, and it returns `if_all_hidden`. */
-INLINE float exponentiate(float *scores, int64_t count, float if_all_hidden) {
-    Floats highest = broadcast(-FLT_MAX), total = broadcast(0);
-    for (int64_t s = 0; s < count; s += CHUNK) {
-        Floats of_chunk = load(scores + s);
-        UNROLLED(v, CHUNK_VECTORS - 1) of_chunk = maximum(of_chunk, load(scores + s + (v + 1) * LANES));
-        highest = maximum(of_chunk, highest);
+/* Turns whole chunks of scores into exp(score - highest), and finds what those must be multiplied by to add up to 1.
+ * Where every score is minus infinity they are all 0, and that is `if_all_hidden`.
+ * Each step of a row waits for the one before, so short rows keep the CPU busy only if several go together. */
+INLINE void exponentiate(const int rows, float *scores, int64_t stride, int64_t count, float if_all_hidden,
+                         float *normalizers) {
+    enum { MOST_ROWS = 6 };
+    Floats highest[MOST_ROWS], total[MOST_ROWS];
+    UNROLLED(r, rows) highest[r] = broadcast(-FLT_MAX), total[r] = broadcast(0);
+    for (int64_t s = 0; s < count; s += LANES) {
+        UNROLLED(r, rows) highest[r] = maximum(load(scores + r * stride + s), highest[r]);
     }
-    highest = broadcast(maximum_across(highest));
+    UNROLLED(r, rows) highest[r] = broadcast(maximum_across(highest[r]));
     for (int64_t start = 0; start < count; start += KEYS_IN_A_SECTION) {
         const int64_t stop = MIN(start + KEYS_IN_A_SECTION, count);
-        Floats section = broadcast(0);
+        Floats section[MOST_ROWS];
+        UNROLLED(r, rows) section[r] = broadcast(0);
         for (int64_t s = start; s < stop; s += LANES) {
-            const Floats exponent = (load(scores + s) - highest) * LOG2_E;
-            /* Tiny weights become 0, since denormal products are very slow. */
-            const Floats weights = zero_where(exponent < -60.f, power_of_two(exponent));
-            store(scores + s, weights);
-            section += weights;
+            UNROLLED(r, rows) {
+                const Floats exponent = (load(scores + r * stride + s) - highest[r]) * LOG2_E;
+                /* Tiny weights become 0, since denormal products are very slow. */
+                const Floats weights = zero_where(exponent < -60.f, power_of_two(exponent));
+                store(scores + r * stride + s, weights);
+                section[r] += weights;
+            }
         }
-        total += section;
+        UNROLLED(r, rows) total[r] += section[r];
     }
-    const float sum = sum_across(total);
-    return sum == 0 ? if_all_hidden : 1 / sum;
+    UNROLLED(r, rows) {
+        const float sum = sum_across(total[r]);
+        normalizers[r] = sum == 0 ? if_all_hidden : 1 / sum;
+    }
 }

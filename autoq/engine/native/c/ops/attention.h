@@ -94,10 +94,15 @@ NOINLINE void attend(Worker *worker, const Attention *job, Queries queries, cons
         apply_masks(job, queries.sequence, queries.head, queries.top + r, head->span.start, scores, keys);
         hide_scores(scores, visible_keys(job, head->span, queries.top + r), padded_keys);
     }
-    for (int r = 0; r < rows; r++) {
+    enum { TOGETHER = REGISTERS > 16 ? HEAD_ROWS : 2 }; /* the tile has filled two rows, or all */
+    for (int r = 0; r < rows; r += TOGETHER) {
         float *scores = head->scores + r * head->scores_stride;
-        output_scales[r] = exponentiate(scores, padded_keys, job->blind);
-        if (int8) output_scales[r] *= encode_weights(head->values.scales, scores, padded_keys, &taint);
+        if (rows > 2) exponentiate(TOGETHER, scores, head->scores_stride, padded_keys, job->blind, output_scales + r);
+        else exponentiate(2, scores, head->scores_stride, padded_keys, job->blind, output_scales);
+    }
+    for (int r = 0; int8 && r < rows; r++) {
+        float *scores = head->scores + r * head->scores_stride;
+        output_scales[r] *= encode_weights(head->values.scales, scores, padded_keys, &taint);
     }
 
     const HeadProduct by_values = {
@@ -157,20 +162,31 @@ static void attention(const Attention *job, Worker *worker) {
         attend_one_query(job, worker);
         return;
     }
-    /* Where heads are few, several tasks share one and take its tiles in turn. Each of them packs the keys. */
+    /* Where heads are few, several tasks share one, and each of them packs the keys. */
     enum { LEAST_TILES_IN_A_TASK = 4, TASKS_PER_THREAD = 3 };
-    const int64_t heads = job->batch * job->heads;
+    const int64_t heads = job->batch * job->heads, threads = worker->team->threads;
     const int64_t shares = MIN(divide_up(job->queries, LEAST_TILES_IN_A_TASK * HEAD_ROWS),
-                               divide_up(TASKS_PER_THREAD * worker->team->threads, heads));
+                               divide_up(TASKS_PER_THREAD * threads, heads));
+    /* Where the keys are few too, packing costs little. Each thread then takes all the heads of a part of the queries:
+     * those that it has most likely just made, and whose results share no cache line with another thread's. */
+    const bool splits_queries = threads > 1 && job->batch < threads && job->queries >= 4 * job->keys;
+    const int64_t parts = splits_queries ? round_up(shares, threads) : shares;
     Head scratch = {0};
-    if (!begin_attention(worker, job, heads * shares, &scratch)) return;
+    if (!begin_attention(worker, job, heads * parts, &scratch)) return;
     int64_t packed = -1; /* which head of keys, counting through all sequences */
     FOR_EACH_TASK(task, worker) {
-        const int64_t number = task / shares, sequence = number / job->heads, head = number % job->heads;
+        const int64_t number = splits_queries ? task % heads : task / parts;
+        const int64_t part = splits_queries ? task / heads : task % parts;
+        const int64_t sequence = number / job->heads, head = number % job->heads, key_head = number / job->shared;
         const Span span = span_of(job->query_spans, sequence, job->queries);
-        for (int64_t top = span.start + task % shares * HEAD_ROWS; top < span.stop; top += shares * HEAD_ROWS) {
-            if (packed != number / job->shared) pack_head(worker, job, sequence, head / job->shared, &scratch);
-            packed = number / job->shared;
+        const int64_t tiles = divide_up(span.stop - span.start, HEAD_ROWS);
+        /* Later queries have more keys under a causal mask, so there the parts take the tiles in turn. */
+        const int64_t first = job->causal ? part : part * tiles / parts, step = job->causal ? parts : 1;
+        const int64_t stop = job->causal ? tiles : (part + 1) * tiles / parts;
+        for (int64_t tile = first; tile < stop; tile += step) {
+            const int64_t top = span.start + tile * HEAD_ROWS;
+            if (packed != key_head) pack_head(worker, job, sequence, head / job->shared, &scratch);
+            packed = key_head;
             attend(worker, job, (Queries){sequence, head, top, MIN(HEAD_ROWS, span.stop - top)}, &scratch);
         }
     }

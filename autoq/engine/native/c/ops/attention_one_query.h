@@ -68,7 +68,8 @@ static void attend_one_query(const Attention *job, Worker *worker) {
         last_keys = keys;
         apply_masks(job, sequence, head, 0, span.start, scores, count);
         hide_scores(scores, count, padded_count);
-        const float normalizer = exponentiate(scores, padded_count, job->blind);
+        float normalizer;
+        exponentiate(1, scores, 0, padded_count, job->blind, &normalizer);
 
         for (int64_t d = 0; d < padded_width; d += VALUE_VECTORS * LANES) {
             Floats sum[VALUE_VECTORS] = {0};

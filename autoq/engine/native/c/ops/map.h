@@ -1,6 +1,7 @@
-/* Elementwise arithmetic and copies. A line is the last of the five axes. */
+/* Elementwise arithmetic and functions. A line is the last of the five axes. */
 #pragma once
 #include "../activations.h"
+#include "../functions.h"
 #include "../tasks.h"
 
 enum { STRETCH = 512 }; /* the values that pass through an activation together */
@@ -24,6 +25,42 @@ INLINE Floats floats_at(Line line, int64_t at, int64_t count) {
 INLINE Ints flags_at(Line line, int64_t at, int64_t count) {
     const uint8_t *flags = line.data;
     return line.step ? load_some_codes(flags + at, count) : broadcast_int(*flags);
+}
+
+INLINE Floats function_of(int64_t operation, Floats a) {
+    switch (operation) {
+        case ABSOLUTE: return magnitude(a);
+        case ROOT: return square_root(a);
+        case INVERSE_ROOT: return 1.f / square_root(a);
+        case EXPONENTIAL: return exponential(a);
+        case LOGARITHM: return logarithm(a);
+        case LOGARITHM_1P: return logarithm_1p(a);
+        case ERROR_FUNCTION: return error_function(a);
+        case SINE: return sine(a, false);
+        case COSINE: return sine(a, true);
+        case FLOOR: return rounded_down(a);
+        case CEILING: return -rounded_down(-a);
+        case ROUND: return rounded_to_even(a);
+        case TRUNCATE: return with_sign_of(a, rounded_down(magnitude(a)));
+        default: return zero_where(~(magnitude(a) > 0), with_sign_of(a, broadcast(1)));
+    }
+}
+
+/* The rarer operations share one loop, which the compiler may specialize as it sees fit. */
+NOINLINE void map_function(int64_t operation, Operands x, int64_t first, int64_t count, float *y) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        const int64_t at = first + i, left = count - i;
+        Floats a = floats_at(x.a, at, left);
+        if (left < LANES) a = blend(lane_numbers() < (int32_t)left, a, broadcast(1)); /* which no function finds hard */
+        switch (operation) {
+            case POWER: a = raised(a, floats_at(x.b, at, left)); break;
+            case LOWER: a = lower(a, floats_at(x.b, at, left)); break;
+            case HIGHER: a = higher(a, floats_at(x.b, at, left)); break;
+            case CLAMPED: a = lower(higher(a, floats_at(x.b, at, left)), floats_at(x.c, at, left)); break;
+            default: a = function_of(operation, a);
+        }
+        store_some(y + i, a, left);
+    }
 }
 
 /* At most `count` results from the column `at`. */
@@ -59,6 +96,7 @@ INLINE void map_stretch(int64_t operation, Operands x, int64_t first, int64_t co
         case FILL: map_values(FILL, x, first, count, y); break;
         case MASK: map_values(MASK, x, first, count, y); break;
         case ROTATE: map_values(ROTATE, x, first, count, y); break;
+        default: map_function(operation, x, first, count, y);
     }
 }
 
@@ -73,18 +111,6 @@ INLINE void map_line(const Map *job, Operands x, float *out, float *staging) {
             memcpy(out + first, staging, count * sizeof(float));
         }
     }
-}
-
-/* A copy of the last two axes that changes which is contiguous. It goes in blocks, whose cache lines stay in L1. */
-INLINE void transpose(const Map *job, const float *from, float *to) {
-    enum { BLOCK_LINES = 64 };
-    const int64_t lines = job->size[3], width = job->size[4];
-    const int64_t from_line = job->a.stride[3], from_step = job->a.stride[4];
-    const int64_t to_line = job->out.stride[3], to_step = job->out.stride[4];
-    for (int64_t top = 0; top < lines; top += BLOCK_LINES)
-        for (int64_t i = 0; i < width; i++)
-            for (int64_t line = top; line < MIN(top + BLOCK_LINES, lines); line++)
-                to[line * to_line + i * to_step] = from[line * from_line + i * from_step];
 }
 
 /* Of an operand's elements, for an index into the first three axes. */
@@ -102,10 +128,6 @@ INLINE void map_row(const Map *job, int64_t row, float *staging) {
     const int64_t index[] = {outer / job->size[1], outer % job->size[1], row % job->size[2]};
     int64_t a = row_offset(&job->a, index), b = row_offset(&job->b, index), c = row_offset(&job->c, index);
     float *out = (float *)job->out.data + row_offset(&job->out, index);
-    if (job->a.stride[4] > 1 || job->out.stride[4] > 1) {
-        transpose(job, (const float *)job->a.data + a, out);
-        return;
-    }
     const int64_t b_bytes = job->operation == FILL ? sizeof(uint8_t) : sizeof(float);
     for (int64_t line = 0; line < job->size[3]; line++) {
         const Operands x = {
