@@ -21,6 +21,35 @@ def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _refused_programs():
+    """Every program that a test runs goes through the checks that one from a file must pass."""
+    from autoq.engine.native.library import InvalidProgram
+    from autoq.engine.program.runner import Runner
+
+    refusals = []
+
+    def bind_and_check(runner, symbols, bind=Runner.bind):
+        binding = bind(runner, symbols)
+        try:
+            runner.check(memory_limit=1 << 34, trusts_inputs=True)
+        except (InvalidProgram, MemoryError) as refusal:  # raised here, it would only leave the model unfused
+            refusals.append(str(refusal))
+        return binding
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runner, "bind", bind_and_check)
+        yield refusals
+
+
+@pytest.fixture(autouse=True)
+def _no_program_is_refused(_refused_programs):
+    yield
+    refusals = set(_refused_programs)
+    _refused_programs.clear()
+    assert not refusals, "the checks in autoq/engine/native/c/checks refuse a program that the compiler made"
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Replaces timings by a table: a float layer takes 10 ms, and a quantized one what the table says."""

@@ -16,6 +16,7 @@ from autoq.quant.kernels.engine import Engine
 
 
 def _guard(conditions: tuple[Condition, ...]) -> Action:
+    """Of an operation of torch's. A native call tests its own."""
     evaluate = evaluator(conditions)
 
     def guard(values: Values, symbols: list[int]) -> None:

@@ -25,16 +25,18 @@ sys.modules["torch"] = None
 sys.modules["autoq"] = types.ModuleType("autoq")
 sys.modules["autoq"].__path__ = [sys.argv[1]]
 import autoq.engine.passes
+from autoq.engine.native.jobs import Declarations
 from autoq.engine.native.library import Library
-from autoq.engine.program.runner import Runner
+from autoq.engine.program.block import block_of
+from autoq.engine.program.runner import ARENA_BYTES, Runner
 
 with open("stored", "rb") as file:
     program, weights, x = pickle.load(file)
-(call,) = program.native_calls
-runner = Runner(call, lambda weight: weights[weight.name].ctypes.data)
-binding = runner.bind(x.shape[:2])
-arena, y = np.empty(binding.arena_bytes + 64, np.uint8), np.empty_like(x)
-runner.run(binding, [arena.ctypes.data, x.ctypes.data, y.ctypes.data], Library.installed(sys.argv[2]).run)
+library = Library.installed(sys.argv[2])
+block = block_of(*program.native_calls, program.symbol_count, Declarations(library))
+runner = Runner(library, block, [weights[weight.name].ctypes.data for weight in block.weights])
+arena, y = np.empty(runner.bind(x.shape[:2])[ARENA_BYTES], np.uint8), np.empty_like(x)
+runner.run([arena.ctypes.data, x.ctypes.data, y.ctypes.data])
 np.save("y", y)
 """
 

@@ -1,10 +1,12 @@
 """What the C is compiled for. setup.py and make read this file by itself, so it imports nothing of autoq."""
 
+import hashlib
 import platform
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
+SOURCES = Path(__file__).parent / "c"
 FLAGS = ["-O3", "-g0", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-fvisibility=hidden"]
 
 
@@ -31,14 +33,21 @@ INSTRUCTION_SETS = {
 }
 
 
+def build_flag() -> str:
+    """Gives the engine a hash of its sources, since a stored program's jobs and packed weights depend on them."""
+    files = sorted(path for path in SOURCES.rglob("*.[ch]") if path.parent != SOURCES / "runtime")
+    return f"-DENGINE_BUILD=0x{hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()[:15]}"
+
+
 def buildable(machine: str | None = None) -> dict[str, list[str]]:
     """For that kind of machine or this one, each with the compiler's flags. Microsoft's has no vector types."""
     if platform.system() == "Windows":
         return {}
     machine = machine or platform.machine().lower()
-    return {name: [*FLAGS, *target.flags] for name, target in INSTRUCTION_SETS.items() if machine in target.machines}
+    flags = [*FLAGS, build_flag()]
+    return {name: [*flags, *target.flags] for name, target in INSTRUCTION_SETS.items() if machine in target.machines}
 
 
 if __name__ == "__main__":
     for name, flags in buildable(*sys.argv[1:]).items():
-        print(Path(__file__).parent / "c/targets" / f"{name}.c", *flags)
+        print(SOURCES / "targets" / f"{name}.c", *flags)

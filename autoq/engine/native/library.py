@@ -15,6 +15,11 @@ _FUNCTIONS = {
     "unpack": [_POINTER, _POINTER, _COUNT],
     "prefer_huge_pages": [_POINTER, _COUNT],
     "run": [_POINTER, _COUNT, _COUNT, _POINTER, _POINTER, _POINTER],
+    "new_instance": [_POINTER, _COUNT, _POINTER, _COUNT, _POINTER, _POINTER],
+    "free_instance": [_POINTER],
+    "bind_sizes": [_POINTER, _POINTER],
+    "check_instance": [_POINTER, _POINTER, _POINTER, _POINTER],
+    "run_instance": [_POINTER, _POINTER, _POINTER, _COUNT, _POINTER, _POINTER, _POINTER],
 }
 
 
@@ -22,14 +27,25 @@ class NotFinite(FloatingPointError):
     """No code stands for NaN or infinity."""
 
 
+class OtherBranch(Exception):
+    """A guard has failed, so the program is not the one for these inputs."""
+
+
+class InvalidProgram(Exception):
+    """Says which of its parts or jobs cannot be run safely."""
+
+
 class Unavailable(Exception):
     """Says why a library cannot be used here."""
 
 
-_FAILURES: dict[str, Callable[[], Exception]] = {
-    "no_memory": MemoryError,
-    "not_finite": lambda: NotFinite("a tensor to be quantized holds NaN or infinity"),
-    "bad_index": lambda: IndexError("index out of range in self"),
+_FAILURES: dict[str, Callable[[str], Exception]] = {
+    "no_memory": lambda _: MemoryError(),
+    "not_finite": lambda _: NotFinite("a tensor to be quantized holds NaN or infinity"),
+    "bad_index": lambda _: IndexError("index out of range in self"),
+    "other_branch": lambda _: OtherBranch(),
+    "too_large": lambda reason: MemoryError(reason or "the sizes are too large"),
+    "invalid": InvalidProgram,
 }
 
 
@@ -54,6 +70,7 @@ class Library:
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
+        self.path = path
         self.c = ctypes.CDLL(str(path))
         for symbol, arguments in _FUNCTIONS.items():
             function = getattr(self.c, symbol)
@@ -81,6 +98,14 @@ class Library:
         """Its members in order, in lower case."""
         return self.text(f"enum_{name}").lower().split(", ")
 
+    @property
+    def build(self) -> int:
+        """A hash of its sources."""
+        return _COUNT.in_dll(self.c, "engine_build").value
+
+    def failure(self, status: int, reason: str = "") -> Exception:
+        return _FAILURES[self.enum("Status")[status]](reason)
+
     def prefer_huge_pages(self, address: int, size: int) -> None:
         self.c.prefer_huge_pages(address, size)
 
@@ -92,4 +117,4 @@ class Library:
         `seconds` is the address of a float64 for each job, which receives its time.
         """
         if status := self.c.run(words, count, threads, *openmp, seconds):
-            raise _FAILURES[self.enum("Status")[status]]()
+            raise self.failure(status)

@@ -51,7 +51,7 @@ def assemble(graph: Graph, declarations: Declarations | None) -> Program:
     known_symbols: set[int] = set()
 
     def learn(symbols: frozenset[int]) -> None:
-        """Each guard is checked as soon as its symbols are known."""
+        """Each guard is checked as soon as its symbols are known, by the native call if one comes next."""
         known_symbols.update(symbols)
         due = tuple(condition for condition in waiting if condition.size.symbols <= known_symbols)
         for condition in due:
@@ -64,7 +64,9 @@ def assemble(graph: Graph, declarations: Declarations | None) -> Program:
         if unit.is_native:
             assert declarations, "a graph with native operations needs a library"
             wanted = {buffer for op in unit.ops for buffer in op.writes if last_read.get(buffer, place) > place}
-            call = native_call(unit.ops, wanted, declarations)
+            guards = steps.pop().action if steps and isinstance(steps[-1].action, tuple) else ()
+            assert isinstance(guards, tuple)
+            call = native_call(unit.ops, guards, wanted, declarations)
             steps.append(Step(call, tuple(buffer for buffer in call.inputs if last_read[buffer] == place)))
         else:
             (op,) = unit.ops

@@ -1,69 +1,62 @@
-"""Fills in a native call's words for given sizes and addresses. Whoever runs it brings the memory and the threads."""
+"""Runs a block through C, which works out its sizes and addresses. The caller brings the memory and the threads."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import ctypes
+import struct
+import weakref
+from array import array
+from collections.abc import Sequence
 
-import numpy as np
+from autoq.engine.native.library import NO_OPENMP, Library, OpenMP
+from autoq.engine.program.block import Block
+from autoq.engine.program.memory import bytes_of
 
-from autoq.engine.ir.sizes import evaluator
-from autoq.engine.ir.views import Scalar, Weight
-from autoq.engine.program.native_call import NativeCall
-
-_MOST_BINDINGS = 256
-_CACHE_LINE = 64
-_STAGGER = 5 * _CACHE_LINE  # slots that started at the same place in a page would compete for the same cache sets
-
-
-class Binding(NamedTuple):
-    """For one value of each symbol."""
-
-    relocated: np.ndarray  # the words that vary, but for the addresses
-    arena_bytes: int
-    work: int
-    extras: Any
+# The words of C's Binding.
+ARENA_BYTES, WORK, FAILED_GUARD, SIZES = range(4)
+_REASON_BYTES = 256
 
 
 class Runner:
-    """Any number of threads may use one at once."""
+    """For one caller at a time."""
 
-    def __init__(self, call: NativeCall, address_of: Callable[[Weight], int], extras: Any = ()) -> None:
-        """`extras` are sizes, in nested tuples, whose values the caller wants with each binding."""
-        self._words = call.words.copy()
-        self._scalars: list[np.ndarray] = []
-        for place, buffer in call.constants:
-            if isinstance(buffer, Scalar):
-                with np.errstate(over="ignore"):
-                    self._scalars.append(np.array([buffer.value], np.float32))
-                self._words[place] += self._scalars[-1].ctypes.data
-            elif isinstance(buffer, Weight):
-                self._words[place] += address_of(buffer)
-        self._places, self._sizes, self._slots, self._addresses = call.relocations.T.copy()
-        self._numbers = self._words[self._places]
-        self._evaluate = evaluator((call.sizes, call.slots, call.work, extras))
-        self._bindings: dict[tuple[int, ...], Binding] = {}
-        self._idle_words: list[np.ndarray] = []  # copies that no call is using
+    def __init__(self, library: Library, block: Block, weight_addresses: Sequence[int]) -> None:
+        self._library = library
+        self._block = block  # C goes on reading it
+        memory = array("q")
+        for weight, address in zip(block.weights, weight_addresses, strict=True):
+            memory.extend((address, bytes_of(weight)))  # type: ignore[arg-type]
+        instance, reason = ctypes.c_void_p(), ctypes.create_string_buffer(_REASON_BYTES)
+        words = block.words.ctypes.data, len(block.words)
+        weights = memory.buffer_info()[0], len(block.weights)
+        if status := library.c.new_instance(*words, *weights, ctypes.byref(instance), reason):
+            raise library.failure(status, reason.value.decode())
+        self._instance = instance
+        weakref.finalize(self, library.c.free_instance, instance).atexit = False  # a daemon thread may be running it
+        self._binding = array("q", [0]) * (SIZES + block.size_count)
+        self._binding_address = self._binding.buffer_info()[0]
+        self._write_symbols = struct.Struct(f"{block.symbol_count}q").pack_into
 
-    def bind(self, symbols: Sequence[int]) -> Binding:
-        key = tuple(symbols)
-        if (binding := self._bindings.get(key)) is None:
-            if len(self._bindings) >= _MOST_BINDINGS:
-                self._bindings = {}
-            sizes, slots, work, extras = self._evaluate(key)
-            lengths = [-(-max(slot) // _CACHE_LINE) * _CACHE_LINE + _STAGGER for slot in slots]
-            starts = np.cumsum([0, 0, *lengths])
-            relocated = self._numbers + np.array(sizes)[self._sizes] + starts[self._slots]
-            binding = self._bindings[key] = Binding(relocated, int(starts[-1]), work, extras)
-        return binding
+    def bind(self, symbols: Sequence[int]) -> "array[int]":
+        """Returns C's Binding, which holds until the next call. Raises OtherBranch if a guard fails."""
+        self._write_symbols(self._binding, (SIZES + 1) * self._binding.itemsize, *symbols)
+        if status := self._library.c.bind_sizes(self._instance, self._binding_address):
+            raise self._library.failure(status)
+        return self._binding
 
-    def run(self, binding: Binding, addresses: Sequence[int], launch: Callable[..., None], *options: Any) -> None:
-        """`addresses` are the arena's, the inputs' and the outputs'.
+    def check(self, memory_limit: int, trusts_inputs: bool = False) -> None:
+        """After `bind`. Raises InvalidProgram if a job could leave its buffers, and MemoryError past a limit."""
+        limits, reason = array("q", [memory_limit, trusts_inputs]), ctypes.create_string_buffer(_REASON_BYTES)
+        status = self._library.c.check_instance(self._instance, self._binding_address, limits.buffer_info()[0], reason)
+        if status:
+            raise self._library.failure(status, reason.value.decode())
 
-        `launch` is given the address of the words, their count, and then the options.
+    def run(
+        self, addresses: Sequence[int], threads: int = 1, openmp: OpenMP = NO_OPENMP, seconds: int | None = None
+    ) -> None:
+        """After `bind`, with the addresses of the arena, the inputs and the outputs.
+
+        `seconds` is the address of a float64 for each job, which receives its time.
         """
-        try:
-            words = self._idle_words.pop()
-        except IndexError:
-            words = self._words.copy()
-        words[self._places] = binding.relocated + np.array([0, *addresses])[self._addresses]
-        launch(words.ctypes.data, len(words), *options)
-        self._idle_words.append(words)
+        table = array("q", addresses)
+        run = self._library.c.run_instance
+        if status := run(self._instance, self._binding_address, table.buffer_info()[0], threads, *openmp, seconds):
+            raise self._library.failure(status)

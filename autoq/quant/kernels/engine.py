@@ -65,14 +65,10 @@ class Engine:
             self.library.prefer_huge_pages(address(tensor), tensor.nbytes)
         return tensor
 
-    def run(self, words: int, count: int, work: int, seconds: int | None = None) -> None:
-        """Runs the jobs in the `count` words at an address."""
-        self.library.run(words, count, threads_for(work), openmp(), seconds)
-
     def run_jobs(self, jobs: Sequence[Job]) -> None:
         """For jobs on tensors, each of which waits for those before it."""
         words = resolved([word for job in jobs for word in self.declarations.job_words(job, True)])
-        self.run(*words.buffer_info(), sum(job.work for job in jobs))
+        self.library.run(*words.buffer_info(), threads_for(sum(job.work for job in jobs)), openmp())
 
 
 def suits(name: str) -> bool:

@@ -14,8 +14,16 @@
 #include "ops/images.h"
 #include "ops/indices.h"
 #include "ops/layers.h"
+#include "ops/recurrence.h"
 #include "ops/tensors.h"
 #include "tasks.h"
+
+#include "checks/all.h" /* they use the constants of the jobs' own code */
+
+#ifndef ENGINE_BUILD
+#define ENGINE_BUILD 0
+#endif
+const int64_t engine_build = ENGINE_BUILD;
 
 int64_t prefer_huge_pages(char *start, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -66,8 +74,8 @@ static void run_jobs(void *argument) {
     free(worker.scratch);
 }
 
-int64_t run(const int64_t *words, int64_t count, int64_t threads, Parallel *parallel, ThreadNumber *thread_number,
-            double *seconds) {
+NOINLINE int64_t run_on_team(const int64_t *words, int64_t count, int64_t threads, Parallel *parallel,
+                             ThreadNumber *thread_number, double *seconds) {
     enum { MOST_THREADS = 256 }; /* their queues are on the stack */
     threads = parallel ? MAX(1, MIN(threads, MOST_THREADS)) : 1;
     Counter queues[threads];
@@ -82,4 +90,15 @@ int64_t run(const int64_t *words, int64_t count, int64_t threads, Parallel *para
     if (threads > 1) parallel(run_jobs, &shared, threads, 0);
     else run_jobs(&shared);
     return shared.team.status.value;
+}
+
+int64_t run(const int64_t *words, int64_t count, int64_t threads, Parallel *parallel, ThreadNumber *thread_number,
+            double *seconds) {
+    return run_on_team(words, count, threads, parallel, thread_number, seconds);
+}
+
+int64_t run_instance(Instance *instance, const Binding *binding, char *const *addresses, int64_t threads,
+                     Parallel *parallel, ThreadNumber *thread_number, double *seconds) {
+    place_jobs(instance, binding, addresses);
+    return run_on_team(instance->words, instance->counts.words, threads, parallel, thread_number, seconds);
 }

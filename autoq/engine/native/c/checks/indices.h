@@ -1,0 +1,3 @@
+/* Checks of the jobs in jobs/indices.h. check.h says how they are written. */
+#pragma once
+#include "parts.h"
