@@ -17,6 +17,7 @@
  *
  * An index that comes from data must be tested by the job itself, unless it is in a list that a job has worked out:
  *   WRITES_LIST, READS_LIST(pointer, ListKind, entries, bound)
+ * If it tests an index and later reads it again, no job may write there meanwhile: STAYS_THE_SAME(pointer).
  * A list's region is written in no other way from its phase on, since a thread that lags still reads it.
  */
 #pragma once
@@ -37,7 +38,7 @@ typedef enum {
 
 /* What the jobs so far have done to a region. */
 typedef struct {
-    int64_t last_written; /* a phase, from 1 */
+    int64_t last_written, last_relied_on; /* phases, from 1 */
     ListKind list;
     int64_t offset, entries, bound;
 } RegionUse;
@@ -142,6 +143,7 @@ CHECKING void check_access(Check *check, CheckedAccess access, const void *field
     RegionUse *use = check->uses + word->region;
     if (word->region < instance->first_output) refuse_job(check, INVALID, name, "writes to an input or a weight");
     if (use->list) refuse_job(check, INVALID, name, "overwrites a list of rows or spans");
+    if (use->last_relied_on == check->phase) refuse_job(check, INVALID, name, "overwrites indices that are in use");
     if (times(items, item_bytes) > bytes) refuse_job(check, INVALID, name, "writes more than its buffer holds");
     if (items > MOST_NUMBER) refuse_job(check, TOO_LARGE, name, "has 2^31 values or more");
     use->last_written = check->phase;
@@ -156,7 +158,7 @@ CHECKING void check_list(Check *check, CheckedAccess access, const void *field, 
     check_access(check, access, field, name, sizeof(int64_t), &words, 1);
     if (is_written_in_this_phase) refuse_job(check, INVALID, name, "is used while it is written");
     if (access == IS_WRITTEN) {
-        *use = (RegionUse){check->phase, kind, word->value, entries, bound};
+        *use = (RegionUse){check->phase, use->last_relied_on, kind, word->value, entries, bound};
         return;
     }
     const Instance *instance = check->instance;
@@ -164,6 +166,12 @@ CHECKING void check_list(Check *check, CheckedAccess access, const void *field, 
     if (is_input && check->limits->trusts_inputs) return;
     if (use->list != kind || use->offset != word->value || use->entries != entries || use->bound > bound)
         refuse_job(check, INVALID, name, "is not a list that an earlier job made for these sizes");
+}
+
+CHECKING void forbid_writes(Check *check, const void *field, const char *name) {
+    RegionUse *use = check->uses + checked_word(check, field)->region;
+    if (use->last_written == check->phase) refuse_job(check, INVALID, name, "is used while it is written");
+    use->last_relied_on = check->phase;
 }
 
 /* Where a pointer into a weight points, for a check of what is there. Its extent is the caller's to check. */
@@ -187,6 +195,7 @@ CHECKING Memory weight_behind(Check *check, const void *field, const char *name)
 #define WRITES(field, item_bytes, ...) ACCESS(IS_WRITTEN, field, #field, item_bytes, __VA_ARGS__)
 #define READS_LIST(field, kind, entries, bound) check_list(check, IS_READ, &(field), #field, kind, entries, bound)
 #define WRITES_LIST(field, kind, entries, bound) check_list(check, IS_WRITTEN, &(field), #field, kind, entries, bound)
+#define STAYS_THE_SAME(field) forbid_writes(check, &(field), #field)
 #define REQUIRE(condition) ((condition) ? (void)0 : refuse_job(check, INVALID, "it needs", #condition))
 #define ANY_VALUE(field) allow_any_value(check, &(field), sizeof(field))
 #define SIGNED(field) signed_number(check, &(field), #field)
