@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from autoq.capture.simplify import simplified
 from autoq.engine.ir.dtypes import DType
 from autoq.engine.ir.graph import Cache, Graph, pruned
 from autoq.engine.ir.ops import Cast, Concat, Copy, Op
@@ -29,14 +30,14 @@ class GraphBuilder:
         self._after_inputs.add(view.buffer)
 
     def add(self, op: Op) -> View:
-        """Returns its `out`."""
+        """Returns its `out`, or a view of the same values that takes less work."""
         self._ops.append(op)
         self.writer.update(dict.fromkeys(op.writes, op))
         if op.layers or self.is_after_layers(op.reads):
             self._after_layers.update(op.writes)
         if self.is_after_inputs(op.reads):
             self._after_inputs.update(op.writes)
-        return op.out
+        return simplified(self, op) or op.out
 
     def is_after_inputs(self, views: Sequence[View]) -> bool:
         return any(view.buffer in self._after_inputs for view in views)

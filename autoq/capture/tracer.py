@@ -22,10 +22,12 @@ from autoq.capture.graph_builder import GraphBuilder
 from autoq.capture.layers import form_of
 from autoq.capture.outputs import Outputs
 from autoq.capture.recurrent import recurrent_op
-from autoq.capture.rules import RULES, Context, Predicted
+from autoq.capture.rules import RULES, UNFIT, Context, Predicted
+from autoq.capture.rules.indices import guard_by_rule
 from autoq.capture.shapes import input_views, predicted_view
 from autoq.capture.symbolic import concrete, size_of, wrapped
 from autoq.capture.tensors import MadeTensors, Memory, Origin, Sharing, Traced, TracedTensors
+from autoq.engine.ir.dtypes import BOOL
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.nesting import leaves_in, mapped
 from autoq.engine.ir.ops import ApplyLayer, Foreign, Opaque
@@ -53,7 +55,6 @@ _SHAPED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "mas
 _CONCATENATIONS = {"cat", "concat", "concatenate"}  # the only rule that takes empty tensors
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _ARGUMENTS = (*PLAIN, *_TORCH_CONSTANTS, View, Size, type(...), range)
-_UNFIT = (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError)  # a rule met arguments of another kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,6 +241,8 @@ class Tracer(TorchFunctionMode):
             raise NotCaptured("it takes a float out of a tensor")
         if not isinstance(result, bool) and self._graph.is_after_inputs(call.reads):
             raise NotCaptured("it takes numbers out of its input")  # the program would serve that batch alone
+        if guard_by_rule(Context(self._graph, self._guards, BOOL), call.function, call.args, call.kwargs, result):
+            return
         expected = mapped(result, lambda leaf: leaf)  # the module's code may change a list that it gets
         self._graph.add(self._as_opaque(call, out=(), expected=expected))
 
@@ -323,7 +326,7 @@ class Tracer(TorchFunctionMode):
         dtype = ir_dtype(tensors[0].dtype)
         try:
             answer = rule.apply(Context(self._graph, self._guards, dtype), *call.args, **call.kwargs)
-        except _UNFIT:
+        except UNFIT:
             return None
         views = [View.new(dtype, *answer)] if isinstance(answer, Predicted) else views_in(answer)
         arguments = {view.buffer for view in call.reads}

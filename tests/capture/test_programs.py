@@ -80,7 +80,7 @@ def test_a_hand_written_block_is_known_by_its_operations():
     smooth, static = (autoq.quantize(model, choice, [x]) for choice in (SMOOTH, STATIC))
     torch.testing.assert_close(smooth(x), unfused(smooth, x))
     assert relative_error(static(x), model(x)) < 0.02
-    assert kinds_in(static) == {"layer_norm": 1, "rms_norm": 1, "Attention": 1, "Linear": 5}
+    assert kinds_in(static) == {"layer_norm": 1, "rms_norm": 1, "Evaluate": 1, "Attention": 1, "Linear": 5}
     assert linears(static)["gate"].activation.kind == "gelu" and linears(static)["up"].gates
 
 

@@ -6,6 +6,7 @@ types and shapes with what torch gave, and records the call as opaque if they di
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,6 +20,8 @@ from autoq.engine.ir.sizes import Guards
 from autoq.engine.ir.views import Shape
 
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
+
+UNFIT = (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError)  # a rule met arguments of another kind
 
 
 class Context(NamedTuple):
@@ -35,9 +38,16 @@ class Predicted(NamedTuple):
 
 
 class Rule(NamedTuple):
-    apply: Callable[..., Any]
+    general: Callable[..., Any] | None
     sharing: Sharing
     is_pure: bool  # with any arguments, it draws no random number and writes to no tensor but an in-place form's first
+    first: Callable[..., Any] | None = None  # for some kinds of arguments. It leaves the others to the general one.
+
+    def apply(self, context: Context, /, *args: Any, **kwargs: Any) -> Any:
+        with suppress(*UNFIT):
+            if self.first and (answer := self.first(context, *args, **kwargs)) is not None:
+                return answer
+        return self.general and self.general(context, *args, **kwargs)
 
 
 RULES: dict[Any, Rule] = {}
@@ -54,14 +64,18 @@ def _functions(name: str) -> list[Any]:
 
 
 def rule(
-    *functions: Any, sharing: Sharing = Sharing.AS_SEEN, is_pure: bool = True
+    *functions: Any, sharing: Sharing = Sharing.AS_SEEN, is_pure: bool = True, first: bool = False
 ) -> Callable[[RuleFunction], RuleFunction]:
-    """Each of the functions is an object, or a name that means the same wherever torch has it."""
+    """Each of the functions is an object, or a name that means the same wherever torch has it.
+
+    A function has one general rule, and may have one that is tried `first`.
+    """
 
     def register(apply: RuleFunction) -> RuleFunction:
         for given in functions:
             for function in _functions(given) if isinstance(given, str) else [given]:
-                RULES[function] = Rule(apply, sharing, is_pure)
+                known = RULES.get(function, Rule(None, sharing, is_pure))
+                RULES[function] = known._replace(first=apply) if first else Rule(apply, sharing, is_pure, known.first)
         return apply
 
     return register

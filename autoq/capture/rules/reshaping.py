@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from autoq.capture.rules.registry import Context, Predicted, rule
 from autoq.capture.tensors import Sharing
 from autoq.engine.ir.dtypes import FLOAT32, INT32, INT64
-from autoq.engine.ir.ops import Arange, Concat, Gather, Pad
+from autoq.engine.ir.ops import Concat, Gather, Pad
 from autoq.engine.ir.sizes import Guards, Int, Size, hint, product
 from autoq.engine.ir.views import Shape, View, broadcast_shape, dense_strides
 
@@ -297,17 +297,3 @@ def _pad(context: Context, x: View, pad: Sequence[Int], mode: str = "constant", 
     mode = "zeros" if mode == "constant" and not value else mode
     out = View.new(x.dtype, shape, None if x.is_broadcast() else x.order)
     return context.graph.add(Pad(x=x, before=before, after=after, mode=mode, value=float(value or 0), out=out))
-
-
-@rule(torch.arange)
-def _arange(context: Context, *bounds: Int, dtype: Any = None, device: Any = None) -> View | Predicted | None:
-    if not are_sizes(bounds):
-        return None
-    start, stop = bounds[:2] if len(bounds) > 1 else (0, bounds[0])
-    step = context.guards.fixed(bounds[2]) if len(bounds) == 3 else 1
-    if step < 1:
-        return None
-    shape = ((stop - start + step - 1) // step,)
-    if context.dtype != INT64:
-        return Predicted(shape)
-    return context.graph.add(Arange(start=start, step=step, out=View.new(INT64, shape)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from autoq.engine.ir.ops import Op, Opaque
+from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Guards, Size
 from autoq.engine.ir.views import Buffer, View
 
@@ -66,7 +66,7 @@ def pruned(ops: Sequence[Op], outputs: Sequence[View]) -> list[Op]:
     needed = {view.buffer for view in outputs}
     kept = []
     for op in reversed(ops):
-        if (isinstance(op, Opaque) and op.is_guard) or not needed.isdisjoint(op.writes):
+        if op.is_guard or not needed.isdisjoint(op.writes):
             needed.update(view.buffer for view in op.reads)
             kept.append(op)
     return kept[::-1]

@@ -60,6 +60,11 @@ class Op(ABC):
         """Those that it finds the values of."""
         return frozenset()
 
+    @property
+    def is_guard(self) -> bool:
+        """Whether it runs even if nothing reads its results."""
+        return False
+
 
 @dataclass(frozen=True)
 class Foreign:
@@ -89,7 +94,7 @@ class Opaque(Op):
 
     @property
     def is_guard(self) -> bool:
-        """It runs even if nothing reads its values: Python may have acted on their shape, or on its not failing."""
+        """Python may have acted on its results' shapes, or on its not failing."""
         return bool(self.reads or leaves_in(self.arguments, Size))
 
     def check(self, checker: Checker) -> None:
@@ -154,9 +159,12 @@ class Function(StrEnum):
     SIGN = auto()
     MINIMUM = auto()
     MAXIMUM = auto()
+    FLOOR_DIVIDE = auto()
+    REMAINDER = auto()
     CLAMP = auto()  # of a value, a least and a greatest
     AND = auto()
     OR = auto()
+    XOR = auto()
     NOT = auto()
     EQUAL = auto()
     NOT_EQUAL = auto()

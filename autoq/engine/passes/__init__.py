@@ -13,8 +13,8 @@ from autoq.engine.passes.attention import lower_attention
 from autoq.engine.passes.elementwise import lower_activations, lower_elementwise
 from autoq.engine.passes.epilogues import fold_epilogues
 from autoq.engine.passes.formulas import find_formulas
+from autoq.engine.passes.indices import guards_first, lower_indices
 from autoq.engine.passes.lowering import lower_layers
-from autoq.engine.passes.preludes import leave_preludes
 from autoq.engine.passes.quantization import add_quantizers, hand_codes_on, merge_quantizers
 from autoq.engine.passes.rotations import find_rotations
 from autoq.engine.passes.rows import skip_unread_rows
@@ -26,7 +26,7 @@ PASSES: tuple[Pass, ...] = (
     find_formulas,
     find_rotations,
     lower_attention,
-    leave_preludes,
+    lower_indices,
     lower_layers,
     fold_epilogues,
     lower_elementwise,
@@ -36,6 +36,7 @@ PASSES: tuple[Pass, ...] = (
     hand_codes_on,
     merge_quantizers,
     skip_unread_rows,
+    guards_first,
 )
 
 

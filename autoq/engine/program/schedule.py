@@ -41,12 +41,12 @@ def _is_native(stage: int) -> bool:
 def phases(ops: Sequence[Op]) -> list[list[Op]]:
     """Runs of operations that do not need each other, such as the query, key and value layers.
 
-    Threads wait for each other only between phases.
+    Threads wait for each other only between phases. A guard ends its phase, since nothing may start after it fails.
     """
     runs: list[list[Op]] = []
     written: set[Buffer] = set()
     for op in ops:
-        if not runs or any(view.buffer in written for view in op.reads):
+        if not runs or runs[-1][-1].is_guard or any(view.buffer in written for view in op.reads):
             runs.append([])
             written.clear()
         runs[-1].append(op)

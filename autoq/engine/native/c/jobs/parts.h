@@ -2,7 +2,7 @@
 #pragma once
 #include "activations.h"
 
-ENUM(Type, FLOAT32, BFLOAT16, INT8, UINT8, INT32, INT64)
+ENUM(Type, FLOAT32, BFLOAT16, INT8, UINT8, INT32, INT64, BOOL)
 
 /* All `count` rows or, given `chosen`, the chosen[0] rows that are listed after it. The others are never touched. */
 STRUCT(Rows, int64_t count; const int64_t *chosen;)
