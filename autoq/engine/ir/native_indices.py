@@ -36,7 +36,7 @@ class IntegerFunction(StrEnum):
     COUNT = auto()  # a, a + b, a + 2b and so on, along the last axis
 
 
-_TAKE_FLOATS = (IntegerFunction.CONVERT, IntegerFunction.EQUAL, IntegerFunction.NOT_EQUAL, IntegerFunction.LESS, IntegerFunction.LESS_EQUAL)
+_TAKE_FLOATS = ("convert", "equal", "not_equal", "less", "less_equal")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
