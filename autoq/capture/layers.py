@@ -56,7 +56,7 @@ def form_of(layer: nn.Module) -> LayerForm | None:
 def _is_readable(form: LayerForm) -> bool:
     """Native code takes a linear layer's 8-bit or float weights at any strides, and all others contiguous."""
     geometry, weight = form.geometry, form.weight
-    if weight is None or weight.shape != geometry.stored_shape or not jobs.is_supported(geometry):
+    if weight is None or weight.shape != geometry.stored_shape or not jobs.is_supported_in_floats(geometry):
         return False
     needs_contiguous = form.is_table or geometry.dims or geometry.weight_group
     return (weight.is_contiguous() or not needs_contiguous) and (form.bias is None or form.bias.is_contiguous())

@@ -28,6 +28,11 @@ class Dimensions:
         return len(self.size)
 
     @property
+    def is_depthwise(self) -> bool:
+        """Each output reads one of several input channels."""
+        return self.groups == self.inputs > 1
+
+    @property
     def weight_shape(self) -> tuple[int, ...]:
         return (self.outputs, self.inputs // self.groups, *self.size)
 

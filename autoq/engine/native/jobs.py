@@ -13,6 +13,7 @@ _DTYPES = {"float": "float32", "int8_t": "int8", "int32_t": "int32", "int64_t": 
 _DOUBLE = struct.Struct("d")
 _WORD = struct.Struct("q")
 _SPATIAL_AXES = 3
+_WIDEST_VECTOR = 16  # outputs, on any instruction set
 
 Fields = Mapping[str, Any]
 
@@ -142,7 +143,7 @@ def product_windows(
     dimensions: Dimensions, inputs: Sequence[Any], outputs: Sequence[Any], before: Sequence[Any]
 ) -> Fields | None:
     """None where each output reads only its own position."""
-    single_tap = dimensions.groups == 1 and {*dimensions.size, *dimensions.stride} == {1}
+    single_tap = not dimensions.is_depthwise and {*dimensions.size, *dimensions.stride} == {1}
     if not dimensions.dims or (single_tap and not any(before) and inputs == outputs):
         return None
     return windows(dimensions, inputs, outputs, before)
@@ -158,20 +159,37 @@ def measuring(x: Fields, rows: Any, width: Any, to: Fields, symmetric: bool, ran
 
 
 def product(dimensions: Dimensions, rows: Fields, x: Any, spatial: Any, weights: Fields, then: Fields) -> Job:
-    """A linear layer, or with `spatial` windows a convolution. `weights` is a Packed or a Weights struct."""
-    fields = {"x": x, "channels": dimensions.inputs, "windows": spatial, "weights": weights, "then": then}
+    """A linear layer, or with `spatial` windows a convolution.
+
+    `weights` is a Weights struct where it multiplies floats, and else a Packed struct or a depthwise layer's `taps`.
+    """
+    fields = {"x": x, "windows": spatial, "weights": weights, "then": then}
     work = rows["count"] * dimensions.outputs * (dimensions.depth + 32)
-    if dimensions.groups > 1:
-        images = rows["count"] // math.prod(spatial["output"])
-        return Job("Window", fields | {"images": images, "reduction": "weighted"}, 4 * work)
-    if "type" in weights:
-        return Job("FloatMultiply", fields | {"rows": rows}, 4 * work)
-    return Job("Multiply", fields | {"rows": rows}, work)
+    in_floats = "type" in weights
+    if dimensions.is_depthwise:
+        fields |= {"images": rows["count"] // math.prod(spatial["output"]), "channels": dimensions.outputs}
+        if in_floats:
+            return Job("Window", fields | {"reduction": "weighted"}, 4 * work)
+        multiplier = dimensions.outputs // dimensions.inputs
+        return Job("Depthwise", fields | {"weights": weights["taps"], "multiplier": multiplier}, 2 * work)
+    groups = dimensions.groups if in_floats else dimensions.groups // merged_groups(dimensions)
+    fields |= {"rows": rows, "channels": dimensions.inputs // groups, "groups": groups}
+    return Job("FloatMultiply", fields, 4 * work) if in_floats else Job("Multiply", fields, work)
+
+
+def merged_groups(dimensions: Dimensions) -> int:
+    """How many neighbouring groups are multiplied in integers as one, with zeros between them, to fill a vector."""
+    groups, outputs = dimensions.groups, dimensions.outputs // dimensions.groups
+    return next((n for n in range(1, groups) if groups % n == 0 and n * outputs >= _WIDEST_VECTOR), groups)
 
 
 def is_supported(dimensions: Dimensions) -> bool:
-    """Dense layers are, and depthwise ones whose sums stay below 2 ** 24, where floats are exact."""
-    if dimensions.groups == 1:
-        return True
-    depthwise = dimensions.groups == dimensions.inputs == dimensions.outputs
-    return depthwise and dimensions.dims < 3 and dimensions.depth * 255 * 128 < 2**24
+    """In integers, all layers are but depthwise ones in three dimensions."""
+    return not (dimensions.is_depthwise and dimensions.dims == 3)
+
+
+def is_supported_in_floats(dimensions: Dimensions) -> bool:
+    """Groups are not merged in floats, so narrow ones would leave most of each vector empty."""
+    if dimensions.is_depthwise:
+        return dimensions.outputs == dimensions.inputs and dimensions.dims < 3
+    return dimensions.groups == 1 or dimensions.outputs // dimensions.groups >= _WIDEST_VECTOR

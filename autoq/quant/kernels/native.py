@@ -18,7 +18,7 @@ from autoq.quant.kernels.quantizer import QuantizedTensor
 @dataclass(frozen=True)
 class Packed:
     geometry: Geometry
-    fields: dict[str, Any]  # of a Packed struct or, for a depthwise layer, of a Weights struct
+    fields: dict[str, Any]  # of a Packed struct or, for a depthwise layer, its weights by `taps`
 
 
 def _matrix(x: Tensor | QuantizedTensor, shape: tuple[int, ...]) -> dict[str, Any]:
@@ -29,7 +29,26 @@ def _matrix(x: Tensor | QuantizedTensor, shape: tuple[int, ...]) -> dict[str, An
     if not isinstance(x, QuantizedTensor):
         return fields
     count = 1 if x.scale.numel() == 1 else math.prod(shape[:-1])
-    return fields | {"scale": memory.vector(x.scale, count), "zero": memory.vector(x.zero, count), "group": count > 1}
+    zero = memory.vector(x.zero, shape[-1] if x.has_column_zeros else count)
+    fields |= {"scale": memory.vector(x.scale, count), "zero": zero}
+    return fields | {"group": count > 1, "column_zeros": x.has_column_zeros}
+
+
+def _merged_rows(weight: Tensor, geometry: Geometry) -> Tensor:
+    """As [outputs, *taps, inputs]. An output's weights for the other groups that its own is merged with are zero."""
+    rows, merged = weight.movedim(1, -1), jobs.merged_groups(geometry)
+    if merged == 1:
+        return rows.contiguous()
+    wide = rows.new_zeros(*rows.shape[:-1], merged, rows.shape[-1])
+    wide[_own_groups(geometry)] = rows
+    return wide.flatten(-2)
+
+
+def _own_groups(geometry: Geometry) -> tuple[Any, ...]:
+    """The index of each output's own weights in [outputs, *taps, merged groups, inputs of a group]."""
+    outputs = np.arange(geometry.outputs)
+    groups = outputs // (geometry.outputs // geometry.groups)
+    return outputs, ..., groups % jobs.merged_groups(geometry), slice(None)
 
 
 class Native(Kernel):
@@ -59,22 +78,21 @@ class Native(Kernel):
             raise ValueError(
                 f"expected {geometry.stored_dtype} {list(geometry.stored_shape)}, found {weight.dtype} {weight.shape}"
             )
-        if geometry.groups > 1:
-            own = {"data": weight.clone(memory_format=torch.contiguous_format), "type": "int8", "input_stride": 1}
-            return Packed(geometry, own | {"outputs": geometry.outputs, "output_stride": geometry.depth})
+        if geometry.is_depthwise:
+            return Packed(geometry, {"taps": weight.flatten(1).T.clone(memory_format=torch.contiguous_format)})
         library, group = self._engine.library, geometry.weight_group
-        rows = weight.movedim(1, -1).contiguous()
+        rows, inputs = _merged_rows(weight, geometry), geometry.depth * jobs.merged_groups(geometry)
         panels = math.ceil(geometry.outputs / library.c.panel_outputs(group))
-        depth = library.c.packed_depth(geometry.depth, group)
+        depth = library.c.packed_depth(inputs, group)
         panel_bytes = library.c.panel_bytes(depth, group)
         fields: dict[str, Any] = {"outputs": geometry.outputs, "depth": depth, "bytes": panel_bytes, "group": group}
-        fields |= {"inputs": geometry.depth, "qmax": qmax}
+        fields |= {"inputs": inputs, "qmax": qmax}
         fields["data"] = rows.new_empty(panels, panel_bytes, dtype=torch.int8)
         fields["first_excess"] = rows.new_empty(panels + 1, dtype=torch.int64)
 
         def fill() -> int:
             words = memory.resolved(self._engine.declarations.words("Packed", fields))
-            return library.c.pack(words.buffer_info()[0], memory.address(rows), geometry.depth, qmax)
+            return library.c.pack(words.buffer_info()[0], memory.address(rows), inputs, qmax)
 
         if count := fill():
             fields["excess"] = rows.new_empty(count, 4 * library.c.panel_outputs(group))
@@ -84,15 +102,17 @@ class Native(Kernel):
 
     def unpack(self, packed: Packed) -> Tensor:
         g = packed.geometry
-        if g.groups > 1:
-            return packed.fields["data"]
+        if g.is_depthwise:
+            return packed.fields["taps"].T.reshape(g.weight_shape).contiguous()
         # In numpy, so that a graph that is being recorded sees a constant.
         if g.weight_group:
             rows: np.ndarray = np.empty(g.stored_shape, np.uint8)
         else:
-            rows = np.empty((g.outputs, *g.size, g.inputs), np.int8)
+            rows = np.empty((g.outputs, *g.size, jobs.merged_groups(g), g.inputs // g.groups), np.int8)
         words = memory.resolved(self._engine.declarations.words("Packed", packed.fields))
-        self._engine.library.c.unpack(words.buffer_info()[0], rows.ctypes.data, g.depth)
+        self._engine.library.c.unpack(words.buffer_info()[0], rows.ctypes.data, packed.fields["inputs"])
+        if not g.weight_group:
+            rows = rows[_own_groups(g)] if g.groups > 1 else rows[..., 0, :]
         return torch.from_numpy(np.ascontiguousarray(np.moveaxis(rows, -1, 1)))
 
     def run(
@@ -103,6 +123,8 @@ class Native(Kernel):
         size = g.output_shape(shape)
         if min(size) < 1 or (g.dims and x.scale.numel() > 1):
             raise RuntimeError(f"the input {list(shape[1:-1])} does not fit the convolution's window {list(g.size)}")
+        if x.has_column_zeros and not g.is_depthwise:
+            raise ValueError("only a depthwise layer takes codes with a zero for each channel")
         out: Tensor | QuantizedTensor = self._engine.empty(size, torch.float32)
         then = {
             "scale": memory.vector(scale, g.outputs),

@@ -27,6 +27,49 @@ INLINE Ints narrow(const Ints x[QUAD]) {
 #endif
 }
 
+/* `widen_bytes` makes one lane of several vectors' bytes, and wants each vector like this, since x86 unpacks 128 bits at a
+ * time. */
+INLINE Ints ready_to_widen(Ints bytes) {
+#if defined(ZMM)
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return (Ints)_mm512_permutexvar_epi32(order, (__m512i)bytes);
+#elif defined(YMM)
+    return (Ints)_mm256_permutevar8x32_epi32((__m256i)bytes, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+#else
+    return bytes;
+#endif
+}
+
+/* Alternates the items of `size` bytes, 1 or 2, from the low or the high halves of `a` and `b`. */
+INLINE Ints zip(const int size, const int half, Ints a, Ints b) {
+#if defined(X86)
+    const X86Ints x = (X86Ints)a, y = (X86Ints)b;
+    if (size == 1) return (Ints)(half ? X86(unpackhi_epi8)(x, y) : X86(unpacklo_epi8)(x, y));
+    return (Ints)(half ? X86(unpackhi_epi16)(x, y) : X86(unpacklo_epi16)(x, y));
+#elif defined(NEON)
+    if (size == 1) return (Ints)(half ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b) : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
+    return (Ints)(half ? vzip2q_u16((uint16x8_t)a, (uint16x8_t)b) : vzip1q_u16((uint16x8_t)a, (uint16x8_t)b));
+#else
+    uint8_t zipped[VECTOR_BYTES];
+    for (int i = 0; i < VECTOR_BYTES / 2; i += size) {
+        memcpy(zipped + 2 * i, (const uint8_t *)&a + half * VECTOR_BYTES / 2 + i, size);
+        memcpy(zipped + 2 * i + size, (const uint8_t *)&b + half * VECTOR_BYTES / 2 + i, size);
+    }
+    return load_ints(zipped);
+#endif
+}
+
+/* The quad's lane i gets the byte i of each of `count` vectors: four as bytes, or two as 16-bit integers. */
+INLINE void widen_bytes(const int count, const Ints *bytes, Ints quad[QUAD]) {
+    UNROLLED(half, 2) {
+        const Ints front = zip(1, half, bytes[0], bytes[1]);
+        UNROLLED(i, 2) {
+            if (count == 2) quad[2 * half + i] = zip(1, i, front, broadcast_int(0));
+            else quad[2 * half + i] = zip(2, i, front, zip(1, half, bytes[count - 2], bytes[count - 1]));
+        }
+    }
+}
+
 INLINE Ints clamp_bytes(Ints x, Ints low, Ints high) {
 #if defined(X86)
     return (Ints)X86(min_epu8)(X86(max_epu8)((X86Ints)x, (X86Ints)low), (X86Ints)high);

@@ -55,7 +55,7 @@ CHECKING int64_t reads_windows(Check *check, const Matrix *x, const Windows *win
         positions = times(positions, output);
         taps = times(taps, kernel);
     }
-    REQUIRE(rows % positions == 0 && x->stride == width);
+    REQUIRE(rows % positions == 0);
     LOOPS(rows, taps, width);
     const int64_t images = rows / positions;
     check_matrix(check, IS_READ, x, times(images, pixels), width, x->group ? images : 1);

@@ -2,12 +2,22 @@
 #pragma once
 #include "parts.h"
 
-/* A linear layer or a convolution. In integers there is at least one input, and 255 times the sum of an output's
- * |weights| is below 2^31. */
-STRUCT(Multiply, Rows rows; Matrix x; int64_t channels; Windows windows; Packed weights; Epilogue then;)
-STRUCT(FloatMultiply, Rows rows; Matrix x; int64_t channels; Windows windows; Weights weights; Epilogue then;)
+/* A linear layer or a convolution. Each of its `groups`, where 0 means one, has `channels` of the inputs and an equal
+ * share of the outputs. In integers there is at least one input, and 255 times the sum of an output's |weights| is
+ * below 2^31. */
+STRUCT(Multiply, Rows rows; Matrix x; int64_t channels, groups; Windows windows; Packed weights; Epilogue then;)
+STRUCT(FloatMultiply, Rows rows; Matrix x; int64_t channels, groups; Windows windows; Weights weights; Epilogue then;)
 
-/* Each channel by itself, over two axes: a depthwise convolution, or a pool. An average counts the padding. */
+/* A depthwise convolution in integers, over two axes. Each input channel feeds `multiplier` neighbouring `channels` of
+ * the output. The weights are [taps][channels]. `x` may have column zeros. */
+STRUCT(Depthwise,
+       int64_t images, channels, multiplier;
+       Matrix x;
+       Windows windows;
+       const int8_t *weights;
+       Epilogue then;)
+
+/* Each channel by itself, over two axes: a depthwise convolution in floats, or a pool. An average counts the padding. */
 ENUM(Reduction, WEIGHTED, MAXIMUM, AVERAGE)
 STRUCT(Window,
        int64_t images, channels;
@@ -17,4 +27,5 @@ STRUCT(Window,
        Weights weights;
        Epilogue then;)
 
-#define LAYER_JOBS(JOB) JOB(Multiply, multiply_on_tile) JOB(FloatMultiply, float_multiply) JOB(Window, window)
+#define LAYER_JOBS(JOB) \
+    JOB(Multiply, multiply_on_tile) JOB(FloatMultiply, float_multiply) JOB(Depthwise, depthwise) JOB(Window, window)

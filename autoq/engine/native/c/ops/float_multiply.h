@@ -10,27 +10,37 @@ enum { SHORTEST_FLOAT_BAND = 16 * FLOAT_ROWS, TALLEST_FLOAT_BAND = 42 * FLOAT_RO
 
 /* Up to a whole number of tiles, the rows past the last repeat it. */
 typedef struct {
-    int64_t top, rows;
+    int64_t group, top, rows;
     const float *x[TALLEST_FLOAT_BAND];
     int64_t row[TALLEST_FLOAT_BAND]; /* of the output */
 } FloatBand;
 
 /* `gathered` has room for the windows of a convolution. */
-INLINE void prepare_float_band(const FloatMultiply *job, int64_t top, int64_t rows, FloatBand *band, float *gathered) {
+INLINE void prepare_float_band(const FloatMultiply *job, int64_t group, int64_t top, int64_t rows, FloatBand *band,
+                               float *gathered) {
     const Windows *windows = &job->windows;
-    const int64_t pixel_bytes = job->channels * sizeof(float), depth = job->channels * taps_of(windows);
-    Position position = position_of(windows, top);
+    const float *x = (const float *)job->x.data + group * job->channels;
+    band->group = group;
     band->top = top;
     band->rows = rows;
-    for (int64_t r = 0; r < rows; r++) {
-        band->row[r] = row_at(&job->rows, top + r);
-        if (has_kernel(windows)) {
-            uint8_t *copy = (uint8_t *)(gathered + r * depth);
-            band->x[r] = (const float *)gather(windows, job->x.data, pixel_bytes, &position, 0, copy);
-            advance(windows, &position);
-        } else {
-            band->x[r] = (const float *)job->x.data + band->row[r] * job->x.stride;
+    for (int64_t r = 0; r < rows; r++) band->row[r] = row_at(&job->rows, top + r);
+    if (has_kernel(windows)) {
+        const int64_t depth = job->channels * taps_of(windows);
+        const Gathering gathering = {
+            .x = (const uint8_t *)x,
+            .end = (const uint8_t *)(x + (input_rows(windows, job->rows.count) - 1) * job->x.stride + job->channels),
+            .pixel_bytes = job->channels * sizeof(float),
+            .pixel_stride = job->x.stride * sizeof(float),
+            .read_bytes = depth * sizeof(float),
+            .copy_stride = depth * sizeof(float),
+        };
+        Position position = position_of(windows, top);
+        for (int64_t r = 0; r < rows;) {
+            uint8_t *copies = (uint8_t *)(gathered + r * depth);
+            r += gather_run(windows, &gathering, &position, rows - r, 0, copies, (const uint8_t **)band->x + r);
         }
+    } else {
+        for (int64_t r = 0; r < rows; r++) band->x[r] = x + band->row[r] * job->x.stride;
     }
     for (int64_t r = rows; r < round_up(rows, FLOAT_ROWS); r++) band->x[r] = band->x[r - 1];
 }
@@ -69,7 +79,9 @@ static void float_multiply(const FloatMultiply *job, Worker *worker) {
         .strip_panels = 1,
         .prefers_bands = rows >= outputs,
     };
-    const Split tasks = split(rows, divide_up(outputs, FLOAT_COLUMNS), worker->team->threads, limits);
+    const int64_t groups = MAX(job->groups, 1), group_outputs = outputs / groups;
+    const int64_t group_strips = divide_up(group_outputs, FLOAT_COLUMNS);
+    const Split tasks = split(rows, groups * group_strips, worker->team->threads, limits);
 
     const int64_t panel_size = FLOAT_DEPTH * FLOAT_COLUMNS, sums_size = tasks.band_rows * FLOAT_COLUMNS;
     const int64_t gathered_size = has_kernel(&job->windows) ? tasks.band_rows * depth : 0;
@@ -81,15 +93,17 @@ static void float_multiply(const FloatMultiply *job, Worker *worker) {
     float *gathered = (float *)(offset + depth);
 
     FloatBand band;
-    band.top = -1;
+    band.group = band.top = -1;
     Columns columns;
     clear_columns(&columns);
     FOR_EACH_TASK(task, worker) {
-        const int64_t top = task / tasks.strips * tasks.band_rows, first = task % tasks.strips * FLOAT_COLUMNS;
+        const int64_t top = task / tasks.strips * tasks.band_rows, strip = task % tasks.strips;
+        const int64_t group = strip / group_strips, first = group * group_outputs + strip % group_strips * FLOAT_COLUMNS;
         if (band.top < 0) find_offsets(job->channels, taps, offset);
-        if (band.top != top) prepare_float_band(job, top, MIN(tasks.band_rows, rows - top), &band, gathered);
+        if (band.top != top || band.group != group)
+            prepare_float_band(job, group, top, MIN(tasks.band_rows, rows - top), &band, gathered);
         multiply_float_band(&job->weights, &band, offset, depth, first, panel, sums);
-        set_columns(&columns, &job->then, first, MIN(FLOAT_COLUMNS, outputs - first), 1);
+        set_columns(&columns, &job->then, first, MIN(FLOAT_COLUMNS, (group + 1) * group_outputs - first), 1);
         const Sums result = {.data = sums, .stride = FLOAT_COLUMNS, .rows = band.rows, .row = band.row};
         run_epilogue(worker, &job->then, &columns, &result);
     }

@@ -1,5 +1,6 @@
 /* Runs the jobs of jobs/layers.h, and packs their weights. */
 #pragma once
+#include "depthwise.h"
 #include "float_multiply.h"
 #include "multiply.h"
 #include "window.h"

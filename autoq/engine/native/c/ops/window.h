@@ -1,5 +1,5 @@
-/* Depthwise convolutions and pools. A task decodes a band of lines of one block of channels once, padded, and slides
- * over them. Floats hold the integer sums exactly. */
+/* Depthwise convolutions on floats, and pools. A task decodes a band of lines of one block of channels once, padded,
+ * and slides over them. */
 #pragma once
 #include "../epilogue.h"
 #include "../weights.h"
@@ -11,11 +11,6 @@ enum {
     WINDOW_POSITIONS = 2,                     /* outputs that are computed together */
     WINDOW_BAND_BYTES = 48000,
 };
-
-/* How much of an axis of the padded input `outputs` neighbouring outputs read. */
-INLINE int64_t extent(const Windows *windows, int axis, int64_t outputs) {
-    return (outputs - 1) * windows->stride[axis] + (windows->kernel[axis] - 1) * windows->dilation[axis] + 1;
-}
 
 /* The channels from `first` of one line of an image, as [width][WINDOW_CHANNELS] from the padding's left edge.
  * Codes lose their zero point. Returns the taint of floats. */

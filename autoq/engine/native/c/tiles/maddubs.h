@@ -271,13 +271,12 @@ INLINE void narrow_run(const int rows, const uint8_t *const *x, int64_t k, int64
 }
 
 /* The same for one span whose sums might not fit. `start` is in 32 bits. */
-INLINE void wide_span(const int rows, const uint8_t *const *x, int64_t k, const Register *weights,
+INLINE void wide_span(const int rows, const uint8_t *const *x, int64_t k, int64_t stop, const Register *weights,
                       const Register start[2], int32_t *sums) {
     Register sum[2 * ROWS];
     UNROLLED(i, 2 * rows) sum[i] = TILE_X86(add_epi32)(*stored_sum(sums, i), start[i % 2]);
 #pragma GCC unroll 1
-    for (const int64_t stop = k + SPAN; k < stop; weights += 2, k += 4)
-        wide_step(rows, x, k, weights[0], weights[1], sum);
+    for (; k < stop; weights += 2, k += 4) wide_step(rows, x, k, weights[0], weights[1], sum);
     UNROLLED(i, 2 * rows) *stored_sum(sums, i) = sum[i];
 }
 
@@ -317,8 +316,11 @@ INLINE void multiply_panel(const int rows, const Packed *packed, int64_t number,
     const int32_t minus_centre_twice = (uint16_t)-energies->centre * 0x10001u;
     const uint8_t *x[ROWS];
     UNROLLED(r, rows) x[r] = block->x[r];
-    for (int64_t k = 0, depth = packed->depth; k < depth;) {
+    /* The last span's steps of padding are left out, except that a run has two steps at least. */
+    const int64_t depth = MAX(packed->inputs, packed->depth - SPAN + 8);
+    for (int64_t k = 0; k < depth;) {
         const int64_t exact_spans = longest_exact_run(slack, limits), spans = MAX(exact_spans, 1);
+        const int64_t stop = MIN(k + spans * SPAN, depth);
         prefetch_weights(prefetch, spans * SPAN);
 
         /* A lane starts at -centre times its total weight in the run. */
@@ -327,10 +329,10 @@ INLINE void multiply_panel(const int rows, const Packed *packed, int64_t number,
         UNROLLED(v, 2) start[v] = TILE_X86(sub_epi16)(lane_totals[2 * spans + v], lane_totals[v]);
         if (LIKELY(exact_spans > 0)) {
             UNROLLED(v, 2) start[v] = TILE_X86(mullo_epi16)(start[v], minus_centre);
-            narrow_run(rows, x, k, k + spans * SPAN, weights, start, sums);
+            narrow_run(rows, x, k, stop, weights, start, sums);
         } else {
             UNROLLED(v, 2) start[v] = TILE_X86(madd_epi16)(start[v], minus_centre);
-            wide_span(rows, x, k, weights, start, sums);
+            wide_span(rows, x, k, stop, weights, start, sums);
         }
         k += spans * SPAN;
         weights += spans * (2 * SPAN / 4);

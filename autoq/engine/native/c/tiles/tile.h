@@ -11,14 +11,14 @@ enum {
     SUMS_STRIDE = STRIP + CHUNK, /* not a power of two, so that rows fall in different cache sets */
 };
 
-/* Up to the tile's `rows`, the `x` and `zero` past the last row repeat it. A row is padded with its zero. */
+/* Up to the tile's `rows`, the `x` and `zero` past the last row repeat it. Past its inputs, a row of a 4-bit layer
+ * holds its zero, and any other row may hold anything. */
 typedef struct {
-    bool shares_zero; /* whether all rows of the job have one scale and zero */
-    void *workspace;  /* the tile's own, aligned to a cache line */
-    const uint8_t *x[MOST_TILE_ROWS];
-    int32_t zero[MOST_TILE_ROWS];
-    float scale[MOST_TILE_ROWS];
-    int64_t row[MOST_TILE_ROWS]; /* of the output */
+    const uint8_t *const *x;
+    const int32_t *zero;
+    bool shares_zero;    /* whether all rows of the job have one scale and zero */
+    void *workspace;     /* the tile's own, aligned to a cache line */
+    int64_t left, right; /* a microkernel may leave out the outputs before `left` and from `right` */
 } Block;
 
 /* The next strip's weights. A microkernel should fetch `rate` bytes of them for every four inputs of a panel. */

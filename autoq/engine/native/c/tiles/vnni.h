@@ -1,6 +1,7 @@
 /* The int8 tile for x86 with VNNI, whose vpdpbusd adds four products of a code and a weight to a 32-bit lane.
  *
  * Shape:    6 rows by 4 vectors with 32 registers, or by 2 with 16. All its sums stay in registers.
+ *           A panel that is wanted only in part, as in a narrow layer, is multiplied with fewer vectors.
  * Weights:  as in panels.h, four inputs side by side.
  * Codes:    read in place, four at a time. Each sum starts at -zero times its output's total weight.
  * Assumes:  a depth of at least 4, and true sums that fit in 32 bits. They may wrap on the way.
@@ -12,13 +13,15 @@ enum { ROWS = 6, VECTORS = REGISTERS / 8, COLUMNS = VECTORS * LANES, INTERLEAVE 
 #include "one_row.h"
 #include "panels.h"
 
-INLINE void multiply_panel(const int rows, const Packed *packed, int64_t number, const Block *block, int32_t *sums,
-                           Prefetch *prefetch) {
-    const int8_t *panel = panel_at(packed, number);
+/* `vectors` of a panel's outputs, from the vector `first`. */
+INLINE void multiply_vectors(const int rows, const int vectors, int64_t first, const Packed *packed, int64_t number,
+                             const Block *block, int32_t *sums, Prefetch *prefetch) {
+    const int8_t *panel = panel_at(packed, number) + first * VECTOR_BYTES;
+    sums += first * LANES;
     Ints sum[ROWS][VECTORS];
     const uint8_t *x[ROWS];
     UNROLLED(r, rows) x[r] = block->x[r];
-    UNROLLED(v, VECTORS) {
+    UNROLLED(v, vectors) {
         const Bits totals = load_bits(totals_of(packed, panel) + v * LANES);
         UNROLLED(r, rows) {
             if (r > 0 && block->shares_zero) sum[r][v] = sum[0][v];
@@ -32,18 +35,38 @@ INLINE void multiply_panel(const int rows, const Packed *packed, int64_t number,
 #pragma GCC unroll 1
     do {
         Ints weights[VECTORS];
-        UNROLLED(v, VECTORS) weights[v] = load_ints(panel + v * VECTOR_BYTES);
+        UNROLLED(v, vectors) weights[v] = load_ints(panel + v * VECTOR_BYTES);
         prefetch_to_l2((const void *)next);
         UNROLLED(r, rows) {
             const Ints codes = broadcast_bytes(x[r] + k);
-            UNROLLED(v, VECTORS) sum[r][v] = dot(sum[r][v], codes, weights[v]);
+            UNROLLED(v, vectors) sum[r][v] = dot(sum[r][v], codes, weights[v]);
         }
         panel += STEP_BYTES;
         next += rate;
         k += 4;
     } while (k < depth);
     prefetch->next = (const int8_t *)next;
-    UNROLLED(r, rows) UNROLLED(v, VECTORS) store_bits(sums + r * SUMS_STRIDE + v * LANES, (Bits)sum[r][v]);
+    UNROLLED(r, rows) UNROLLED(v, vectors) store_bits(sums + r * SUMS_STRIDE + v * LANES, (Bits)sum[r][v]);
+}
+
+#define PART_OF_PANEL(name, vectors) \
+    NOINLINE void name(int64_t first, const Packed *packed, int64_t number, const Block *block, int32_t *sums, \
+                       Prefetch *prefetch) { \
+        multiply_vectors(ROWS, MIN(vectors, VECTORS), first, packed, number, block, sums, prefetch); \
+    }
+PART_OF_PANEL(one_vector, 1)
+PART_OF_PANEL(two_vectors, 2)
+PART_OF_PANEL(three_vectors, 3)
+
+/* A block of fewer rows comes once in a band, and takes its panels whole. */
+INLINE void multiply_panel(const int rows, const Packed *packed, int64_t number, const Block *block, int32_t *sums,
+                           Prefetch *prefetch) {
+    const uint64_t left = MAX(block->left - number * COLUMNS, 0), right = MIN(block->right - number * COLUMNS, COLUMNS);
+    const int64_t first = left / LANES, vectors = (right + LANES - 1) / LANES - first;
+    if (rows < ROWS || vectors == VECTORS) multiply_vectors(rows, VECTORS, 0, packed, number, block, sums, prefetch);
+    else if (vectors == 1 || VECTORS == 2) one_vector(first, packed, number, block, sums, prefetch);
+    else if (vectors == 2) two_vectors(first, packed, number, block, sums, prefetch);
+    else three_vectors(first, packed, number, block, sums, prefetch);
 }
 
 MICROKERNEL(int8_1, multiply_panel, 1, COLUMNS)
