@@ -142,42 +142,45 @@ typedef struct {
     ActivationKind activation;
     OtherKind after;
     Destination destination;
+    Floats *taint; /* of what it encodes */
 } Pass;
 
-/* Where a quad's vectors are. Each has `count` values that matter. */
+/* Goes down a matrix, a quad at a time. Its distances are in bytes. */
 typedef struct {
-    int64_t place[QUAD], row[QUAD], column[QUAD]; /* among the sums, in the output, and among the Columns */
-    int64_t count;
-} Quad;
+    char *at;
+    int64_t gap;  /* between the vectors of a quad that lies down the rows */
+    int64_t next; /* to the next quad */
+} Cursor;
 
-/* Down the rows, the places past the last repeat it. */
-INLINE Quad quad_at(const bool across, const Sums *sums, int64_t place, int64_t column, int64_t right) {
-    Quad quad = {.count = across ? LANES : right - column};
-    UNROLLED(v, QUAD) {
-        quad.place[v] = across || v == 0 ? place : MIN(place + v, sums->rows - 1);
-        quad.row[v] = sums->row[quad.place[v]];
-        quad.column[v] = across ? column + v * LANES : column;
-    }
-    return quad;
+/* For quads of so many `rows`. Down a single row, all four vectors are the same one. */
+INLINE Cursor cursor_at(const void *data, int64_t size, int64_t stride, int64_t row, int64_t column, int64_t rows) {
+    const uintptr_t at = (uintptr_t)data + (row * stride + column) * size; /* `data` may be NULL */
+    return (Cursor){(char *)at, rows > 1 ? stride * size : 0, rows * stride * size};
 }
 
-INLINE void apply_other(OtherKind kind, const Matrix *other, const Columns *columns, int64_t first, const Quad *quad,
-                        Floats y[QUAD]) {
+INLINE void *vector_at(const bool across, const Cursor *cursor, int v, int64_t size) {
+    return cursor->at + v * (across ? LANES * size : cursor->gap);
+}
+
+INLINE void next_quad(Cursor *cursor) {
+    cursor->at = (char *)((uintptr_t)cursor->at + cursor->next);
+    __asm__("" : "+r"(cursor->at)); /* or the compiler keeps a pointer for each vector, and spills */
+}
+
+/* Each of the quad's vectors has `count` values that matter. `scale` and `zero` are those of its first column. */
+INLINE void apply_other(const bool across, OtherKind kind, const Cursor *other, const float *scale, const int32_t *zero,
+                        int64_t count, Floats y[QUAD]) {
     if (kind == NO_OTHER) return;
     if (kind == CODE_RESIDUAL) {
         UNROLLED(v, QUAD) {
-            const int64_t i = quad->column[v];
-            const uint8_t *from = (const uint8_t *)other->data + first + quad->row[v] * other->stride + i;
-            const Ints centred = load_some_codes(from, quad->count) - load_ints(columns->other_zero + i);
-            y[v] = multiply_add(to_floats(centred), load(columns->other_scale + i), y[v]);
+            const Ints codes = load_some_codes(vector_at(across, other, v, sizeof(uint8_t)), count);
+            const int i = across ? v * LANES : 0;
+            y[v] = multiply_add(to_floats(codes - load_ints(zero + i)), load(scale + i), y[v]);
         }
         return;
     }
     Floats values[QUAD];
-    UNROLLED(v, QUAD) {
-        const float *from = (const float *)other->data + first + quad->row[v] * other->stride + quad->column[v];
-        values[v] = load_some(from, quad->count);
-    }
+    UNROLLED(v, QUAD) values[v] = load_some(vector_at(across, other, v, sizeof(float)), count);
     if (kind == GATE) {
         UNROLLED(v, QUAD) y[v] *= values[v];
     } else {
@@ -235,92 +238,134 @@ INLINE Ints encode_quad(const bool is_plain, const QuadConstants *constants, boo
     return clamp_bytes(narrow(codes), constants->lowest, constants->highest);
 }
 
-/* The columns from `left` up to `right`. The structs are copied so that the compiler knows that no store changes them.
- * A plain pass takes integers with no scales of their own to codes, and needs no check of what it writes. */
-INLINE void pass_over_columns(const bool is_plain, const bool across, Worker *worker, const Epilogue *epilogue,
-                              const Columns *columns, const Sums *given, Pass pass, int64_t left, int64_t right) {
-    const Sums sums = *given;
-    const Matrix out = epilogue->out, other = epilogue->other;
-    const Limits limits = limits_of(&epilogue->activation);
-    const float slope = epilogue->activation.parameters[0];
-    const int64_t first = columns->first;
+/* The quads of one column, from the row `top` of the sums, while there are `quad_rows` rows for another. The rows of
+ * the output are consecutive. A plain pass takes integers with no scales of their own to codes, and need not check what
+ * it writes. Returns the taint of what is encoded. */
+INLINE Floats pass_down_column(const bool is_plain, const bool across, const Epilogue *epilogue, const Columns *columns,
+                               const Sums *sums, Pass pass, int64_t column, int64_t top, int64_t quad_rows) {
+    const Matrix *out = &epilogue->out, *other = &epilogue->other;
     const bool encodes = is_plain || pass.destination == TO_CODES, has_scale = encodes && columns->inverse_scale != 1;
+    const bool adds_codes = other->scale, are_integers = is_plain || sums->are_integers;
+    const int64_t row = sums->row[0] + top, first = columns->first + column;
+    const int64_t count = across ? LANES : columns->count - column;
+    const int64_t other_size = is_plain || adds_codes ? sizeof(uint8_t) : sizeof(float);
+    Cursor from = cursor_at(sums->data, sizeof(float), sums->stride, top, column, quad_rows);
+    Cursor with = cursor_at(other->data, other_size, other->stride, row, first, quad_rows);
+    Cursor to = cursor_at(out->data, encodes ? sizeof(uint8_t) : sizeof(float), out->stride, row, first, quad_rows);
+    const float *row_scale = !is_plain && sums->scale ? sums->scale + top : NULL;
+
+    const Limits limits = limits_of(&epilogue->activation);
+    const float slope = epilogue->activation.parameters[0], *other_scale = columns->other_scale + column;
+    const int32_t *other_zero = columns->other_zero + column;
     const Floats inverse_scale = broadcast(has_scale ? columns->inverse_scale : 1);
-    /* With 16 registers, the constants of the encoding are better read where they are. */
-    const bool keeps_encoding = !across || (is_plain && REGISTERS == 32);
-    Floats taint = {0};
-    for (int64_t column = left; column < right; column += across ? VECTOR_BYTES : LANES) {
-        QuadConstants constants = {0};
-        UNROLLED(v, QUAD) {
-            constants.gain[v] = load(columns->gain + column + (across ? v * LANES : 0));
-            constants.shift[v] = load(columns->shift + column + (across ? v * LANES : 0));
-        }
-        if (encodes && keeps_encoding) load_encoding(across, columns, column, &constants);
-
-        for (int64_t place = 0; place < sums.rows; place += across ? 1 : QUAD) {
-            const Quad quad = quad_at(across, &sums, place, column, right);
-            float *from[QUAD];
-            Floats y[QUAD];
-            UNROLLED(v, QUAD) from[v] = sums.data + quad.place[v] * sums.stride + quad.column[v];
-            if (is_plain || sums.are_integers) {
-                UNROLLED(v, QUAD) y[v] = to_floats(load_ints(from[v]));
-            } else {
-                UNROLLED(v, QUAD) y[v] = load_some(from[v], quad.count);
-            }
-            if (is_plain || (pass.scales && !sums.scale)) {
-                UNROLLED(v, QUAD) y[v] = multiply_add(y[v], constants.gain[v], constants.shift[v]);
-            } else if (pass.scales) {
-                UNROLLED(v, QUAD) {
-                    y[v] = multiply_add(y[v], constants.gain[v] * sums.scale[quad.place[v]], constants.shift[v]);
-                }
-            }
-
-            if (is_plain) {
-                if (other.scale) apply_other(CODE_RESIDUAL, &other, columns, first, &quad, y);
-            } else {
-                apply_other(pass.before, &other, columns, first, &quad, y);
-                apply_activation(pass.activation, limits, slope, y);
-                apply_other(pass.after, &other, columns, first, &quad, y);
-            }
-
-            if (encodes) {
-                if (!is_plain) taint += add_taint(add_taint(add_taint(y[0] * 0, y[1]), y[2]), y[3]);
-                if (!keeps_encoding) load_encoding(across, columns, column, &constants);
-                const Ints codes = encode_quad(is_plain, &constants, has_scale, inverse_scale, y);
-                uint8_t *to = (uint8_t *)out.data + first + column;
-                if (across) {
-                    store(to + quad.row[0] * out.stride, (Floats)codes);
-                } else {
-                    UNROLLED(v, QUAD) store_quarter(to + quad.row[v] * out.stride, codes, v, quad.count);
-                }
-            } else if (pass.destination == TO_FLOATS) {
-                float *to = (float *)out.data + first;
-                UNROLLED(v, QUAD) store_some(to + quad.row[v] * out.stride + quad.column[v], y[v], quad.count);
-            } else {
-                UNROLLED(v, QUAD) store(from[v], y[v]);
-            }
-        }
+    QuadConstants constants = {0};
+    UNROLLED(v, QUAD) {
+        constants.gain[v] = load(columns->gain + column + (across ? v * LANES : 0));
+        constants.shift[v] = load(columns->shift + column + (across ? v * LANES : 0));
     }
-    if (!is_plain && encodes) require_finite(worker, taint);
+    /* Where registers are short, the constants of the encoding are better read where they are. */
+    const bool keeps_encoding = !across || (is_plain && REGISTERS == 32);
+    if (encodes && keeps_encoding) load_encoding(across, columns, column, &constants);
+
+    Floats taint = {0};
+    for (int64_t rows = sums->rows - top; rows >= quad_rows; rows -= quad_rows) {
+        Floats y[QUAD];
+        if (are_integers) {
+            UNROLLED(v, QUAD) y[v] = to_floats(load_ints(vector_at(across, &from, v, sizeof(float))));
+        } else {
+            UNROLLED(v, QUAD) y[v] = load_some(vector_at(across, &from, v, sizeof(float)), count);
+        }
+        if (row_scale) {
+            UNROLLED(v, QUAD) {
+                const Floats gain = constants.gain[v] * row_scale[quad_rows > 1 ? v : 0];
+                y[v] = multiply_add(y[v], gain, constants.shift[v]);
+            }
+            row_scale += quad_rows;
+        } else if (is_plain || pass.scales) {
+            UNROLLED(v, QUAD) y[v] = multiply_add(y[v], constants.gain[v], constants.shift[v]);
+        }
+
+        if (is_plain) {
+            if (adds_codes) apply_other(across, CODE_RESIDUAL, &with, other_scale, other_zero, count, y);
+        } else {
+            apply_other(across, pass.before, &with, other_scale, other_zero, count, y);
+            apply_activation(pass.activation, limits, slope, y);
+            apply_other(across, pass.after, &with, other_scale, other_zero, count, y);
+        }
+
+        if (encodes) {
+            if (!is_plain) taint += add_taint(add_taint(add_taint(y[0] * 0, y[1]), y[2]), y[3]);
+            if (!keeps_encoding) load_encoding(across, columns, column, &constants);
+            const Ints codes = encode_quad(is_plain, &constants, has_scale, inverse_scale, y);
+            if (across) {
+                store(to.at, (Floats)codes);
+            } else {
+                UNROLLED(v, QUAD) store_quarter(vector_at(across, &to, v, sizeof(uint8_t)), codes, v, count);
+            }
+        } else if (pass.destination == TO_FLOATS) {
+            UNROLLED(v, QUAD) store_some(vector_at(across, &to, v, sizeof(float)), y[v], count);
+        } else {
+            UNROLLED(v, QUAD) store(vector_at(across, &from, v, sizeof(float)), y[v]);
+        }
+        next_quad(&from);
+        next_quad(&with);
+        next_quad(&to);
+    }
+    return taint;
 }
 
-/* Each is a function of its own, so that its loops have the registers to themselves. */
-#define PASS(name, is_plain, across) \
-    NOINLINE void name(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums, \
-                       const Pass *pass, int64_t left, int64_t right) { \
-        pass_over_columns(is_plain, across, worker, epilogue, columns, sums, is_plain ? (Pass){0} : *pass, left, right); \
+/* Each is a function of its own, so that its loop has the registers to itself. */
+#define COLUMN_PASS(name, is_plain, across) \
+    NOINLINE void name(const Epilogue *epilogue, const Columns *columns, const Sums *sums, Pass *pass, int64_t column, \
+                       int64_t top, int64_t quad_rows) { \
+        const Floats taint = pass_down_column(is_plain, across, epilogue, columns, sums, is_plain ? (Pass){0} : *pass, \
+                                              column, across ? 0 : top, across ? 1 : quad_rows); \
+        if (!is_plain) *pass->taint += taint; \
     }
-PASS(plain_pass_across, true, true)
-PASS(plain_pass_down, true, false)
-PASS(pass_across, false, true)
-PASS(pass_down, false, false)
+COLUMN_PASS(plain_quads_across, true, true)
+COLUMN_PASS(plain_quads_down, true, false)
+COLUMN_PASS(quads_across, false, true)
+COLUMN_PASS(quads_down, false, false)
 
-INLINE int64_t columns_in_whole_quads(const Columns *columns) { return columns->count & -(int64_t)VECTOR_BYTES; }
+/* How many of the rows from `top` are consecutive in the output. They are in ascending order. */
+INLINE int64_t consecutive_rows(const Sums *sums, int64_t top) {
+    const int64_t *row = sums->row + top, most = sums->rows - top;
+    if (LIKELY(row[most - 1] - row[0] == most - 1)) return most;
+    int64_t count = 1;
+    while (count < most && row[count] == row[0] + count) count++;
+    return count;
+}
 
-INLINE void run_pass(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums, Pass pass) {
-    const int64_t whole = columns_in_whole_quads(columns);
-    if (whole) pass_across(worker, epilogue, columns, sums, &pass, 0, whole);
-    if (whole < columns->count) pass_down(worker, epilogue, columns, sums, &pass, whole, columns->count);
+INLINE void run_pass(const bool is_plain, const Epilogue *epilogue, const Columns *columns, const Sums *sums,
+                     Pass *pass) {
+    for (int64_t top = 0; top < sums->rows;) {
+        const Sums run = {
+            .data = sums->data + top * sums->stride,
+            .stride = sums->stride,
+            .rows = consecutive_rows(sums, top),
+            .are_integers = sums->are_integers,
+            .row = sums->row + top,
+            .scale = sums->scale ? sums->scale + top : NULL,
+        };
+        const int64_t in_whole_quads = run.rows & -QUAD;
+        int64_t column = 0;
+        for (; column + VECTOR_BYTES <= columns->count; column += VECTOR_BYTES)
+            (is_plain ? plain_quads_across : quads_across)(epilogue, columns, &run, pass, column, 0, 1);
+        for (; column < columns->count; column += LANES) {
+            if (in_whole_quads) (is_plain ? plain_quads_down : quads_down)(epilogue, columns, &run, pass, column, 0, QUAD);
+            if (in_whole_quads < run.rows)
+                (is_plain ? plain_quads_down : quads_down)(epilogue, columns, &run, pass, column, in_whole_quads, 1);
+        }
+        top += run.rows;
+    }
+}
+
+NOINLINE void run_any_pass(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums,
+                           Pass pass) {
+    Floats taint = {0};
+    pass.taint = &taint;
+    run_pass(false, epilogue, columns, sums, &pass);
+    if (pass.destination == TO_CODES) require_finite(worker, taint);
 }
 
 /* ---- The epilogue ---- */
@@ -353,25 +398,21 @@ NOINLINE void run_any_epilogue(Worker *worker, const Epilogue *epilogue, const C
     const OtherKind after = epilogue->adds_last ? other_kind(epilogue) : NO_OTHER;
     const Sums floats = {.data = sums->data, .stride = sums->stride, .rows = sums->rows, .row = sums->row};
     if (is_applied_on_the_way(activation)) {
-        run_pass(worker, epilogue, columns, sums, (Pass){true, before, activation->kind, after, destination});
+        const Pass all = {.scales = true, before, activation->kind, after, destination, NULL};
+        run_any_pass(worker, epilogue, columns, sums, all);
         if (!has_several_places) return;
     } else {
-        run_pass(worker, epilogue, columns, sums, (Pass){true, before, NO_ACTIVATION, NO_OTHER, IN_PLACE});
+        run_any_pass(worker, epilogue, columns, sums, (Pass){.scales = true, .before = before, .destination = IN_PLACE});
         activate(activation, sums->data, sums->rows, sums->stride, columns->first, columns->count);
-        if (after) run_pass(worker, epilogue, columns, &floats, (Pass){false, NO_OTHER, NO_ACTIVATION, after, IN_PLACE});
+        if (after) run_any_pass(worker, epilogue, columns, &floats, (Pass){.after = after, .destination = IN_PLACE});
     }
     write_everywhere(worker, epilogue, columns, &floats);
 }
 
 /* The sums may be overwritten. */
 INLINE void run_epilogue(Worker *worker, const Epilogue *epilogue, const Columns *columns, const Sums *sums) {
-    if (!columns->is_plain || !sums->are_integers || sums->scale) {
-        run_any_epilogue(worker, epilogue, columns, sums);
-        return;
-    }
-    const int64_t whole = columns_in_whole_quads(columns);
-    if (whole) plain_pass_across(worker, epilogue, columns, sums, NULL, 0, whole);
-    if (whole < columns->count) plain_pass_down(worker, epilogue, columns, sums, NULL, whole, columns->count);
+    if (columns->is_plain && sums->are_integers && !sums->scale) run_pass(true, epilogue, columns, sums, NULL);
+    else run_any_epilogue(worker, epilogue, columns, sums);
 }
 
 /* Asks for the cache lines that the epilogue will touch in these rows, a multiply ahead of time. Rows that are shorter

@@ -146,7 +146,7 @@ INLINE Prefetch prefetch_of_strip(const Packed *packed, const Split *split, int6
 
 /* How many rows are multiplied before the epilogue runs: more of a narrow strip, to be worth its set-up. */
 INLINE int64_t rows_finished_together(const Tile *tile, int64_t columns) {
-    enum { SUMS_BYTES = 10000 };
+    enum { SUMS_BYTES = 13000 };
     int64_t rows = tile->rows;
     while (2 * rows <= MOST_TILE_ROWS && 2 * rows * columns * (int64_t)sizeof(int32_t) <= SUMS_BYTES) rows *= 2;
     return rows;

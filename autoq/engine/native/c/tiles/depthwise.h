@@ -67,6 +67,7 @@ NOINLINE void sum_pieces(const Ints *const *codes, const Ints *weights, int64_t 
 #pragma GCC unroll 1
             for (int64_t piece = 0; piece < pieces; piece++) {
                 const Ints *from = codes[piece] + offset, weight = weights[piece * QUAD + v];
+                __asm__("" : "+r"(from)); /* or the compiler gives each pixel's offset a register */
                 UNROLLED(p, DEPTHWISE_PIXELS) sum[p] = add_piece(sum[p], from[p], weight);
             }
             UNROLLED(p, DEPTHWISE_PIXELS) sums[(at + p) * QUAD + v] = sum[p];
