@@ -18,6 +18,8 @@ TASKS = {
     "question-answering": "answering:QuestionAnswering",
     "speech-recognition": "speech:SpeechRecognition",
     "text-to-text": "text_to_text:TextToText",
+    "object-detection": "detection:ObjectDetection",
+    "semantic-segmentation": "segmentation:SemanticSegmentation",
     "image-classification": "images:ImageClassification",
     "causal-lm": "language:CausalLanguageModelling",
     "feature-extraction": "features:FeatureExtraction",
@@ -81,6 +83,8 @@ class Data(Section):
     """The column of texts, or two columns for pairs."""
     image: str = "image"
     """The column of images, or of their paths."""
+    image_size: Annotated[int, Field(ge=8, le=8192)] | None = None
+    """For detection and segmentation: the shorter side to resize images to, in place of the image processor's own."""
     audio: str = "audio"
     """The column of sounds, or of their paths."""
     prefix: str = ""
@@ -122,6 +126,8 @@ class Metric(Section):
     bounds: tuple[float, float] | None = None
     """For per_example: the range of a row's score."""
     higher_is_better: bool = True
+    against: Literal["labels", "float"] = "labels"
+    """With float, per_example gets the float model's output as its target, and compute that model's predictions."""
 
 
 class Budget(Section):

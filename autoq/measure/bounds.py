@@ -6,6 +6,8 @@ none differ, where the plain bootstrap and the normal approximation claim certai
 
 Where there is no range, no bound is free of assumptions. The extra row is then three times as bad as the worst that was
 seen, and there must be enough rows for that to say something of the tail. A "row" here may be a group of them.
+
+A mean over classes takes a jackknife in place of the bootstrap, with the same extra row.
 """
 
 import math
@@ -15,6 +17,7 @@ from functools import cached_property
 import numpy as np
 
 from autoq.measure.budget import Budget
+from autoq.measure.metrics.class_means import ClassMean
 from autoq.measure.metrics.custom import Computed
 from autoq.measure.metrics.scoring import Scoring
 
@@ -22,6 +25,7 @@ LEAST_ROWS = 500  # with no range. With 95% confidence, under 0.6% of all rows a
 _UNSEEN = 3
 _BLOCKS = 500  # more distinct rows than this are resampled in random blocks
 _CHUNK = 2**21
+_SUBSETS_AT_ONCE = 128
 
 
 def drop_of(scoring: Scoring, budget: Budget, before: np.ndarray | float, after: np.ndarray | float) -> np.ndarray:
@@ -52,6 +56,8 @@ class Paired(ABC):
         scoring: Scoring, budget: Budget, before: np.ndarray, after: np.ndarray, groups: np.ndarray | None = None
     ) -> "Paired":
         units = np.arange(len(before)) if groups is None else np.unique(groups, return_inverse=True)[1]
+        if isinstance(scoring, ClassMean):
+            return _Jackknifed(scoring, budget, before, after, units)
         return (_Summed if scoring.adds_up else _Resampled)(scoring, budget, before, after, units)
 
     @abstractmethod
@@ -189,3 +195,52 @@ class _Resampled(Paired):
         draws = self._resamples(math.ceil(25 / risk))
         extra = self._harm * np.random.default_rng(0).standard_exponential(len(draws)) / times
         return self.drop + (draws - self.drop) / times**0.5 + (extra if harmful else -extra)
+
+
+class _Jackknifed(Paired):
+    """For a mean over classes, where much of the uncertainty lies in classes that only a row or two have.
+
+    Weighting its only row otherwise does not move such a class's score, so a Bayesian bootstrap takes it for certain.
+    Leaving rows out does move the mean, and errs towards too much variance (Efron and Stein, 1981). It also shows how
+    much a small sample flatters the model, as it does with average precision.
+    """
+
+    scoring: ClassMean
+
+    @cached_property
+    def _moves(self) -> np.ndarray:
+        """What each unit, or block of them, adds to the drop."""
+        count = min(self.size, _BLOCKS)
+        if self._after is self._before:
+            return np.zeros(count)
+        blocks = (np.random.default_rng(0).permutation(self.size) % count)[self._units]
+        scorers = [self.scoring.weighted(rows) for rows in (self._before, self._after)]
+        drops = []
+        for left_out in np.array_split(np.arange(count), math.ceil(count / _SUBSETS_AT_ONCE)):
+            weights = (blocks != left_out[:, None]).astype(float)
+            drops.append(drop_of(self.scoring, self.budget, *(score(weights) for score in scorers)))
+        return np.nan_to_num(self.drop - np.concatenate(drops))  # NaN where no class is left; `_harm` is large then
+
+    @cached_property
+    def _harm(self) -> float:
+        """Of one more row that is wholly wrong, and has the classes of the row for which that costs most."""
+        amounts = self.scoring.amounts(self._before)
+        by_unit = np.zeros((self.size, amounts.shape[1]))
+        np.add.at(by_unit, self._units, amounts)
+        by_unit = by_unit[:, by_unit.any(0)]
+        shares = by_unit / (by_unit.sum(0) + by_unit)
+        loss = float(self.scoring.loss(shares).mean(1).max()) if shares.size else 1.0
+        loss = float(drop_of(self.scoring, self.budget, self.float_metric, self.float_metric - loss))
+        return max(loss, float(np.abs(self._moves).max())) if self.size <= _BLOCKS else loss
+
+    def error(self) -> float:
+        return float(np.sqrt((len(self._moves) - 1) * self._moves.var()))
+
+    def _draws(self, risk: float, harmful: bool, times: float) -> np.ndarray:
+        random, count = np.random.default_rng(0), math.ceil(200 / risk)
+        draws = self.drop + self.error() / times**0.5 * random.standard_t(max(1, len(self._moves) - 1), count)
+        extra = self._harm * random.standard_exponential(count)
+        if not harmful:
+            return draws - extra
+        flattery = max(0.0, (len(self._moves) - 1) * float(self._moves.mean()))
+        return draws + (flattery + extra) / times

@@ -9,7 +9,7 @@ from autoq.measure.metrics.scoring import IGNORED
 from autoq.models.batches import is_column, target_of, tensors_in
 
 _LABEL_NAME = re.compile(r"(\w+_)?labels?(_ids?)?|targets?|y(_true)?|ground_truth", re.IGNORECASE)
-WHERE = 'give each batch as (inputs, labels), or as a dict with the key "labels"'
+WHERE = 'give each batch as (inputs, labels), or as a dict with the key "labels" or "label"'
 
 
 def _names(batch: Any) -> Iterable[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from autoq.models.batches import REFERENCES, ROWS, is_column, map_tensors, rows_of, target_of, tensors_in
+from autoq.models.batches import REFERENCES, ROWS, is_column, is_records, map_tensors, rows_of, target_of, tensors_in
 from autoq.models.checksums import raw_bytes
 
 DIGEST_BYTES = 8
@@ -71,10 +71,17 @@ def with_rows(batch: Any, index: Sequence[int], rows: int | None = None) -> Any:
         return (
             type(batch)(batch[i] for i in index) if isinstance(batch, list | tuple) and len(batch) == rows else picked
         )
+    target = target_of(batch)
+
+    def picked_from(item: Any) -> Any:
+        if item is target and is_records(item) and len(item) == rows:
+            return [item[row] for row in index]
+        return with_rows(item, index, rows)
+
     if type(batch) is dict:
-        return {key: with_rows(item, index, rows) for key, item in batch.items()}
+        return {key: picked_from(item) for key, item in batch.items()}
     if type(batch) in (tuple, list):
-        return type(batch)(with_rows(item, index, rows) for item in batch)
+        return type(batch)(map(picked_from, batch))
     return map_tensors(lambda tensor: tensor[list(index)] if tensor.dim() and len(tensor) == rows else tensor, batch)
 
 

@@ -89,7 +89,7 @@ class Columns:
         return self.prepare(self.without(batch)), found
 
     def without(self, batch: Any) -> Any:
-        dropped = {self.group, *self.slices} - {*self.inputs, "labels"}
+        dropped = {self.group, *self.slices} - {*self.inputs, "labels", "label"}
         if not (isinstance(batch, Mapping) and dropped.intersection(batch)):
             return batch
         return {key: item for key, item in batch.items() if key not in dropped}

@@ -13,6 +13,7 @@ from autoq.errors import InputError
 OWN = "autoq."  # a batch's keys that begin with this are never given to the model
 PARTS = OWN + "parts"  # several calls' inputs, such as queries and passages. Their outputs are stacked.
 ROWS = OWN + "rows"  # a text for each row, which identifies it where the tensors are not laid out by row
+LABEL = OWN + "label"  # a batch's "label", which its forward= is given under that name
 REFERENCES = OWN + "references"  # the right texts, as they were before tokenizing
 
 
@@ -92,9 +93,18 @@ def is_column(value: Any) -> bool:
     return not pair and len({type(item) for item in value} - {int, float}) <= 1 and value[0] is not None
 
 
+def is_records(target: Any) -> bool:
+    """Whether it has a mapping for each row, as a detector's labels do."""
+    return isinstance(target, list | tuple) and bool(target) and all(isinstance(row, Mapping) for row in target)
+
+
+def renamed(batch: Mapping[Any, Any], old: str, new: str) -> dict[Any, Any]:
+    return {new if key == old else key: item for key, item in batch.items()}
+
+
 def target_of(batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        return batch.get("labels")
+        return batch.get("labels", batch.get(LABEL))
     return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 and not is_column(batch) else None
 
 
@@ -130,6 +140,8 @@ def rows_of(batch: Any) -> int:
     """The target's length, or else the first input's."""
     if isinstance(batch, Mapping) and ROWS in batch:
         return len(batch[ROWS])
-    first = _first_column(target_of(batch))
+    if is_records(target := target_of(batch)):
+        return len(target)
+    first = _first_column(target)
     first = _first_column(batch) if first is None else first
     return 1 if first is None or getattr(first, "shape", None) == () else len(first)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from autoq.errors import InputError
-from autoq.models.batches import PARTS, cloned, inputs_of, parts_of
+from autoq.models.batches import LABEL, PARTS, cloned, inputs_of, parts_of, renamed
 from autoq.models.sentence_transformers import sentence_models
 from autoq.models.transformers.decoding import Decoder, generate_exactly
 
@@ -21,6 +21,13 @@ def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if sentence_models.is_one(model):
         return sentence_models.call(model, kwargs)
     return model(*args, **kwargs)
+
+
+def _has_label_key(model: nn.Module, batch: Any) -> bool:
+    """Whether its labels are under "label", as the datasets library names them. To some models that is an input."""
+    if not isinstance(batch, Mapping) or "label" not in batch or "labels" in batch:
+        return False
+    return "label" not in inspect.signature(model.forward).parameters
 
 
 def _stacked(calls: list[Callable[[], Any]]) -> dict[str, Any]:
@@ -41,6 +48,8 @@ class Caller:
 
     def prepared(self, model: nn.Module, batch: Any) -> Any:
         """With what only the float model can add: its own tokenizing, or its own answers for the decoder to follow."""
+        if _has_label_key(model, batch):
+            batch = renamed(batch, "label", LABEL if self.forward else "labels")
         if not self.forward and sentence_models.is_one(model):
             return sentence_models.prepared(model, batch)
         return self.decoder.labelled(batch) if self.decoder else batch
@@ -58,6 +67,8 @@ class Caller:
             return partial(_stacked, [self.bind(model, part) for part in batch[PARTS]])
         batch = cloned(batch)  # a model may write into its input
         if (forward := self.forward) is not None:
+            if isinstance(batch, Mapping) and LABEL in batch:
+                batch = renamed(batch, LABEL, "label")
             return lambda: forward(model, batch)
         if self.new_tokens:
             return partial(generate_exactly, model, batch, self.new_tokens)

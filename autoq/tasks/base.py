@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import nn
 
-from autoq.config import TASKS, Config, Rows
+from autoq.config import TASKS, Config, Metric, Rows
 from autoq.errors import InputError
 from autoq.measure.metrics.registry import METRICS
 from autoq.measure.metrics.scoring import Scoring
@@ -43,6 +43,12 @@ class Template(NamedTuple):
     kinds: str = "CSV, TSV, JSONL or Parquet"
 
 
+def _may_read_labels(metric: str | Metric | None) -> bool:
+    if isinstance(metric, Metric):
+        return metric.against == "labels"
+    return metric is None or metric.lower() not in METRICS or METRICS[metric.lower()].reads_labels
+
+
 class Task(ABC):
     """Reads a Hugging Face model's data. Making one loads no weights, so bad files are found first."""
 
@@ -71,8 +77,7 @@ class Task(ABC):
         if isinstance(self.data.classes, list):
             self.name_classes(self.data.classes)
         metrics = [config.metric, *(check.metric for check in config.checks)]
-        named = [METRICS.get(metric.lower()) if isinstance(metric, str) else None for metric in metrics]
-        self.labelled = self.data.label is not None and any(own is None or own.reads_labels for own in named)
+        self.labelled = self.data.label is not None and any(map(_may_read_labels, metrics))
 
     @property
     def model_config(self) -> Any:

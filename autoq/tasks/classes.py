@@ -47,6 +47,10 @@ class Classes:
         exact = {index for index in self._whole.get(_plain(text), ()) if self.names[index] == text.strip()}
         return exact or self._whole.get(_plain(text)) or self._synonyms.get(_plain(text), set())
 
+    def named(self, text: str) -> int | None:
+        """The one class that has this name."""
+        return min(ids) if len(ids := self._by_name(text)) == 1 else None
+
     def _by_id(self, text: str) -> set[int]:
         return {int(number)} if (number := number_in(text)) in self.names else set()
 

@@ -1,4 +1,4 @@
-"""Image classification, from a table of images and labels or from a folder for each class."""
+"""What all tasks on images share, and their classification, from a table or from a folder for each class."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
@@ -22,23 +22,14 @@ def _channels_of(config: Any) -> int:
     return getattr(getattr(config, "vision_config", config), "num_channels", 3)
 
 
-class ImageClassification(Task):
-    model_class = "AutoModelForImageClassification"
-    endings = ("ForImageClassification",)
-    batch_size = 4
+class ImageTask(Task):
     structured_inputs = True
-    template = Template(
-        "image: image  # the column of images or paths\nlabel: label  # ids or class names; null if you have none",
-        kinds="tables, or folders of class folders",
-    )
 
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
         if config.latency.sequence_length:
             raise InputError("latency.sequence_length: images have none")
         self.processor = checkpoint.processor("AutoImageProcessor")
-        self.answer_columns = labels.classified_columns(self.model_config)
-        self.structured_labels = labels.is_multi_label(self.model_config)
         self.channels = _channels_of(self.model_config)
         if self.channels not in pictures.MODES:
             raise InputError(
@@ -54,9 +45,6 @@ class ImageClassification(Task):
     def input_columns(self) -> list[str]:
         return [self.data.image]
 
-    def metric(self) -> str:
-        return labels.classifier_metric(self.model_config, self.labelled)
-
     def _in_folders(self, split: str, labelled: bool) -> list[Row]:
         path = self.path(split)
         if self.columns(split):
@@ -68,21 +56,23 @@ class ImageClassification(Task):
             raise InputError(f"{path / loose[0]} is in no class folder; move it, or set data.label to null")
         return [Row(str(path / file), (path / file,), file.parts[0] if labelled else None) for file in inside]
 
-    def rows(self, split: str) -> list[Row]:
-        path, labelled = self.path(split), self.labelled and split != "calibration"
-        in_folders = path.is_dir() and not is_table(path)
-        if in_folders:
-            rows = self._in_folders(split, labelled)
-        else:
-            rows = self.table(split, labelled, blank_labels=labels.is_multi_label(self.model_config))
-        if labelled:
-            rows = labels.with_classes(rows, self.model_config, self.classes(split), are_names=in_folders)
+    def is_folder(self, split: str) -> bool:
+        return self.path(split).is_dir() and not is_table(self.path(split))
+
+    def listed(self, split: str, labelled: bool, blank_labels: bool = False) -> list[Row]:
+        """All rows of the split's folder or table."""
+        if self.is_folder(split):
+            return self._in_folders(split, labelled)
+        return self.table(split, labelled, blank_labels)
+
+    def image_rows(self, split: str, rows: Sequence[Row]) -> list[Row]:
+        """Those of all rows that the config asks for, each with its image's file or bytes."""
         rows = self.pick(split, rows)
-        rows = rows if in_folders else [media.located(path, row) for row in rows]
+        rows = rows if self.is_folder(split) else [media.located(self.path(split), row) for row in rows]
         pictures.check_depth(rows)
         return rows
 
-    def _inputs(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def inputs(self, rows: Sequence[Row]) -> dict[str, Any]:
         images = [pictures.picture(row, self.channels) for row in rows]
         converts = self.channels != 3 and not timm_models.is_config(self.model_config)
         options = {"do_convert_rgb": False} if converts else {}
@@ -93,20 +83,47 @@ class ImageClassification(Task):
                 f"{rows[0].where}: the model's image processor cannot take these images ({one_line(error)})"
             ) from None
 
-    def batches(self, split: str) -> Iterator[dict[str, Any]]:
-        for rows in self.chunks(self.rows(split)):
-            batch = self._inputs(rows) | columns_of(rows)
-            yield batch if rows[0].label is None else batch | {"labels": torch.tensor([row.label for row in rows])}
-
-    def example(self) -> dict[str, Any]:
-        return self._inputs([*islice(cycle(self.rows("validation")), self.config.latency.batch_size or 1)])
-
     def lengths_vary(self) -> bool:
         return False
 
     def sample(self, count: int) -> list[dict[str, Any]]:
-        return [*map(self._inputs, self.drawn(self.rows("validation"), count))]
+        return [*map(self.inputs, self.drawn(self.rows("validation"), count))]
+
+
+class ImageClassification(ImageTask):
+    model_class = "AutoModelForImageClassification"
+    endings = ("ForImageClassification",)
+    batch_size = 4
+    template = Template(
+        "image: image  # the column of images or paths\nlabel: label  # ids or class names; null if you have none",
+        kinds="tables, or folders of class folders",
+    )
+
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        super().__init__(config, checkpoint)
+        if self.data.image_size:
+            raise InputError("data.image_size: it is for object-detection and semantic-segmentation")
+        self.answer_columns = labels.classified_columns(self.model_config)
+        self.structured_labels = labels.is_multi_label(self.model_config)
+
+    def metric(self) -> str:
+        return labels.classifier_metric(self.model_config, self.labelled)
+
+    def rows(self, split: str) -> list[Row]:
+        labelled = self.labelled and split != "calibration"
+        rows = self.listed(split, labelled, blank_labels=labels.is_multi_label(self.model_config))
+        if labelled:
+            rows = labels.with_classes(rows, self.model_config, self.classes(split), are_names=self.is_folder(split))
+        return self.image_rows(split, rows)
+
+    def batches(self, split: str) -> Iterator[dict[str, Any]]:
+        for rows in self.chunks(self.rows(split)):
+            batch = self.inputs(rows) | columns_of(rows)
+            yield batch if rows[0].label is None else batch | {"labels": torch.tensor([row.label for row in rows])}
+
+    def example(self) -> dict[str, Any]:
+        return self.inputs([*islice(cycle(self.rows("validation")), self.config.latency.batch_size or 1)])
 
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
-        logits = torch.cat([model(**self._inputs(own)).logits for own in self.chunks(rows)])
+        logits = torch.cat([model(**self.inputs(own)).logits for own in self.chunks(rows)])
         return labels.classified(logits, self.model_config)

@@ -119,7 +119,9 @@ def _metric(given: str | keys.Metric, task: Task | None) -> str | Metric | Scori
     names = {key: name for key in ("per_example", "evaluate", "compute", "predict") if (name := getattr(given, key))}
     functions: dict[str, Any] = {key: function_named(name) for key, name in names.items()}
     name = next(iter(names.values()), "").rpartition(":")[2]
-    return Metric(**functions, higher_is_better=given.higher_is_better, name=name, bounds=given.bounds)
+    return Metric(
+        **functions, higher_is_better=given.higher_is_better, name=name, bounds=given.bounds, against=given.against
+    )
 
 
 def check_output(path: str | Path) -> None:

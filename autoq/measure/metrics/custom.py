@@ -13,7 +13,7 @@ from autoq.errors import InputError
 from autoq.measure.metrics.classification import compared, decided
 from autoq.measure.metrics.scoring import Scoring, columns
 from autoq.measure.outputs import answers_in, first_output
-from autoq.models.batches import target_of
+from autoq.models.batches import cloned, target_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Metric:
     `per_example(output, target)` returns a number for each row of a batch, within `bounds` if those are given.
     `compute(predictions, targets)` returns the metric of a whole split; `predict(output)` makes a batch's predictions.
     `evaluate(model)` returns the metric itself. It is a black box, so it can earn `observed` but not `certified`.
+
+    With `against="float"` no labels are read: `per_example` gets the float model's output as its target, and `compute`
+    the float model's predictions.
     """
 
     per_example: Callable[[Any, Any], Any] | None = None
@@ -33,8 +36,13 @@ class Metric:
     bounds: tuple[float, float] | None = None
     compute: Callable[[Any, Any], float] | None = None
     predict: Callable[[Any], Any] | None = None
+    against: str = "labels"
 
     def __post_init__(self) -> None:
+        if self.against not in ("labels", "float"):
+            raise InputError(f'metric.against: {self.against!r} is neither "labels" nor "float"')
+        if self.against == "float" and self.evaluate:
+            raise InputError("metric.against: evaluate is given only the model, so use per_example or compute")
         if sum(function is not None for function in (self.per_example, self.evaluate, self.compute)) != 1:
             raise InputError("metric: give either per_example or evaluate or compute")
         if self.predict and not self.compute:
@@ -53,16 +61,20 @@ class _Own(Scoring):
     def __init__(self, metric: Metric) -> None:
         self.metric, self.name, self.higher_is_better = metric, metric.name, metric.higher_is_better
         self.bounds, self.evaluate = metric.bounds, metric.evaluate
-        self.reads_labels = metric.compute is not None  # the other two are told when there are none
+        # The other two functions are told when there are none.
+        self.reads_labels = metric.compute is not None and metric.against == "labels"
 
     def judged(self, target: Any) -> int:
         return len(self.head.outputs)  # it is given the whole output, and what it reads is the user's choice
 
 
 class _PerExample(_Own):
+    def target(self, batch: Any, float_output: Any) -> Any:
+        return cloned(float_output) if self.metric.against == "float" else target_of(batch)
+
     def rows(self, output: Any, target: Any) -> np.ndarray:
         assert self.metric.per_example
-        values = torch.as_tensor(self.metric.per_example(output, target)).double()
+        values = torch.as_tensor(self.metric.per_example(output, cloned(target))).double()
         if not values.dim() or values.numel() != len(values):
             raise InputError(f"metric: per_example must return one number for each row, not shape {list(values.shape)}")
         if self.bounds and (stray := values[(values - values.clamp(*self.bounds)).abs() > 1e-5]).numel():
@@ -116,7 +128,7 @@ class Computed(_Own):
         return _items(compared(self.head, logits, labels)[0])
 
     def target(self, batch: Any, float_output: Any) -> Any:
-        labels = target_of(batch)
+        labels = target_of(batch) if self.reads_labels else None
         return labels, self._predictions(float_output, None) if labels is None else None
 
     def rows(self, output: Any, target: Any) -> np.ndarray:

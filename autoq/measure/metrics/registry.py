@@ -8,19 +8,22 @@ from autoq.errors import InputError, nearest
 from autoq.measure.metrics.classification import F1, Accuracy, Agreement
 from autoq.measure.metrics.continuous import Correlation, MeanSquaredError, Perplexity, RSquared
 from autoq.measure.metrics.custom import Metric, scoring_of
+from autoq.measure.metrics.detection import MeanAveragePrecision
 from autoq.measure.metrics.entities import EntityF1
+from autoq.measure.metrics.masks import Dice, MeanIoU
 from autoq.measure.metrics.ranks import RocAuc, Spearman
 from autoq.measure.metrics.scoring import Scoring
 from autoq.measure.metrics.similarity import CentredCosine, Cosine
 from autoq.measure.metrics.texts import Cer, Chrf, Wer
 from autoq.measure.outputs import Head
-from autoq.models.batches import inputs_of, parts_of, target_of, tensors_in
+from autoq.models.batches import inputs_of, is_records, parts_of, target_of, tensors_in
 
 METRICS: dict[str, Scoring] = {
     own.name: own
     for own in (
         *(Accuracy(), F1(), RocAuc(), EntityF1(), Agreement(), Perplexity(), Chrf(), Wer(), Cer()),
         *(MeanSquaredError(), Correlation(), Spearman(), RSquared(), Cosine(), CentredCosine()),
+        *(MeanAveragePrecision(), MeanIoU(), Dice()),
     )
 }
 
@@ -49,6 +52,8 @@ def default_scoring(batch: Any, head: Head) -> Scoring:
         if not head.outputs or head.multi_label or (head.probabilities and head.scalar):
             return METRICS["agreement"]
         return METRICS["r2" if head.scalar and len(head.outputs) == 1 else "centred_cosine"]
+    if is_records(target) and "boxes" in target[0]:
+        return METRICS["map"]
     if not head.outputs or head.binary_targets:
         return METRICS["accuracy"]
     first = next(tensors_in(target), None)
