@@ -1,6 +1,7 @@
-"""What the IR's activations, norms and pools are in torch."""
+"""What the IR's activations, norms, pools and interpolations are in torch."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 from autoq.capture.torch_calls import TorchCall, torch_call
 from autoq.capture.values import Externals
 from autoq.engine.ir.activations import Activate, PRelu
-from autoq.engine.ir.image_ops import BatchNorm, Norm, Pooling
+from autoq.engine.ir.image_ops import BatchNorm, GroupNorm, Norm, Resampling, SamplingKind
 from autoq.quant.kernels.base import ACTIVATIONS
 
 _ACTIVATIONS: Mapping[str, Callable[..., Tensor]] = ACTIVATIONS | {
@@ -20,6 +21,12 @@ _ACTIVATIONS: Mapping[str, Callable[..., Tensor]] = ACTIVATIONS | {
     "selu": F.selu,
     "softplus": F.softplus,
     "mish": F.mish,
+}
+_MODES = {  # for one, two and three spatial axes
+    SamplingKind.BY_NEAREST: ["nearest"] * 3,
+    SamplingKind.BY_NEAREST_EXACT: ["nearest-exact"] * 3,
+    SamplingKind.BY_LINEAR: ["linear", "bilinear", "trilinear"],
+    SamplingKind.BY_CUBIC: ["bicubic"] * 3,
 }
 
 
@@ -52,9 +59,26 @@ def _batch_norm(op: BatchNorm, externals: Externals) -> TorchCall:
 
 
 @torch_call.register
-def _pooling(op: Pooling, externals: Externals) -> TorchCall:
-    window = op.window
-    args = op.x, window.size, window.stride, window.padding
-    if op.reduction == "average":
-        return TorchCall(F.avg_pool2d, args)
-    return TorchCall(F.max_pool1d if op.x.rank == 3 else F.max_pool2d, (*args, window.dilation, window.ceil_mode))
+def _group_norm(op: GroupNorm, externals: Externals) -> TorchCall:
+    norm = op.parameters
+    return TorchCall(F.group_norm, (op.x, op.groups, norm.weight, norm.bias, norm.eps))
+
+
+@torch_call.register
+def _resampling(op: Resampling, externals: Externals) -> TorchCall:
+    sampling, dims, sizes = op.sampling, op.x.rank - 2, op.out.shape[2:]
+    pool = f"{'max' if sampling.takes_maximum else 'avg'}_pool{dims}d"
+    if window := sampling.window:
+        options: dict[str, Any] = {"ceil_mode": window.ceil_mode}
+        if sampling.takes_maximum:
+            options["dilation"] = window.dilation
+        else:
+            options["count_include_pad"] = sampling.counts_padding
+        if sampling.divisor:
+            options["divisor_override"] = sampling.divisor
+        return TorchCall(getattr(F, pool), (op.x, window.size, window.stride, window.padding), options)
+    if sampling.kind is SamplingKind.BY_BINS:
+        return TorchCall(getattr(F, f"adaptive_{pool}"), (op.x, sizes))
+    options = {"scale_factor": sampling.factors} if sampling.factors else {"size": sizes}
+    options |= {"mode": _MODES[sampling.kind][dims - 1], "align_corners": sampling.aligns_corners or None}
+    return TorchCall(F.interpolate, (op.x,), options)

@@ -104,7 +104,7 @@ def test_a_residual_network_stays_in_int8_from_its_stem_to_its_last_block():
     model, batches = small.resnet(), small.pictures()["calibration"]
     quantized = autoq.quantize(model, STATIC, batches)
     assert relative_error(quantized(batches[0]), model(batches[0])) < 0.03
-    assert kinds_in(quantized) == {"Move": 1, "Normalize": 2, "Linear": 9, "Pool": 1, "Sum": 1}
+    assert kinds_in(quantized) == {"QuantizePlanes": 1, "Normalize": 1, "Linear": 9, "Resample": 1, "Sum": 1}
     floats = [name for name, step in linears(quantized).items() if not isinstance(step.out, Codes)]
     assert floats == ["4.second", "6.second", "9"]
     exact = autoq.quantize(model, autoq.Plan(autoq.plan_of(quantized), {"int8_residuals": False}), batches)

@@ -23,6 +23,52 @@ CONVOLUTIONS = [
     "<<{nn.ConvTranspose1d|nn.ConvTranspose2d}(C, M, 2, stride=2)>>(X)",
 ]
 
+# A convolution's result is channels last, and can be written as its readers' codes.
+_IMAGE = "a = ACTIVATION(<<nn.Conv2d(C, 2 * M, 1)>>(X.reshape(*X.shape[:3], -1))); "
+_RESIZING = "{size={1|3|5|X.shape[2:]}|scale_factor={2|2.0|3|0.5|1.5|1.3|2.25}{||, recompute_scale_factor=True}}"
+_MODE = (
+    "{'nearest'|'nearest'|'nearest-exact'|'area'|{'linear'|'bilinear'|'bilinear'|'trilinear'|'bicubic'}, "
+    "align_corners=BOOL}"
+)
+_RESIZED = f"F.interpolate(a, {_RESIZING}, mode={_MODE})"
+_POOLED = (
+    "{{F.max_pool1d|F.max_pool2d|F.max_pool3d}(a, WINDOW, ceil_mode=BOOL)"
+    "|{F.avg_pool1d|F.avg_pool2d|F.avg_pool3d}(a, {2|3}, {1|2|None}, {0|1}, BOOL, BOOL)"
+    "|{F.adaptive_avg_pool1d|F.adaptive_avg_pool2d|F.adaptive_max_pool1d|F.adaptive_max_pool2d}(a, {1|2|3|7})}"
+)
+_NORMALIZED = (
+    "<<{nn.GroupNorm({1|2|2 * M}, 2 * M, EPS, BOOL)"
+    "|{nn.InstanceNorm1d|nn.InstanceNorm2d}(2 * M, affine=BOOL, track_running_stats={False|False|True})}>>(a)"
+)
+_PADDED = "F.pad(a, {(1, 2)|(1, 0, 0, 1)}, {'constant'|'reflect'|'replicate'|'circular'})"
+
+
+def _read(channels):
+    return f"<<nn.Conv2d({channels} * M, M, {{1|3, padding=1}})>>"
+
+
+IMAGES = [
+    *(
+        _IMAGE + f"b = {step}; {{b|{_read(2)}(b)|{_read(2)}(b)|{_read(2)}(ACTIVATION(b))}}"
+        for step in (_RESIZED, _POOLED, _NORMALIZED, _PADDED)
+    ),
+    "a = {X|X[..., None]|<<CONV(C, M, 1)>>(X)}; " + _RESIZED,
+    "a = {X|X[..., None]|<<CONV(C, M, 1)>>(X)}; " + _POOLED,
+    "a = {F.instance_norm(X)|F.group_norm(X, {1|C}, eps=EPS)}; {a|ACTIVATION(a)|ACTIVATION(a + X)|a * Y}",
+    _IMAGE + f"b, c = a.chunk(2, 1); d = c + ACTIVATION({_read(1)}(c)); "
+    f"{_read(3)}(torch.cat({{[b, c, d]|[d, c, b]|[a, d]|[d, d, d]}}, 1))",
+    _IMAGE + f"b = torch.cat([{{a|X.reshape(*X.shape[:3], -1)}}, {_read(2)}(a)], 1); "
+    f"c = torch.cat([b, F.relu(a)], 1)[:, -3 * M :]; {_read(3)}(c){{|| + b[:, :M]}}",
+    _IMAGE + "b = F.max_pool2d(a, 3, 1, 1); c = {F.max_pool2d|F.avg_pool2d}(b, 3, 1, 1); "
+    f"{_read(6)}(torch.cat([a, b, c], 1))",
+    _IMAGE + "b = F.interpolate(F.max_pool2d(a, 2, ceil_mode=True), a.shape[2:]); c = torch.cat([b, a], 1); "
+    "<<nn.Conv2d(4 * M, 4 * M, 3, padding=1, groups={1|4 * M})>>({c|c|c.cumsum(0)})",
+    _IMAGE + "g = torch.sigmoid(<<nn.Conv2d(2 * M, 2 * M, 1)>>(a.mean((2, 3), keepdim=True))); "
+    f"{_read(2)}({{a * g|g * a + a|F.relu(a * g + g)|a + g}})",
+    _IMAGE + "b = <<nn.Linear(2 * M, 2 * M)>>(a.movedim(1, -1)) * <<nn.Parameter(torch.randn(2 * M))>>; "
+    f"c = a + b.movedim(-1, 1); {_read(2)}(c) + {_read(2)}(c)",
+]
+
 POOLS = [
     "{F.max_pool1d|F.max_pool2d}(X, WINDOW, ceil_mode=BOOL)",
     "{F.avg_pool1d|F.avg_pool2d}(X, {2|3}, {1|2|None}, {0|1}{||, ceil_mode=True|, count_include_pad=False})",
@@ -56,6 +102,7 @@ ACTIVATIONS = [
 
 GROUPS = [
     Group(2, CONVOLUTIONS),
+    Group(2, IMAGES),
     Group(1, POOLS),
     Group(2, ACTIVATIONS, near_misses=0.4),
 ]

@@ -11,13 +11,16 @@ from typing import ClassVar, Literal, NamedTuple
 from autoq.engine.ir.activations import Activation
 from autoq.engine.ir.checker import Checker
 from autoq.engine.ir.dtypes import FLOAT32, INT32, UINT8
-from autoq.engine.ir.image_ops import NormKind, NormParameters, Window
+from autoq.engine.ir.image_ops import NormKind, NormParameters
 from autoq.engine.ir.layers import Product, Quantization
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Int, product
 from autoq.engine.ir.views import CONSTANTS, Shape, View, Weight, views_in
 
-MOST_CODES = 3  # the length of the array in C's struct
+# The lengths of the arrays in C's structs, and the rows in a section of its sums.
+MOST_CODES = 3
+MOST_STORES = 4
+SUM_SECTION = 128
 MAP_AXES = 5
 
 
@@ -38,6 +41,13 @@ class Codes(NamedTuple):
 Matrix = View | Codes
 
 
+class Store(NamedTuple):
+    """A further place for some columns of a result: as many as `to` has, from `first`."""
+
+    to: Matrix
+    first: int
+
+
 def matrix_shape(x: Matrix) -> tuple[Int, Int]:
     return product(x.shape[:-1]), x.shape[-1]
 
@@ -51,17 +61,16 @@ def check_values(checker: Checker, x: Matrix, what: str) -> View:
     groups = rows // x.group if x.group else 1
     checker.dtype(x.data, UINT8, what)
     checker.vector(x.scale, groups, f"{what}'s scale")
-    checker.vector(x.zero, groups, f"{what}'s zero", INT32)
+    checker.vector(x.zero, width if x.quantization.has_column_zeros else groups, f"{what}'s zero", INT32)
+    checker.require(x.quantization.factor or not x.quantization.has_column_zeros, "column zeros go with a factor")
     checker.vector(x.quantization.factor, width, f"{what}'s factor")
     return x.data
 
 
-def check_matrix(checker: Checker, x: Matrix, shape: tuple[Int, Int], what: str, dense: bool = False) -> None:
+def check_matrix(checker: Checker, x: Matrix, shape: tuple[Int, Int], what: str) -> None:
     view = check_values(checker, x, what)
     checker.shape(view.shape, shape, what)
     checker.adjacent_columns(view, what)
-    if dense:
-        checker.require(checker.equal(view.strides[0], shape[1]), f"{what}'s rows must be adjacent")
 
 
 def check_rows_out(checker: Checker, out: Matrix, shape: tuple[Int, Int], what: str = "out") -> None:
@@ -96,10 +105,31 @@ class NativeOp(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Linear(NativeOp):
+class StoringOp(NativeOp):
+    """One that can write its result to several places, each as floats or as static codes."""
+
+    written: ClassVar[tuple[str, ...]] = ("out", "also")
+
+    out: Matrix | None
+    also: tuple[Store, ...] = ()
+
+    def check_stores(self, checker: Checker, shape: tuple[Int, Int]) -> None:
+        rows, width = shape
+        checker.require(self.out or self.also, "it must write something")
+        checker.require(len(self.also) <= (0 if self.in_torch else MOST_STORES), "it has too many stores")
+        if self.out:
+            check_rows_out(checker, self.out, shape)
+        for to, first in self.also:
+            check_rows_out(checker, to, (rows, to.shape[-1]), "a store")
+            checker.require(first >= 0 and checker.at_most(first + to.shape[-1], width), "a store is past its columns")
+        for codes in self.out, *(store.to for store in self.also):
+            checker.require(not isinstance(codes, Codes) or codes.quantization.is_static, "its codes must be static")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Linear(StoringOp):
     """A linear layer or convolution, and then in this order: batch norm, `other` added or multiplied, activation."""
 
-    out: Matrix
     x: Matrix
     layer: Product
     shape: Shape  # the input's, channels last
@@ -108,6 +138,7 @@ class Linear(NativeOp):
     norm: NormParameters | None = None
     other: Matrix | None = None
     gates: bool = False  # `other` multiplies
+    adds_last: bool = False  # `other` is added after the activation
     activation: Activation | None = None
 
     @property
@@ -118,8 +149,8 @@ class Linear(NativeOp):
         dimensions = self.layer.dimensions
         checker.require(len(self.before) == len(self.outputs) == dimensions.dims, "its windows must fit its layer")
         checker.shape(self.shape[-1:], [dimensions.inputs], "the input's width")
-        check_matrix(checker, self.x, (product(self.shape[:-1]), dimensions.inputs), "x", dense=dimensions.dims > 0)
-        check_rows_out(checker, self.out, (self.rows, dimensions.outputs))
+        check_matrix(checker, self.x, (product(self.shape[:-1]), dimensions.inputs), "x")
+        self.check_stores(checker, (self.rows, dimensions.outputs))
         checker.vector(self.layer.scale, dimensions.outputs, "the scale")
         checker.vector(self.layer.bias, dimensions.outputs, "the bias")
         if isinstance(self.x, Codes):
@@ -127,29 +158,14 @@ class Linear(NativeOp):
         if self.other:
             check_matrix(checker, self.other, (self.rows, dimensions.outputs), "other")
             checker.require(isinstance(self.other, View) or not self.gates, "a gate must be floats")
-        for codes in self.out, self.other:
-            checker.require(
-                not isinstance(codes, Codes) or codes.quantization.is_static, "an epilogue's codes are static"
-            )
+            checker.require(not (self.adds_last and (self.gates or self.in_torch)), "only native code adds last")
+            checker.require(isinstance(self.other, View) or self.other.quantization.is_static, "its codes are static")
         if self.norm:
             check_norm(checker, self.norm, dimensions.outputs)
+            only_scales = self.norm.weight and not (self.norm.bias or self.in_torch)
+            checker.require(self.norm.mean or only_scales, "its norm is a batch norm, or a weight alone")
         check_activation(checker, self.activation, dimensions.outputs)
         checker.require(not (self.chosen and dimensions.dims), "a convolution works on all rows")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Pool(NativeOp):
-    out: Matrix
-    reduction: Literal["maximum", "average"]
-    x: Matrix
-    window: Window
-    shape: Shape  # the input's, channels last
-    outputs: Shape  # the result's spatial sizes
-
-    def check(self, checker: Checker) -> None:
-        channels = self.shape[-1]
-        check_matrix(checker, self.x, (product(self.shape[:-1]), channels), "x", dense=True)
-        check_rows_out(checker, self.out, (self.shape[0] * product(self.outputs), channels))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -186,30 +202,21 @@ class Normalize(NativeOp):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Concatenate(NativeOp):
-    """Copies each part to its view of one buffer, as a Map would."""
-
-    out: tuple[View, ...]
-    parts: tuple[View, ...]
-
-    def check(self, checker: Checker) -> None:
-        checker.require(len(self.writes) == 1 and len(self.parts) == len(self.out), "each part needs its place")
-        for part, place in zip(self.parts, self.out, strict=True):
-            checker.shape(part.shape, place.shape, "a part")
-            checker.require(part.rank == MAP_AXES, f"its views must have {MAP_AXES} axes")
-            checker.dtype(part, FLOAT32, "a part")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Sum(NativeOp):
     """Over the middle of three axes."""
 
+    written: ClassVar[tuple[str, ...]] = ("out", "sections")
+
     out: View
+    sections: View | None = None  # their sums, where threads are to share the rows
     x: View
     averages: bool
 
     def check(self, checker: Checker) -> None:
-        outer, _, width = self.x.shape
+        outer, count, width = self.x.shape
         checker.dtype(self.x, FLOAT32, "x")
         checker.adjacent_columns(self.x, "x")
         check_rows_out(checker, self.out, (outer, width))
+        if self.sections:
+            sections = (count + SUM_SECTION - 1) // SUM_SECTION
+            check_rows_out(checker, self.sections, (outer * sections, width), "its sections")

@@ -13,11 +13,14 @@ from autoq.engine.passes.attention import lower_attention
 from autoq.engine.passes.elementwise import lower_activations, lower_elementwise
 from autoq.engine.passes.epilogues import fold_epilogues
 from autoq.engine.passes.formulas import find_formulas
+from autoq.engine.passes.images import lower_channelwise, lower_image_activations
 from autoq.engine.passes.indices import guards_first, lower_indices
 from autoq.engine.passes.lowering import lower_layers
-from autoq.engine.passes.quantization import add_quantizers, hand_codes_on, merge_quantizers
+from autoq.engine.passes.quantization import add_quantizers, merge_quantizers
+from autoq.engine.passes.recurrent import lower_recurrent
 from autoq.engine.passes.rotations import find_rotations
 from autoq.engine.passes.rows import skip_unread_rows
+from autoq.engine.passes.stores import hand_results_on
 from autoq.engine.passes.target import Target
 
 Pass = Callable[[Graph, Target], Sequence[Op]]
@@ -27,13 +30,17 @@ PASSES: tuple[Pass, ...] = (
     find_rotations,
     lower_attention,
     lower_indices,
+    lower_recurrent,
     lower_layers,
+    fold_epilogues,
+    lower_channelwise,
     fold_epilogues,
     lower_elementwise,
     fold_epilogues,
+    lower_image_activations,
     lower_activations,
     add_quantizers,
-    hand_codes_on,
+    hand_results_on,
     merge_quantizers,
     skip_unread_rows,
     guards_first,

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 from autoq.engine.ir.activations import IN_EVERY_KERNEL, Activate, PRelu
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.image_ops import BatchNorm
+from autoq.engine.ir.image_ops import BatchNorm, NormParameters
+from autoq.engine.ir.native_images import Affine
 from autoq.engine.ir.native_ops import Linear, Normalize, matrix_shape
 from autoq.engine.ir.native_tensors import Map
 from autoq.engine.ir.ops import Elementwise, Function, Op
-from autoq.engine.ir.views import View, channels_last
+from autoq.engine.ir.views import CONSTANTS, View, channels_last
 from autoq.engine.passes.elementwise import has_native_parameters
+from autoq.engine.passes.images import for_each_channel
 from autoq.engine.passes.target import Target
 
-Host = Linear | Normalize | Map
+Host = Linear | Normalize | Affine | Map
 
 
 def _keeps_places(result: View, follower: Op) -> bool:
@@ -45,6 +47,9 @@ def _with_operand(host: Linear | Normalize, other: View, multiplies: bool) -> Ho
     if isinstance(host, Linear):
         if host.other or (multiplies and host.in_torch):
             return None
+        # A gain for each column takes a norm's place, and leaves `other` for a residual.
+        if multiplies and not host.norm and other.strides[0] == 0 and isinstance(other.buffer, CONSTANTS):
+            return replace(host, norm=NormParameters(eps=0, weight=other.without(0)))
         return replace(host, other=other, gates=multiplies)
     # A norm takes a weight and then a bias, which all rows share.
     norm = host.norm
@@ -55,14 +60,32 @@ def _with_operand(host: Linear | Normalize, other: View, multiplies: bool) -> Ho
     return None if norm.weight else replace(host, norm=norm._replace(weight=other.without(0)))
 
 
+def _with_term(graph: Graph, host: Affine, result: View, follower: Elementwise) -> Affine | None:
+    others = [view for view in follower.reads if view.buffer is not result.buffer]
+    if host.other or not others or follower.function is not Function.ADD:
+        return None
+    in_order = others[0].broadcast(follower.out.shape, graph.guards).permuted(follower.out.order)
+    if not host.shift and in_order.shape == result.shape and (shift := for_each_channel(in_order)):
+        return replace(host, shift=shift)
+    other = _other_operand(graph, result, follower)
+    return replace(host, other=other) if other else None
+
+
+def _adding_last(graph: Graph, host: Linear, result: View, follower: Op) -> Linear | None:
+    if host.other or host.in_torch or not (isinstance(follower, Elementwise) and follower.function is Function.ADD):
+        return None
+    other = _other_operand(graph, result, follower)
+    return replace(host, other=other, adds_last=True) if other else None
+
+
 def _merged(graph: Graph, host: Host, result: View, follower: Op) -> Host | None:
     """The host with the follower's work added, still writing its own result."""
     if not isinstance(follower, Activate | PRelu | BatchNorm | Elementwise) or follower.in_torch:
         return None
-    if host.activation or not _keeps_places(result, follower):
+    if not _keeps_places(result, follower):
         return None
-    if isinstance(host, Map) and host.transposes:
-        return None
+    if host.activation:
+        return _adding_last(graph, host, result, follower) if isinstance(host, Linear) else None
     if isinstance(follower, Activate):
         is_known = not host.in_torch or follower.activation.kind in IN_EVERY_KERNEL
         return replace(host, activation=follower.activation) if is_known else None
@@ -73,6 +96,8 @@ def _merged(graph: Graph, host: Host, result: View, follower: Op) -> Host | None
         return replace(host, activation=follower.activation)
     if isinstance(follower, BatchNorm):
         return _with_batch_norm(host, follower) if isinstance(host, Linear) else None
+    if isinstance(host, Affine):
+        return _with_term(graph, host, result, follower)
     if isinstance(host, Map) or follower.function not in (Function.ADD, Function.MULTIPLY):
         return None
     other = _other_operand(graph, result, follower)

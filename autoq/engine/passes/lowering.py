@@ -1,18 +1,18 @@
-"""Lowers layers, norms, pools, sums and concatenations: the operations that no epilogue can take in."""
+"""Lowers layers, norms, pools, sums and joins: the operations that no epilogue can take in."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from autoq.engine.ir.dtypes import FLOAT32, INT32, INT64
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.image_ops import Norm, NormParameters, Pooling
+from autoq.engine.ir.image_ops import GroupNorm, Norm, NormParameters, Resampling
 from autoq.engine.ir.layers import Product, Table
-from autoq.engine.ir.native_ops import Concatenate, Linear, Normalize, Pool, Sum
+from autoq.engine.ir.native_ops import SUM_SECTION, Linear, Normalize, Sum
 from autoq.engine.ir.native_tensors import Lookup
 from autoq.engine.ir.ops import ApplyLayer, Concat, Op, Pad, Reduce
 from autoq.engine.ir.sizes import Int, product
 from autoq.engine.ir.views import Shape, View, channels_last, views_in
-from autoq.engine.passes.emitter import Emitter, Rule, in_map_axes
+from autoq.engine.passes.emitter import Emitter, Rule
+from autoq.engine.passes.images import lower_group_norm, lower_join, lower_pad, lower_resampling, quantized_planes
 from autoq.engine.passes.target import Target
 
 
@@ -29,7 +29,8 @@ def _padded(emit: Emitter, x: View, layer: Product) -> tuple[View, Shape]:
     dimensions = layer.dimensions
     if not dimensions.pads_plainly and (layer.torch_kernel or dimensions.padding_mode != "zeros"):
         padded = View.new(x.dtype, (*x.shape[:2], *dimensions.padded_size(x.shape[2:])), channels_last(x.rank))
-        emit.add(Pad(x=x, before=dimensions.before, after=dimensions.after, mode=dimensions.padding_mode, out=padded))
+        widen = Pad(x=x, before=dimensions.before, after=dimensions.after, mode=dimensions.padding_mode, out=padded)
+        emit.add((emit.target.native and lower_pad(emit, widen)) or widen)
         return padded, dimensions.padding
     pad = emit.graph.private_source(x, Pad)
     if pad and not layer.torch_kernel and pad.mode == "zeros" and len(pad.before) <= dimensions.dims:
@@ -43,11 +44,13 @@ def _product(emit: Emitter, op: ApplyLayer, layer: Product) -> Linear | None:
         return None
     x, out, dimensions = op.x, op.out, layer.dimensions
     before: Shape = ()
+    codes = None
     if dimensions.dims:
         x, before = _padded(emit, x, layer)
+        codes = quantized_planes(emit, x, layer.quantization)
         x, out = (view.permuted(channels_last(view.rank)) for view in (x, out))
     return Linear(
-        x=emit.matrix(x, dense=dimensions.dims > 0),
+        x=codes or emit.matrix(x),
         layer=layer,
         shape=(*x.shape[:-1], dimensions.inputs),
         before=before,
@@ -83,15 +86,6 @@ def _norm(emit: Emitter, op: Norm) -> Normalize | None:
     return Normalize(kind=op.kind, x=emit.matrix(op.x.permuted(axes)), norm=op.parameters, out=out)
 
 
-def _pool(emit: Emitter, op: Pooling) -> Pool | None:
-    if not is_float32(op):
-        return None
-    x, out = (view.permuted(channels_last(view.rank)) for view in (op.x, op.out))
-    matrix = emit.matrix(x, dense=True)
-    shape = (*x.shape[:-1], matrix.shape[1])
-    return Pool(reduction=op.reduction, x=matrix, window=op.window, shape=shape, outputs=out.shape[1:-1], out=out)
-
-
 def _sum(emit: Emitter, op: Reduce) -> Sum | None:
     """The reduced axes must be neighbours in memory, and not the innermost."""
     order = op.x.order
@@ -105,25 +99,20 @@ def _sum(emit: Emitter, op: Reduce) -> Sum | None:
     out = op.out.permuted(order).reshaped((outer, width))
     if x is None or out is None or x.strides[2] != 1 or not out.is_flat():
         return None
-    return Sum(x=x, averages=op.kind == "mean", out=out)
+    is_short = isinstance(count, int) and count <= SUM_SECTION
+    sections = None if is_short else View.new(FLOAT32, (outer, (count + SUM_SECTION - 1) // SUM_SECTION, width))
+    return Sum(x=x, sections=sections, averages=op.kind == "mean", out=out)
 
 
-def _concatenate(emit: Emitter, op: Concat) -> Concatenate | None:
-    if not is_float32(op):
-        return None
-    parts, places = [], []
-    start: Int = 0
-    for part in op.parts:
-        place = op.out.narrowed(op.axis, start, part.shape[op.axis])
-        start += part.shape[op.axis]
-        if not (arranged := in_map_axes([replace(part, shape=place.shape)], place)):
-            return None
-        parts += arranged[0]
-        places.append(arranged[1])
-    return Concatenate(parts=tuple(parts), out=tuple(places))
-
-
-RULES: Mapping[type[Op], Rule] = {ApplyLayer: _layer, Norm: _norm, Pooling: _pool, Reduce: _sum, Concat: _concatenate}
+RULES: Mapping[type[Op], Rule] = {
+    ApplyLayer: _layer,
+    Norm: _norm,
+    GroupNorm: lower_group_norm,
+    Resampling: lower_resampling,
+    Pad: lower_pad,
+    Reduce: _sum,
+    Concat: lower_join,
+}
 
 
 def lower_layers(graph: Graph, target: Target) -> list[Op]:

@@ -1,4 +1,4 @@
-"""Decides where floats become codes: once for all layers that agree, and as early as can be."""
+"""Decides where floats become codes: once for all layers that agree."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,11 +6,11 @@ from dataclasses import replace
 from autoq.engine.ir.dtypes import FLOAT32, INT32, UINT8
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.layers import Quantization
-from autoq.engine.ir.native_ops import MOST_CODES, Codes, Linear, Normalize, Pool, matrix_shape
-from autoq.engine.ir.native_tensors import Attention
+from autoq.engine.ir.native_ops import MOST_CODES, Codes, Linear, Normalize
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Int, hint, product
 from autoq.engine.ir.views import Buffer, View
+from autoq.engine.passes.stores import is_result
 from autoq.engine.passes.target import Target
 
 _NARROW = 16  # a row of at most this many values wastes most of the vectors that quantize it
@@ -51,52 +51,6 @@ def add_quantizers(graph: Graph, target: Target) -> list[Op]:
     return ops
 
 
-def _is_result(x: View, result: object) -> bool:
-    """Whether a matrix is all of the floats that an operation writes, in the same rows."""
-    return isinstance(result, View) and x.buffer is result.buffer and x.is_flat() and x.shape == matrix_shape(result)
-
-
-def _may_add_codes(target: Target, writer: Op, reader: Op | None) -> bool:
-    """Whether the reader takes the writer's result as a residual that may stay in int8."""
-    if not (isinstance(writer, Linear) and isinstance(reader, Linear)):
-        return False
-    if reader.gates or not isinstance(reader.other, View) or not _is_result(reader.other, writer.out):
-        return False
-    int8_convolutions = all(op.layer.quantization and op.layer.dimensions.dims for op in (writer, reader))
-    names = *writer.layers, *reader.layers
-    allowed = any(all(name.startswith(scope) for name in names) for scope in target.int8_residuals)
-    return int8_convolutions and allowed
-
-
-def hand_codes_on(graph: Graph, target: Target) -> list[Op]:
-    """Where all who read a result take the same static codes, its operation writes those, and no floats."""
-    changes: dict[Op | None, dict[str, Codes]] = {op: {} for op in graph.ops}
-
-    def hand_on(reader: Op, x: View, codes: Codes) -> bool:
-        writer = graph.writer.get(x.buffer)
-        if not (isinstance(writer, Linear | Attention | Pool) and _is_result(x, writer.out)):
-            return False
-        smoothed = codes.quantization.factor is not None
-        adders = [other for other in graph.readers[x.buffer] if other is not reader]
-        if (adders and smoothed) or not all(_may_add_codes(target, writer, adder) for adder in adders):
-            return False
-        changes[writer]["out"] = codes
-        for adder in adders:
-            changes[adder]["other"] = codes
-        # The greatest code is the code of the greatest value, so a maximum can be taken of codes.
-        if isinstance(writer, Pool) and writer.reduction == "maximum" and isinstance(writer.x, View) and not smoothed:
-            earlier = codes._replace(data=View.new(UINT8, writer.x.shape))
-            if len(graph.readers[writer.x.buffer]) == 1 and hand_on(writer, writer.x, earlier):
-                changes[writer]["x"] = earlier
-        return True
-
-    for op in graph.ops:
-        is_static = isinstance(op, Normalize) and op.codes and op.codes[0].quantization.is_static
-        if isinstance(op, Normalize) and is_static and hand_on(op, op.x, op.codes[0]):
-            del changes[op]
-    return [replace(op, **changes[op]) if changes[op] else op for op in graph.ops if op in changes]  # type: ignore[arg-type]
-
-
 def _in_wider_rows(op: Normalize) -> Normalize:
     """An image has too few channels to fill a vector, so a whole line of its pixels is quantized as one row."""
     (codes,) = op.codes
@@ -121,7 +75,7 @@ def merge_quantizers(graph: Graph, target: Target) -> Sequence[Op]:
         elif isinstance(op, Normalize) and not op.ranges:
             op = _in_wider_rows(op)
             place, host = visits.get(op.x.buffer, (0, None))
-            same_rows = host and (_is_result(op.x, host.out) if host.out else op.x == host.x)
+            same_rows = host and (is_result(op.x, host.out) if host.out else op.x == host.x)
             if host and same_rows and len(host.codes) < MOST_CODES:
                 layers = () if host.kind else host.layers + op.layers  # a norm's time is no layer's
                 ops[place] = host = replace(host, codes=host.codes + op.codes, layers=layers)

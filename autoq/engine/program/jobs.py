@@ -4,8 +4,7 @@ from functools import singledispatch
 
 from autoq.engine.ir.activations import Activation
 from autoq.engine.ir.image_ops import NormParameters
-from autoq.engine.ir.native_ops import Codes, Concatenate, Linear, Matrix, NativeOp, Normalize, Pool, Sum
-from autoq.engine.ir.native_tensors import Map, MapOperation
+from autoq.engine.ir.native_ops import Codes, Linear, Matrix, NativeOp, Normalize, Store, Sum
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Int, product
 from autoq.engine.ir.views import View
@@ -16,12 +15,22 @@ from autoq.engine.native.jobs import Fields, Job
 def matrix_fields(x: Matrix) -> Fields:
     if isinstance(x, View):
         return {"data": x, "stride": x.strides[0]}
-    codes = {"data": x.data, "stride": x.shape[-1], "scale": x.scale, "zero": x.zero, "group": x.group}
-    return codes | {"factor": x.quantization.factor, "qmax": x.quantization.qmax}
+    codes = {"data": x.data, "stride": x.data.strides[0], "scale": x.scale, "zero": x.zero, "group": x.group}
+    quantization = x.quantization
+    return codes | {
+        "factor": quantization.factor,
+        "qmax": quantization.qmax,
+        "column_zeros": quantization.has_column_zeros,
+    }
 
 
 def result_fields(out: Matrix) -> Fields:
-    return {"data": out, "stride": out.shape[-1]} if isinstance(out, View) else matrix_fields(out)
+    """It is flat, with any number of axes, or else some columns of a joined matrix."""
+    return {"data": out, "stride": out.shape[-1]} if isinstance(out, View) and out.is_flat() else matrix_fields(out)
+
+
+def store_fields(store: Store) -> Fields:
+    return {"to": result_fields(store.to), "first": store.first, "count": store.to.shape[-1]}
 
 
 def _norm(norm: NormParameters | None) -> Fields | None:
@@ -53,26 +62,15 @@ def _linear(op: Linear) -> list[Job]:
         "norm": _norm(op.norm),
         "other": matrix_fields(op.other) if op.other else None,
         "gates": op.gates,
+        "adds_last": op.adds_last,
         "activation": activation_fields(op.activation),
-        "out": result_fields(op.out),
+        "out": result_fields(op.out) if op.out else None,
+        "also": [store_fields(store) for store in op.also],
     }
     windows = jobs.product_windows(layer.dimensions, op.shape[1:-1], op.outputs, op.before)
     return [
         jobs.product(layer.dimensions, rows_fields(op, op.rows), matrix_fields(op.x), windows, layer.weights, epilogue)
     ]
-
-
-@jobs_of.register
-def _pool(op: Pool) -> list[Job]:
-    fields = {
-        "images": op.shape[0],
-        "channels": op.shape[-1],
-        "reduction": op.reduction,
-        "x": matrix_fields(op.x),
-        "windows": jobs.windows(op.window, op.shape[1:-1], op.outputs, op.window.padding),
-        "then": {"out": result_fields(op.out)},
-    }
-    return [Job("Window", fields, 32 * product(op.shape))]
 
 
 @jobs_of.register
@@ -113,15 +111,7 @@ def _sum(op: Sum) -> list[Job]:
         "stride": op.x.strides[1],
         "width": width,
         "averages": op.averages,
-        "out": op.out,
+        "sections": op.sections,
     }
-    return [Job("Sum", fields, 4 * product(op.x.shape))]
-
-
-@jobs_of.register
-def _concatenate(op: Concatenate) -> list[Job]:
-    return [job for part, place in zip(op.parts, op.out, strict=True) for job in jobs_of(_copy(part, place))]
-
-
-def _copy(x: View, out: View) -> Map:
-    return Map(operation=MapOperation.COPY, operands=(x,), out=out)
+    total = Job("Sum", fields | {"out": op.out}, 4 * product(op.x.shape))
+    return [Job("Sum", fields, 0), total] if op.sections else [total]

@@ -29,11 +29,13 @@ def slots(phases: Sequence[Sequence[Op]], outputs: Collection[Buffer]) -> list[l
     """The buffers of each slot. The call's outputs have memory of their own."""
     last_read = {view.buffer: number for number, phase in enumerate(phases) for op in phase for view in op.reads}
     planned: list[_Slot] = []
+    has_memory = set(outputs)  # a joined buffer has several writers
     for number, phase in enumerate(phases):
         for op in phase:
             for buffer in op.writes:
-                if buffer in outputs:
+                if buffer in has_memory:
                     continue
+                has_memory.add(buffer)
                 size = hint(bytes_of(buffer))
                 if free := [slot for slot in planned if slot.busy_until < number]:
                     slot = _best_fit(free, size)

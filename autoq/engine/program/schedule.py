@@ -8,6 +8,7 @@ from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.native_ops import NativeOp
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.views import Buffer
+from autoq.engine.program.joins import joined_in_place
 
 
 class Stage(NamedTuple):
@@ -31,7 +32,10 @@ def stages(graph: Graph) -> list[Stage]:
         ops_in[stage].append(op)
         stage_of_buffer.update(dict.fromkeys(op.writes, stage))
         stage_of_symbol.update(dict.fromkeys(op.bound_symbols, stage))
-    return [Stage(_is_native(stage), ops_in[stage]) for stage in sorted(ops_in)]
+    return [
+        Stage(True, joined_in_place(graph, ops)) if _is_native(stage) else Stage(False, ops)
+        for stage, ops in sorted(ops_in.items())
+    ]
 
 
 def _is_native(stage: int) -> bool:

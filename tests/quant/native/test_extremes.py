@@ -81,18 +81,6 @@ def test_small_results_keep_their_digits(engine, name):
     assert_same(activated(engine, name, x), ACTIVATIONS[name](x.double()), atol=0)
 
 
-@pytest.mark.parametrize("value", [NAN, INFINITY, -INFINITY, -LARGEST])
-@pytest.mark.parametrize(("reduction", "pool"), [("maximum", F.max_pool2d), ("average", F.avg_pool2d)])
-def test_a_pool_passes_an_extreme_to_the_windows_that_hold_it(engine, reduction, pool, value):
-    x, y = torch.randn(1, 8, 8, 70), torch.empty(1, 4, 4, 70)
-    x[torch.rand(x.shape) < 0.1] = value
-    windows = {"input": [1, 8, 8], "output": [1, 4, 4], "kernel": [1, 3, 3], "stride": [1, 2, 2]}
-    windows |= {"dilation": [1, 1, 1], "before": [0, 1, 1]}
-    tensors = {"x": matrix(x), "then": {"out": matrix(y)}}
-    run(engine, "Window", images=1, channels=70, reduction=reduction, windows=windows, **tensors)
-    assert_same(y, pool(x.double().movedim(-1, 1), 3, 2, 1).movedim(1, -1))
-
-
 @pytest.mark.parametrize("width", [7, 100, 768])
 def test_the_layer_norm_of_a_constant_row_is_zero(engine, width):
     x = torch.tensor([0, 0.1, -1e4, 12345.678, -1e9, 1e20, -LARGEST])[:, None].repeat(1, width)

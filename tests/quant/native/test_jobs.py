@@ -191,10 +191,10 @@ def test_pools(engine, data):
     kind, pool = data.draw(
         st.sampled_from(
             [
-                ("Pool", nn.MaxPool2d(size, stride, 1)),
-                ("Pool", nn.MaxPool2d((size, 2), stride, dilation=2, ceil_mode=True)),
-                ("Pool", lambda x: F.max_pool1d(x[:, :, 0], size, stride)),
-                ("Pool", nn.AvgPool2d(size, stride, 1)),
+                ("Resample", nn.MaxPool2d(size, stride, 1)),
+                ("Resample", nn.MaxPool2d((size, 2), stride, dilation=2, ceil_mode=True)),
+                ("Resample", lambda x: F.max_pool1d(x[:, :, 0], size, stride)),
+                ("Resample", nn.AvgPool2d(size, stride, 1)),
                 ("Sum", nn.AdaptiveAvgPool2d(1)),
             ]
         )
@@ -221,7 +221,7 @@ def test_elementwise_steps(engine, data):
                 ("Map", lambda x, y: torch.where(y > 0, x, 2.0).masked_fill(y[:1] > 1, -1)),
                 ("Map", lambda x, y: x.transpose(2, 3).contiguous()),
                 ("Map", lambda x, y: rotated(x, y, y * 2)),
-                ("Concatenate", lambda x, y: torch.cat([x[:, :, -1:], y.expand_as(x), x], 2)),
+                ("Move", lambda x, y: torch.cat([x[:, :, -1:], y.expand_as(x), x], 2)),
                 ("Sum", lambda x, y: x.sum(2)),
             ]
         )

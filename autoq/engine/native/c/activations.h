@@ -53,10 +53,10 @@ INLINE Floats hyperbolic_tangent(Floats x) {
 
 INLINE Floats leaky_relu(Floats x, Floats slope) { return blend(x > 0, x, x * slope); }
 
-/* What would be below 2^-120 is 0. */
+/* As a square, so that it underflows gradually. */
 INLINE Floats natural_power(Floats x) {
-    const Floats exponent = x * LOG2_E;
-    return zero_where(exponent < -120, power_of_two(clamp(exponent, -120, 128)));
+    const Floats root = power_of_two(clamp(x * (LOG2_E / 2), -120, 120));
+    return root * root;
 }
 
 INLINE Floats natural_power_less_one(Floats x) {

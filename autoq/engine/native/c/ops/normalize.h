@@ -1,6 +1,7 @@
-/* Normalizes and quantizes a row at a time. */
+/* Normalizes and quantizes rows, a block at a time. */
 #pragma once
 #include "../epilogue.h"
+#include "../stores.h"
 
 /* The mean of a row's distances from `centre`, to the `power` 1 or 2. */
 INLINE float moment(const int power, const float *x, int64_t width, float centre) {
@@ -22,67 +23,91 @@ INLINE float moment(const int power, const float *x, int64_t width, float centre
 
 #define NEARLY_CONSTANT 1e-4f /* a variance, as a share of the mean's square */
 
-/* A row is standardized as (x - mean) * inverse_deviation. */
+/* Up to LISTED_ROWS rows of a job. */
 typedef struct {
-    float mean, inverse_deviation;
-} Statistics;
+    int64_t count, row[LISTED_ROWS];
+} RowList;
 
-INLINE Statistics statistics_of(const Normalize *job, const float *x) {
-    if (job->kind == BATCH_NORM) return (Statistics){0, 1}; /* its statistics are in the gain and shift */
-    float mean = job->kind == LAYER_NORM ? moment(1, x, job->width, 0) : 0;
-    float variance = moment(2, x, job->width, mean);
+INLINE const float *input_row(const Normalize *job, int64_t row) {
+    return (const float *)job->x.data + row * job->x.stride;
+}
+
+/* A row is standardized as (x - mean) * inverse_deviation. Each step is a long chain of instructions, so it is done
+ * for all rows before the next, and their chains overlap. */
+INLINE void measure_rows(const Normalize *job, const RowList *rows, float *mean, float *inverse_deviation) {
+    const int64_t width = job->width;
+    const bool is_centred = job->kind == LAYER_NORM;
+    float variance[LISTED_ROWS];
+    for (int64_t r = 0; r < rows->count; r++)
+        mean[r] = is_centred ? moment(1, input_row(job, rows->row[r]), width, 0) : 0;
+    for (int64_t r = 0; r < rows->count; r++) variance[r] = moment(2, input_row(job, rows->row[r]), width, mean[r]);
     /* In a nearly constant row, such as a masked one, the mean's rounding or overflow would pass for its spread.
      * Distances from one of its own values are exact. */
-    if (job->kind == LAYER_NORM && !(variance > NEARLY_CONSTANT * mean * mean && isfinite(variance))) {
-        mean = x[0] + moment(1, x, job->width, x[0]);
-        variance = moment(2, x, job->width, mean);
+    for (int64_t r = 0; is_centred && r < rows->count; r++) {
+        if (LIKELY(variance[r] > NEARLY_CONSTANT * mean[r] * mean[r] && isfinite(variance[r]))) continue;
+        const float *x = input_row(job, rows->row[r]);
+        mean[r] = x[0] + moment(1, x, width, x[0]);
+        variance[r] = moment(2, x, width, mean[r]);
+        if (isinf(variance[r])) variance[r] = NAN; /* an overflow must not pass for a gain of zero */
     }
-    return (Statistics){mean, 1 / sqrtf(variance + (float)job->norm.eps)};
+    for (int64_t r = 0; r < rows->count; r++) inverse_deviation[r] = 1 / sqrtf(variance[r] + (float)job->norm.eps);
 }
 
-/* `gain` and `shift` are optional, and `staging` has room for whole vectors. Returns where the result is. */
-INLINE const float *normalize_row(const Normalize *job, int64_t row, const float *x, const float *gain,
-                                  const float *shift, float *staging) {
+/* `gain` and `shift` are optional. The rows of `y` have room for whole vectors. */
+INLINE void normalize_rows(Worker *worker, const Normalize *job, const RowList *rows, const float *gain,
+                           const float *shift, float *y, int64_t stride) {
     const int64_t width = job->width;
-    const Statistics statistics = statistics_of(job, x);
-    const bool is_staged = !job->out || job->activation.kind;
-    float *y = is_staged ? staging : job->out + row * width;
-    for (int64_t i = 0; i < width; i += LANES) {
-        const Floats standard = (load_some(x + i, width - i) - statistics.mean) * statistics.inverse_deviation;
-        const Floats gains = gain ? load_some(gain + i, width - i) : broadcast(1);
-        const Floats shifts = shift ? load_some(shift + i, width - i) : broadcast(0);
-        store_some(y + i, multiply_add(standard, gains, shifts), is_staged ? LANES : width - i);
+    const bool is_measured = job->kind != BATCH_NORM; /* whose statistics are in the gain and shift */
+    float means[LISTED_ROWS], inverse_deviations[LISTED_ROWS];
+    if (is_measured) measure_rows(job, rows, means, inverse_deviations);
+    for (int64_t r = 0; r < rows->count; r++) {
+        const float *x = input_row(job, rows->row[r]);
+        const float mean = is_measured ? means[r] : 0, inverse_deviation = is_measured ? inverse_deviations[r] : 1;
+        float *out = job->out && !job->activation.kind ? job->out + rows->row[r] * width : NULL;
+        for (int64_t i = 0; i < width; i += LANES) {
+            const Floats standard = (load_some(x + i, width - i) - mean) * inverse_deviation;
+            const Floats gains = gain ? load_some(gain + i, width - i) : broadcast(1);
+            const Floats shifts = shift ? load_some(shift + i, width - i) : broadcast(0);
+            const Floats values = multiply_add(standard, gains, shifts);
+            store(y + r * stride + i, values);
+            if (out) store_some(out + i, values, width - i);
+        }
     }
-    if (job->activation.kind) {
-        activate(&job->activation, y, 1, 0, 0, width);
-        if (job->out) memcpy(job->out + row * width, y, width * sizeof(float));
-    }
-    return y;
+    if (!job->activation.kind) return;
+    activate(&job->activation, y, rows->count, stride, 0, width);
+    const Matrix out = {.data = job->out, .stride = width};
+    if (job->out) write_rows(worker, &out, rows->row, rows->count, 0, y, stride, width);
 }
 
-INLINE void quantize_row(Worker *worker, const Quantization *quantization, int64_t row, const float *x, int64_t width) {
+/* The listed rows' values are `stride` apart in `y`. */
+INLINE void quantize_rows(Worker *worker, const Quantization *quantization, const RowList *rows, const float *y,
+                          int64_t stride, int64_t width) {
     const Matrix *to = &quantization->to;
-    if (quantization->range == NOTED) {
-        measure_range(x, to->factor, width, (float *)to->data + 2 * row);
+    if (quantization->range == GIVEN && group_of(to, rows->row[0]) == group_of(to, rows->row[rows->count - 1])) {
+        write_rows(worker, to, rows->row, rows->count, 0, y, stride, width);
         return;
     }
-    if (quantization->range == MEASURED) {
+    for (const int64_t *row = rows->row; row < rows->row + rows->count; row++, y += stride) {
         float range[2];
-        measure_range(x, to->factor, width, range);
-        fit_range(range, quantization->symmetric, to, row);
+        if (quantization->range != GIVEN) measure_range(y, to->factor, width, range);
+        if (quantization->range == MEASURED) fit_range(range, quantization->symmetric, to, *row);
+        if (quantization->range == NOTED) memcpy((float *)to->data + 2 * *row, range, sizeof range);
+        else write_rows(worker, to, row, 1, 0, y, 0, width);
     }
-    write_rows(worker, to, &row, 1, 0, x, 0, width);
 }
 
 NOINLINE void normalize(const Normalize *job, Worker *worker) {
     const int64_t rows = count_of(&job->rows), width = job->width, padded_width = round_up(width, LANES);
     if (width == 0) return;
     const int64_t task_rows = rows_in_a_task(worker, rows, width);
-    const int64_t bytes = job->kind == NO_NORM ? 0 : 3 * padded_width * sizeof(float);
-    float *staging = begin_job(worker, divide_up(rows, task_rows), bytes);
+    const bool has_norm = job->kind != NO_NORM;
+    /* Without a norm the rows are read where they are, and chosen ones are not evenly spaced. */
+    const int64_t block_rows = !has_norm && job->rows.chosen ? 1 : MIN(rows_in_a_block(padded_width), LISTED_ROWS);
+    const int64_t bytes = has_norm ? (2 + block_rows) * padded_width * sizeof(float) : 0;
+    float *scratch = begin_job(worker, divide_up(rows, task_rows), bytes);
     const float *gain = job->norm.weight, *shift = job->norm.bias;
-    if (job->kind == BATCH_NORM && staging) {
-        float *folded_gain = staging + padded_width, *folded_shift = staging + 2 * padded_width;
+    if (job->kind == BATCH_NORM && scratch) {
+        float *folded_gain = scratch, *folded_shift = scratch + padded_width;
         for (int64_t i = 0; i < width; i++) {
             folded_gain[i] = 1;
             folded_shift[i] = 0;
@@ -92,12 +117,15 @@ NOINLINE void normalize(const Normalize *job, Worker *worker) {
         shift = folded_shift;
     }
     FOR_EACH_TASK(task, worker) {
-        for (int64_t place = task * task_rows; place < MIN((task + 1) * task_rows, rows); place++) {
-            const int64_t row = row_at(&job->rows, place);
-            const float *x = (const float *)job->x.data + row * job->x.stride;
-            if (job->kind != NO_NORM) x = normalize_row(job, row, x, gain, shift, staging);
+        const int64_t stop = MIN((task + 1) * task_rows, rows);
+        for (int64_t start = task * task_rows; start < stop; start += block_rows) {
+            RowList block;
+            block.count = MIN(block_rows, stop - start);
+            for (int64_t r = 0; r < block.count; r++) block.row[r] = row_at(&job->rows, start + r);
+            if (has_norm) normalize_rows(worker, job, &block, gain, shift, scratch + 2 * padded_width, padded_width);
+            const float *y = has_norm ? scratch + 2 * padded_width : input_row(job, row_at(&job->rows, start));
             for (int i = 0; i < LENGTH(job->codes) && job->codes[i].to.data; i++)
-                quantize_row(worker, &job->codes[i], row, x, width);
+                quantize_rows(worker, &job->codes[i], &block, y, has_norm ? padded_width : job->x.stride, width);
         }
     }
 }
