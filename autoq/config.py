@@ -182,9 +182,11 @@ class Rule(Section):
     """minmax, moving_average, histogram or percentile."""
     reduce_range: Range | list[Range] | None = None
     symmetric: bool | list[bool] | None = None
-    per_channel: bool | list[bool] | None = None
+    per_channel: bool | Literal["inputs"] | list[bool | Literal["inputs"]] | None = None
+    """Of the weights. With inputs, a static depthwise layer's input has a range for each channel too."""
     per_token: bool | list[bool] | None = None
     smooth: Smooth | list[Smooth] = None
+    smooth_by: Literal["peak", "share"] | list[Literal["peak", "share"]] | None = None
     weight_bits: Literal[4, 8] | list[Literal[4, 8]] | None = None
     group_size: GroupSize | list[GroupSize] = None
     """For 4 bits: a multiple of 32, or none for a whole channel."""

@@ -171,7 +171,7 @@ class Builder:
     def _check_conversion(self, layer: Layer) -> None:
         statistics = self.calibration.statistics.get(layer.name)
         if statistics and statistics.count and not statistics.geometry.dims:
-            x = statistics.sample[:4, :, 0].to(layer.source.weight.dtype)
+            x = statistics.sample.values[:4].to(layer.source.weight.dtype)
             if relative_error(layer.source(x), layer.module.forward(x)) > 1e-2:
                 raise InputError(
                     f'layer "{layer.name}": what register_layer converts {layer.type} to computes something else'

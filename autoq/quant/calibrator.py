@@ -14,6 +14,7 @@ from autoq import torch_private
 from autoq.errors import InputError
 from autoq.models.batches import cloned, is_empty, tensors_in
 from autoq.models.caller import Caller
+from autoq.models.padding import PaddingWatch
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.layers.base import Layer
 
@@ -78,29 +79,30 @@ class Calibration:
         for name, layer in self.layers.items():
             if layer.handler and (statistics := layer.handler.statistics(layer, observers)):
                 self.statistics[name] = statistics
-        number, calls = 0, _CallWatch()
+        number, calls, padding = 0, _CallWatch(), PaddingWatch(self.model)
 
         def record(name: str, args: tuple, kwargs: dict) -> None:
             self.called.add(name)
             if name not in self.statistics:
                 return
-            x = first_input(args, kwargs)
+            x, statistics = first_input(args, kwargs), self.statistics[name]
             try:
                 with torch_private.without_torch_function():
-                    self.statistics[name].update(x)
+                    statistics.update(x, padding.real_positions(x, statistics.geometry.positions(x.shape)))
             except InputError as error:
                 raise InputError(f'layer "{name}", calibration batch {number}: {error}') from None
             if self.layers[name].is_convolution:
                 calls.readers.setdefault(x, set()).add(name)
 
         spatial_output = False
-        with watching({name: layer.module for name, layer in self.layers.items()}, record):
+        with padding.watching(), watching({name: layer.module for name, layer in self.layers.items()}, record):
             for number, batch in enumerate(batches):  # noqa: B007 (`record` reads it)
                 if is_empty(batch):
                     continue
                 if self.example is None:
                     self.caller.check(self.model, batch)
                     self.example = cloned(batch)
+                padding.begin(batch, self.caller.decoder is not None)
                 output = self._watched(calls, batch)
                 spatial_output |= any(tensor.dim() > 2 for tensor in tensors_in(output))
         if self.example is None:

@@ -12,6 +12,7 @@ from autoq.quant.ranges import OBSERVERS
 
 MODES = ("skip", "static", "dynamic", "weight_only", "bf16")
 INT8_MODES = ("static", "dynamic")
+CHANNEL_INPUTS = "inputs"  # as `per_channel`: a depthwise layer's input has a range for each channel, too
 PRODUCTS = "products"  # what calibration gathers for GPTQ, beside its observers
 
 
@@ -23,12 +24,13 @@ class Choice:
     observer: str | None = None
     reduce_range: bool | str | None = None
     symmetric: bool | None = None
-    per_channel: bool | None = None
+    per_channel: bool | str | None = None
     per_token: bool | None = None
     smooth: float | None = None
     weight_bits: int | None = None  # 8, or 4
     group_size: int | None = None  # the inputs that share a step, for 4 bits. By default a whole channel does.
     rounding: str | None = None  # nearest, or gptq
+    smooth_by: str | None = None  # peak, or share
 
     def __post_init__(self) -> None:
         flag = (False, True)
@@ -37,9 +39,10 @@ class Choice:
             "observer": tuple(OBSERVERS),
             "reduce_range": (*flag, "weights"),
             "symmetric": flag,
-            "per_channel": flag,
+            "per_channel": (*flag, CHANNEL_INPUTS),
             "per_token": flag,
             "rounding": ("nearest", "gptq"),
+            "smooth_by": ("peak", "share"),
         }
         for name, values in allowed.items():
             value = getattr(self, name)
@@ -67,8 +70,10 @@ class Choice:
             self.per_token and "per-token",
             self.symmetric and "symmetric",
             self.per_channel is False and "per-tensor-weights",
+            self.per_channel == CHANNEL_INPUTS and "per-channel-inputs",
             {True: "7-bit-inputs", "weights": "7-bit-weights"}.get(self.reduce_range or ""),
             self.smooth is not None and f"smooth-{self.smooth:g}",
+            self.smooth_by == "share" and "by-share",
             self.weight_bits == 4 and "4-bit",
             self.group_size and f"groups-of-{self.group_size}",
             self.rounding == "gptq" and "gptq",

@@ -46,6 +46,11 @@ class Geometry(Dimensions):
     def for_choice(self, choice: Choice) -> "Geometry":
         return replace(self, weight_group=nibbles.group_for(self.inputs, choice.group_size) * (choice.weight_bits == 4))
 
+    def positions(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """An input's shape without its channels."""
+        channels = len(shape) - self.dims - 1
+        return (*shape[:channels], *shape[channels + 1 :])
+
     def pad(self, x: Tensor) -> Tensor:
         widths = [width for pair in zip(self.before[::-1], self.after[::-1], strict=True) for width in pair]
         return F.pad(x, widths, "constant" if self.padding_mode == "zeros" else self.padding_mode)

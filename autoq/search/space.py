@@ -1,6 +1,7 @@
 """The choices open to each layer, narrowed by the user's rules."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from torch import nn
 
 from autoq.quant import machine
 from autoq.quant.builder import NO_SMALLER, UNREACHED
-from autoq.quant.choice import FIELDS, INT8_MODES, SKIP, Choice, to_gather
+from autoq.quant.calibration.channels import has_huge_channels
+from autoq.quant.choice import CHANNEL_INPUTS, FIELDS, INT8_MODES, SKIP, Choice, to_gather
 from autoq.quant.kernels.registry import safe_range
 from autoq.quant.layers.base import Layer
 from autoq.quant.rules import Rule
@@ -22,11 +24,18 @@ _FOUR_BITS: dict[str, list[Any]] = {
     "group_size": [32],
     "rounding": ["gptq"],
 }
+# Neighbouring pixels are much alike, so GPTQ takes away most of a window's error, and on so few weights it is quick.
+_SMALL_WINDOW = 160
 _APPLY = {
-    "static": ("observer", "reduce_range", "symmetric", "per_channel", "smooth", *_WEIGHTS),
-    "dynamic": ("reduce_range", "symmetric", "per_channel", "per_token", "smooth", *_WEIGHTS),
+    "static": ("observer", "reduce_range", "symmetric", "per_channel", "smooth", "smooth_by", *_WEIGHTS),
+    "dynamic": ("reduce_range", "symmetric", "per_channel", "per_token", "smooth", "smooth_by", *_WEIGHTS),
     "weight_only": ("per_channel", *_WEIGHTS),
 }
+
+
+def _has_small_window(layer: Layer) -> bool:
+    """As stems and depthwise layers have."""
+    return layer.is_convolution and math.prod(layer.shape[2:]) > 1 and math.prod(layer.shape[1:]) <= _SMALL_WINDOW
 
 
 def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, generates: bool) -> dict[str, list[Any]]:
@@ -38,15 +47,18 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
         "observer": ["minmax", "histogram", "percentile"],
         "reduce_range": runtime.ranges(),
         "symmetric": [False],
-        "per_channel": [True],
+        "per_channel": [None, True] if runtime.smoothing_costs else [None],
         "per_token": [True],  # one range for a whole batch would make a row's answer depend on the others
-        "smooth": [None, 0.5, 0.75] if linear else [None],
+        "smooth": [None, 0.5, 0.75] if linear else [None, 0.5],
+        "smooth_by": ["peak"],
         "weight_bits": [8, 4] if sized or generates else [8],
-        "rounding": ["nearest"],
+        "rounding": ["gptq" if _has_small_window(layer) else "nearest"],
     }
 
 
-def _choices(defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]]) -> Iterator[Choice]:
+def _choices(
+    layer: Layer, defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]], has_outliers: bool
+) -> Iterator[Choice]:
     # Rules that list the modes or the 8-bit formats get no others, unless they ask for them.
     listed: dict[str, list[Any]] = (
         {"weight_bits": [8]} if ruled.keys() & {"mode", "reduce_range", "per_channel"} else {}
@@ -54,9 +66,14 @@ def _choices(defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]]) 
     values = {**defaults, **listed, **ruled}
     modes = [mode for mode in values["mode"] if 8 in values["weight_bits"] or mode not in _APPLY]
     yield from _product(values | {"mode": modes, "weight_bits": [8], "group_size": [None]})
+    if "dynamic" in modes and not ruled.keys() & {"smooth", "smooth_by"} and has_outliers:
+        by_share = {"mode": ["dynamic"], "smooth": [0.5], "smooth_by": ["share"]}
+        yield from _product(values | by_share | {"weight_bits": [8], "group_size": [None]})
     if 4 in values["weight_bits"]:
         modes = ruled.get("mode", ["dynamic"])
-        yield from _product({**defaults, **_FOUR_BITS, **ruled, "mode": modes, "weight_bits": [4]})
+        # A convolution stays in 8 bits, and so keeps its own rounding.
+        four_bits = _FOUR_BITS | ({"rounding": defaults["rounding"]} if layer.is_convolution else {})
+        yield from _product({**defaults, **four_bits, **ruled, "mode": modes, "weight_bits": [4]})
 
 
 def _product(values: Mapping[str, list[Any]]) -> Iterator[Choice]:
@@ -94,7 +111,9 @@ class Space:
             if layer.handler is None or not builder.is_reached(name):
                 reason = layer.reason or UNREACHED
             else:
-                wanted = _choices(_defaults(layer, runtime, sized, limited, generates), values)
+                statistics = builder.calibration.statistics.get(name)
+                has_outliers = bool(statistics and has_huge_channels(statistics))
+                wanted = _choices(layer, _defaults(layer, runtime, sized, limited, generates), values, has_outliers)
                 resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in wanted)
                 if list(resolved) == [SKIP]:
                     reason = reason or NO_SMALLER
@@ -124,13 +143,16 @@ def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
     aims |= {
         "weight_bits": 4 if wanted.weight_bits == 4 else None,
         "rounding": "gptq" if wanted.rounding == "gptq" else None,
+        "smooth_by": "share" if wanted.smooth_by == "share" else None,
     }
+    wants_own_ranges = wanted.mode in ("static", None) and wanted.per_channel in (None, CHANNEL_INPUTS)
 
     def distance(choice: Choice) -> tuple[bool, ...]:
         kind = (
             (choice == SKIP) != (wanted == SKIP),
             choice.weight_bits != aims["weight_bits"],
             (choice.mode in INT8_MODES) != (wanted.mode in INT8_MODES),
+            (choice.per_channel == CHANNEL_INPUTS) != wants_own_ranges,
         )
         return *kind, *(getattr(choice, field) != aims[field] for field in FIELDS if field in aims)
 

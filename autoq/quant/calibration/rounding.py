@@ -1,63 +1,88 @@
-"""GPTQ (Frantar et al. 2022): each weight is rounded so as to make up for the errors of those before it."""
+"""GPTQ (Frantar et al. 2022): each weight is rounded so as to make up for the errors of those before it.
+
+Every tensor here has a first axis for a convolution's groups, which share no inputs.
+"""
 
 import torch
 from torch import Tensor
 
 _DAMPING = 0.01  # of the mean of the diagonal
+_CENTRING = 0.9  # not all of it, since other data has another mean
 _BLOCK = 64
 
 
 class InputProducts:
     """The sum of each pair of inputs' products. The inputs themselves are kept for as long as they take less room."""
 
-    def __init__(self, inputs: int) -> None:
-        self._inputs, self._rows, self._sum = inputs, list[Tensor](), None
+    def __init__(self, groups: int, depth: int) -> None:
+        self._kept: list[Tensor] = []
+        self._products: Tensor | None = None
+        self._sums = torch.zeros(groups, depth, dtype=torch.float64)
+        self._weight = 0.0
 
-    def update(self, rows: Tensor) -> None:
-        if self._sum is None and sum(map(len, [rows, *self._rows])) <= 2 * self._inputs:
-            self._rows.append(rows.bfloat16() if rows.dtype is not torch.bfloat16 else rows.clone())
+    def update(self, windows: Tensor, weights: Tensor) -> None:
+        """`windows` is [groups, count, depth], and `weights` says how much each counts."""
+        self._sums += weights @ windows
+        self._weight += float(weights.sum())
+        scaled = windows * weights.sqrt()[:, None]
+        count = sum(part.shape[1] for part in (scaled, *self._kept))
+        if self._products is None and count <= 2 * self._sums.shape[1]:
+            self._kept.append(scaled.bfloat16())
         else:
-            self._sum, self._rows = self.total().addmm_(rows.T, rows), []  # type: ignore[assignment]
+            self._products, self._kept = self._total().baddbmm_(scaled.mT, scaled), []
 
-    def total(self) -> Tensor:
-        total = torch.zeros(self._inputs, self._inputs, dtype=torch.float32) if self._sum is None else self._sum
-        for rows in self._rows:
-            total.addmm_(rows.float().T, rows.float())
+    def _total(self) -> Tensor:
+        if self._products is not None:
+            return self._products
+        groups, depth = self._sums.shape
+        total = torch.zeros(groups, depth, depth, dtype=torch.float32)
+        for scaled in map(Tensor.float, self._kept):
+            total.baddbmm_(scaled.mT, scaled)
         return total
+
+    def covariance(self) -> Tensor:
+        """What the inputs' mean does, the bias takes care of."""
+        mean = (self._sums / self._weight).float()[..., None]
+        return torch.baddbmm(self._total() / self._weight, mean, mean.mT, alpha=-_CENTRING)
 
 
 def _inverse_factor(covariance: Tensor) -> Tensor:
     """The upper Cholesky factor of the inverse, from the factor of the matrix in reverse order."""
-    reverse, damping = covariance.flip(0, 1), _DAMPING * max(float(covariance.diagonal().mean()), 1e-20)
+    reverse = covariance.flip(1, 2)
+    diagonal = reverse.diagonal(dim1=1, dim2=2)
+    damping = _DAMPING * diagonal.mean(1, keepdim=True).clamp(min=1e-20)
     while True:
-        reverse.diagonal().add_(damping)
+        diagonal.add_(damping)
         factor, failed = torch.linalg.cholesky_ex(reverse)
-        if not failed:
-            return torch.linalg.solve_triangular(factor, torch.eye(len(factor), dtype=factor.dtype), upper=False).flip(
-                0, 1
-            )
-        damping *= 10
+        if not failed.any():
+            identity = torch.eye(factor.shape[1], dtype=factor.dtype)
+            return torch.linalg.solve_triangular(factor, identity, upper=False).flip(1, 2)
+        damping = torch.where(failed[:, None] > 0, 10 * damping, damping)
 
 
-def gptq(weight: Tensor, covariance: Tensor, steps: Tensor, group: int, low: int, high: int) -> Tensor:
-    """Codes from `low` to `high`, on a grid with one of `steps` for each row and `group` of inputs.
+def gptq(weight: Tensor, covariance: Tensor, steps: Tensor, block: int, low: int, high: int) -> Tensor:
+    """Codes from `low` to `high` for a weight of [groups, outputs, depth].
 
-    The inputs that vary most go first, while there are still many others to make up for them.
+    The grid has one of `steps` for each output and each `block` of inputs. The inputs that vary most go first, while
+    there are still many others to make up for them.
     """
     if not covariance.isfinite().all():
         raise FloatingPointError("the layer's inputs are too large for GPTQ")
-    order = covariance.diagonal().argsort(descending=True, stable=True)
-    factor = _inverse_factor(covariance[order][:, order])
-    factor = (factor / factor.diagonal()[:, None]).contiguous()
-    left, steps, groups = weight.T[order], steps.T.contiguous(), (order // group).tolist()
+    order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
+    factor = _inverse_factor(covariance[:, order][:, :, order])
+    factor = (factor / factor.diagonal(dim1=1, dim2=2)[..., None]).contiguous()
+    left, blocks = weight.mT[:, order].contiguous(), (order // block).tolist()
+    block_steps = steps.mT.contiguous().split(1, 1)
     codes = torch.empty(left.shape, dtype=torch.int8)
-    for start in range(0, len(left), _BLOCK):
-        stop = min(start + _BLOCK, len(left))
-        errors, own = left[start:stop], factor[start:stop, start:stop].T.contiguous()  # each row becomes its error
-        for place, row in enumerate(errors):
-            row.addmv_(errors[:place].T, own[place, :place], alpha=-1)
-            step = steps[groups[start + place]]
-            codes[start + place] = code = (row / step).round_().clamp_(low, high)
+    for start in range(0, len(order), _BLOCK):
+        stop = min(start + _BLOCK, len(order))
+        errors = left[:, start:stop]  # each input's weights become their errors
+        within = factor[:, start:stop, start:stop].mT.contiguous()
+        for place, row in enumerate(errors.split(1, 1)):
+            row.baddbmm_(within[:, place : place + 1, :place], errors[:, :place], alpha=-1)
+            step = block_steps[blocks[start + place]]
+            code = (row / step).round_().clamp_(low, high)
+            codes[:, start + place] = code[:, 0]
             row.addcmul_(code, step, value=-1)
-        left[stop:].addmm_(factor[start:stop, stop:].T, errors, alpha=-1)
-    return codes[order.argsort()].T.contiguous()
+        left[:, stop:].baddbmm_(factor[:, start:stop, stop:].mT, errors, alpha=-1)
+    return codes[:, order.argsort()].mT.contiguous()

@@ -13,7 +13,8 @@ from torch.overrides import handle_torch_function
 from autoq import torch_private
 from autoq.engine.native.library import NotFinite
 from autoq.models.swapped import is_capturing
-from autoq.quant.choice import Choice, input_qmax
+from autoq.quant.calibration.channels import scales_channels
+from autoq.quant.choice import CHANNEL_INPUTS, Choice, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue
 from autoq.quant.kernels.quantizer import QuantizedTensor, Quantizer
@@ -35,10 +36,11 @@ class Int8Linear(IntWeightLinear):
 
     def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
         super().__init__(geometry, choice, kernel, dtype)
-        static, smooth = choice.mode == "static", choice.smooth is not None
-        self.register_buffer("factor", torch.empty(geometry.inputs, dtype=torch.float32) if smooth else None)
+        static, scaled = choice.mode == "static", scales_channels(choice)
+        zeros = geometry.inputs if choice.per_channel == CHANNEL_INPUTS else 1
+        self.register_buffer("factor", torch.empty(geometry.inputs, dtype=torch.float32) if scaled else None)
         self.register_buffer("input_scale", torch.empty(1, dtype=torch.float32) if static else None)
-        self.register_buffer("input_zero", torch.empty(1, dtype=torch.int32) if static else None)
+        self.register_buffer("input_zero", torch.empty(zeros, dtype=torch.int32) if static else None)
         self.packed: Any = None
         self._register()
 

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autoq.quant.calibration.channels import scales_channels
+from autoq.quant.calibration.correction import FOLDS, confirmed_mean
 from autoq.quant.calibration.statistics import Statistics
-from autoq.quant.choice import INT8_MODES, SKIP, Choice, eight_bit, input_qmax
+from autoq.quant.choice import CHANNEL_INPUTS, INT8_MODES, SKIP, Choice, eight_bit, input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import registry as kernels
 from autoq.quant.kernels.quantizer import Quantizer
@@ -17,26 +20,45 @@ from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear, PackedFloatLinear, QuantLinear, WeightOnlyLinear
 from autoq.quant.layers.weights import Weight, float_weight, key_of, weight_for
 
+_ESTIMATE_POSITIONS = 512
 
-def _quantizer(choice: Choice, statistics: Statistics, factor: Tensor | None, per_token: bool) -> Quantizer:
+
+def _quantizer(choice: Choice, statistics: Statistics, factor: Tensor | None, zeros: Tensor | None) -> Quantizer:
     qmax, symmetric = input_qmax(choice), bool(choice.symmetric)
     if choice.mode == "dynamic":
-        return Quantizer(qmax, symmetric, per_token, factor)
+        return Quantizer(qmax, symmetric, bool(choice.per_token) and not statistics.geometry.dims, factor)
+    if zeros is not None:
+        return Quantizer(qmax, symmetric, False, factor, torch.ones(1, dtype=torch.float32), zeros)
     assert choice.observer
-    scale, zero = statistics.observer(choice.observer, choice.smooth, factor).qparams(qmax, symmetric)
-    return Quantizer(qmax, symmetric, False, factor, scale, zero)
+    observer = statistics.observer(choice.observer, (choice.smooth, choice.smooth_by), factor)
+    return Quantizer(qmax, symmetric, False, factor, *observer.qparams(qmax, symmetric))
 
 
-def _rounding(choice: Choice, statistics: Statistics, factor: Tensor | None) -> Tensor:
-    """What encoding adds to the sampled windows, in the float input's units."""
-    sample = statistics.sample.transpose(1, 2).contiguous()
-    quantizer = _quantizer(choice, statistics, factor, bool(choice.per_token) and not statistics.geometry.dims)
-    decoded = quantizer(sample).decode()
-    return ((decoded if factor is None else decoded / factor) - sample).transpose(1, 2)
+def _rounding(quantizer: Quantizer, values: Tensor) -> Tensor:
+    """What encoding adds to these positions, in the float input's units."""
+    decoded = quantizer(values).decode()
+    return (decoded if quantizer.factor is None else decoded.div_(quantizer.factor)).sub_(values)
 
 
-def _times(weight: Tensor, window: Tensor) -> Tensor:
-    return torch.bmm(weight.flatten(2), window.reshape(len(weight), -1, 1)).flatten()
+def _times(weight: Tensor, windows: Tensor) -> Tensor:
+    """[count, outputs], from a weight by group and windows of [count, inputs, taps]."""
+    by_group = windows.reshape(len(windows), len(weight), -1).transpose(0, 1)
+    return torch.bmm(by_group, weight.flatten(2).mT).transpose(0, 1).flatten(1)
+
+
+def _correction(layer: Layer, statistics: Statistics, weight: Weight, quantizer: Quantizer | None) -> Tensor:
+    """Cancels the mean error from rounding each output's weights and each input, where that holds on other rows."""
+    effective, correction = weight.effective(), torch.zeros(weight.geometry.outputs, dtype=torch.float32)
+    # A range that is measured over a whole image or batch cannot be told from the sample.
+    if quantizer and (quantizer.scale is not None or quantizer.per_token):
+        sample = statistics.sample
+        by_fold = (sample.folds == torch.arange(FOLDS)[:, None]) * sample.weights
+        drift = confirmed_mean(by_fold @ _rounding(quantizer, sample.values), by_fold.sum(1))
+        correction -= _times(effective, (drift[:, None] * statistics.share_inside)[None])[0]
+    fold_weights = statistics.fold_weights
+    means = (statistics.fold_totals / fold_weights.clamp(min=1e-300)[:, None, None]).float()
+    errors = _times(effective.sub_(float_weight(layer)), means)
+    return correction - confirmed_mean(errors * fold_weights[:, None], fold_weights)
 
 
 def _stored_bytes(layer: Layer, choice: Choice) -> int:
@@ -46,10 +68,10 @@ def _stored_bytes(layer: Layer, choice: Choice) -> int:
     if choice.mode == "bf16":
         return 2 * weights + 4 * geometry.outputs
     floats = 2 * geometry.outputs  # a scale and an offset
-    if choice.smooth is not None:
+    if scales_channels(choice):
         floats += geometry.inputs
     if choice.mode == "static":
-        floats += 2
+        floats += 1 + (geometry.inputs if choice.per_channel == CHANNEL_INPUTS else 1)
     return weights + 4 * floats
 
 
@@ -75,7 +97,8 @@ class LinearHandler(LayerHandler):
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
         """In a very narrow layer the scales, or the padding of 4-bit rows, outweigh what the codes save."""
         float_bytes = sum(tensor.nbytes for tensor in (layer.source.weight, layer.source.bias) if tensor is not None)
-        for wanted in choice, eight_bit(choice):
+        one_range = replace(choice, per_channel=choice.per_channel is not False)
+        for wanted in choice, eight_bit(one_range):
             resolved = self._with_defaults(layer, wanted)
             if resolved == SKIP or _stored_bytes(layer, resolved) <= float_bytes:
                 return resolved
@@ -87,21 +110,22 @@ class LinearHandler(LayerHandler):
         mode, per_channel = choice.mode or unset, choice.per_channel is not False
         if mode not in (*INT8_MODES, "weight_only"):
             return Choice(mode)
-        weights: dict[str, Any] = {"rounding": "gptq"} if linear and choice.rounding == "gptq" else {}
+        weights: dict[str, Any] = {"rounding": "gptq"} if choice.rounding == "gptq" else {}
         if four := linear and choice.weight_bits == 4:
             weights, per_channel = weights | {"weight_bits": 4, "group_size": choice.group_size}, True
         if mode == "weight_only":
             return Choice(mode, per_channel=per_channel, **weights)
-        return Choice(
-            mode,
-            (choice.observer or "histogram") if mode == "static" else None,
-            not four and (kernels.safe_range() if choice.reduce_range is None else choice.reduce_range),
-            bool(choice.symmetric),
-            per_channel,
-            None if mode == "static" else choice.per_token is not False,
-            choice.smooth,
-            **weights,
-        )
+        reduce_range = not four and (kernels.safe_range() if choice.reduce_range is None else choice.reduce_range)
+        shared = Choice(mode, None, reduce_range, bool(choice.symmetric), per_channel, **weights)
+        wants_own_ranges = mode == "static" and choice.per_channel == CHANNEL_INPUTS
+        if wants_own_ranges and Geometry.of(layer.source).is_depthwise:
+            # These ranges clip nothing that was seen, and leave nothing to smooth.
+            return replace(shared, observer="minmax", per_channel=CHANNEL_INPUTS)
+        by_share = linear and choice.smooth is not None and choice.smooth_by == "share"
+        smoothed = replace(shared, smooth=choice.smooth, smooth_by="share" if by_share else None)
+        if mode == "static":
+            return replace(smoothed, observer=choice.observer or "histogram")
+        return replace(smoothed, per_token=choice.per_token is not False)
 
     def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantLinear:
         geometry, weight = Geometry.of(layer.source).for_choice(choice), layer.source.weight
@@ -138,7 +162,9 @@ class LinearHandler(LayerHandler):
         built.scale = weight.scale
         if statistics and statistics.count:
             if choice not in cache:
-                cache[choice] = self._calibrated(layer, choice, statistics, weight)
+                is_int8 = choice.mode in INT8_MODES
+                quantizer = _quantizer(choice, statistics, weight.factor, weight.channel_zeros) if is_int8 else None
+                cache[choice] = _correction(layer, statistics, weight, quantizer), quantizer
             correction, quantizer = cache[choice]
             built.offset = built.offset + correction
             if quantizer:
@@ -150,31 +176,22 @@ class LinearHandler(LayerHandler):
             built.kernel = "portable"
         built.packed = weight.packed(built.kernel, input_qmax(choice))
 
-    def _calibrated(
-        self, layer: Layer, choice: Choice, statistics: Statistics, weight: Weight
-    ) -> tuple[Tensor, Quantizer | None]:
-        """The mean output error on the calibration data, which the bias can cancel for free, and the encoder."""
-        mean, quantizer = statistics.mean, None
-        seen = mean
-        if choice.mode in INT8_MODES:
-            quantizer = _quantizer(choice, statistics, weight.factor, False)
-            seen = mean + _rounding(choice, statistics, weight.factor).mean(0)
-        return _times(float_weight(layer), mean) - _times(weight.effective(), seen), quantizer
-
     def estimate(self, layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> float:
         """The output's squared error if the errors of different inputs are independent."""
         assert statistics
         if choice.mode == "bf16":
             return 0.0
         known, key = cache.setdefault("errors", {}), key_of(choice)
+        values = statistics.sample.values[:: math.ceil(len(statistics.sample.values) / _ESTIMATE_POSITIONS)]
         if "power" not in known:
-            known["power"] = float_weight(layer).square().sum(1).flatten()
-            known["variance"] = (statistics.sample - statistics.mean).square().mean(0).flatten()
+            known["power"] = float_weight(layer).square().sum((1, 3)).flatten()
+            known["variance"] = values.var(0, correction=0)
         if key not in known:
             weight = weight_for(layer, choice, statistics, cache)
-            errors = weight.effective().sub_(float_weight(layer)).square_().sum(1).flatten()
-            known[key] = float(errors @ known["variance"]), weight.factor
-        error, factor = known[key]
+            errors = weight.effective().sub_(float_weight(layer)).square_().sum((1, 3)).flatten()
+            known[key] = float(errors @ known["variance"]), weight.factor, weight.channel_zeros
+        error, factor, zeros = known[key]
         if choice.mode in INT8_MODES:
-            error += float(_rounding(choice, statistics, factor).square().mean(0).flatten() @ known["power"])
+            rounding = _rounding(_quantizer(choice, statistics, factor, zeros), values)
+            error += float(rounding.square_().mean(0) @ known["power"])
         return error

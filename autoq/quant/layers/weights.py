@@ -1,16 +1,17 @@
 """The quantized forms of a linear layer's or convolution's weight, each shared by every model built with it."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autoq.quant import nibbles
+from autoq.quant.calibration.channels import channel_scaling
 from autoq.quant.calibration.rounding import gptq
 from autoq.quant.calibration.statistics import Statistics
-from autoq.quant.choice import Choice, weight_qmax
+from autoq.quant.choice import CHANNEL_INPUTS, Choice, input_qmax, weight_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.quantizer import quantize_weight
 from autoq.quant.kernels.registry import KERNELS
@@ -25,6 +26,7 @@ class Weight:
     unpacked: Tensor | None  # until a kernel has packed it
     scale: Tensor
     factor: Tensor | None
+    channel_zeros: Tensor | None
     packs: dict[tuple[str, int], Any] = field(default_factory=dict)  # by kernel and largest input code
 
     @property
@@ -62,49 +64,42 @@ def float_weight(layer: Layer) -> Tensor:
 
 
 def key_of(choice: Choice) -> tuple[Any, ...]:
-    return (
-        weight_qmax(choice),
-        choice.per_channel,
-        choice.smooth,
-        choice.weight_bits,
-        choice.group_size,
-        choice.rounding,
-    )
+    """The same for choices that have the same weights."""
+    own_ranges = choice.per_channel == CHANNEL_INPUTS and (input_qmax(choice), choice.symmetric)
+    scaling = choice.smooth, choice.smooth_by, own_ranges
+    return weight_qmax(choice), choice.per_channel, scaling, choice.weight_bits, choice.group_size, choice.rounding
 
 
-def _smoothing(weight: Tensor, strength: float, statistics: Statistics) -> Tensor:
-    """SmoothQuant: shrink the input channels that hold outliers, and grow their weights to match."""
-    inputs = torch.maximum(-statistics.low, statistics.high)
-    inputs = inputs.clamp(min=max(float(inputs.median()) * 0.05, float(inputs.max()) * 1e-5, 1e-12))
-    weights = torch.maximum(weight.amax((1, 3)), -weight.amin((1, 3))).flatten()
-    weights = weights.clamp(min=max(float(weights.max()) * 1e-4, 1e-12))
-    return weights ** (1 - strength) / inputs**strength
+def _covariance(statistics: Statistics, factor: Tensor | None) -> Tensor:
+    covariance, g = statistics.covariance(), statistics.geometry
+    if factor is None:
+        return covariance
+    by_tap = factor.repeat_interleave(math.prod(g.size)).reshape(g.groups, g.depth, 1)
+    return covariance.mul_(by_tap).mul_(by_tap.mT)
 
 
 def _made(layer: Layer, choice: Choice, statistics: Statistics | None) -> Weight:
-    weight, factor, g = float_weight(layer), None, Geometry.of(layer.source).for_choice(choice)
-    if choice.smooth is not None:
-        assert statistics
-        factor = _smoothing(weight, choice.smooth, statistics)
-        weight = weight / factor.reshape(len(weight), 1, -1, 1)
+    weight, g = float_weight(layer), Geometry.of(layer.source).for_choice(choice)
+    factor, zeros = channel_scaling(weight, choice, statistics)
+    if factor is not None:
+        weight = weight / factor.reshape(g.groups, 1, -1, 1)
     weight, covariance = weight.reshape(g.weight_shape), None
     if choice.rounding == "gptq":
         assert statistics
-        covariance = statistics.covariance()
-        covariance = covariance if factor is None else covariance.mul_(factor).mul_(factor[:, None])
+        covariance = _covariance(statistics, factor)
     if group := g.weight_group:
-        multipliers, scale = nibbles.fit(
-            weight, group, None if covariance is None else covariance.diagonal().clamp(min=1e-30).sqrt()
-        )
+        importance = None if covariance is None else covariance[0].diagonal().clamp(min=1e-30).sqrt()
+        multipliers, scale = nibbles.fit(weight, group, importance)
         if covariance is None:
             codes = nibbles.nearest(weight, multipliers, scale, group)
         else:
-            codes = gptq(weight, covariance, multipliers * scale[:, None], group, -8, 7)
-        return Weight(g, nibbles.stored(codes, multipliers), scale, factor)
+            codes = gptq(weight[None], covariance, (multipliers * scale[:, None])[None], group, -8, 7)[0]
+        return Weight(g, nibbles.stored(codes, multipliers), scale, factor, zeros)
     codes, scale = quantize_weight(weight, qmax := weight_qmax(choice), bool(choice.per_channel))
     if covariance is not None:
-        codes = gptq(weight, covariance, scale[:, None], g.inputs, -qmax, qmax)
-    return Weight(g, codes, scale, factor)
+        rows, steps = weight.reshape(g.groups, -1, g.depth), scale.reshape(g.groups, -1, 1)
+        codes = gptq(rows, covariance, steps, g.depth, -qmax, qmax).reshape(g.weight_shape)
+    return Weight(g, codes, scale, factor, zeros)
 
 
 def weight_for(layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> Weight:

@@ -17,6 +17,7 @@ from autoq.measure.latency import interleave
 from autoq.measure.workload import Workload
 from autoq.models.batches import cloned, tensors_in
 from autoq.quant.builder import Builder
+from autoq.quant.calibration.channels import scales_channels
 from autoq.quant.calibrator import watching
 from autoq.quant.choice import SKIP, Choice
 from autoq.runtimes.base import Runtime
@@ -36,7 +37,7 @@ class Share:
 
 
 def _timed_class(choice: Choice, smoothing_costs: bool = True) -> str:
-    return cost_class(choice) + " smoothed" * (smoothing_costs and choice.smooth is not None)
+    return cost_class(choice) + " smoothed" * (smoothing_costs and scales_channels(choice))
 
 
 def time_of(times: Mapping[str, tuple[float, str]], choice: Choice) -> tuple[float, str] | None:

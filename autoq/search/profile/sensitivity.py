@@ -18,7 +18,9 @@ from torch import Tensor, nn
 from autoq.errors import one_line
 from autoq.measure.distortion import Distortion
 from autoq.models.batches import cloned, map_tensors, tensors_in
+from autoq.models.padding import answered_tokens
 from autoq.quant.builder import Builder, size_of
+from autoq.quant.calibration.channels import scales_channels
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.calibrator import watching
 from autoq.quant.choice import SKIP, Choice, input_qmax
@@ -76,8 +78,9 @@ def _trace(
         for batch in islice(batches, _MOST_BATCHES):
             anchors.clear()
             residuals.clear()
+            tokens = answered_tokens(batch, builder.caller.decoder is not None)
             try:
-                projection, more = distortion.probe(builder.caller(builder.prepared, batch), random)
+                projection, more = distortion.probe(builder.caller(builder.prepared, batch), random, tokens)
                 wanted = [z for _, zeros in anchors for z in zeros] + [x for _, x in residuals]
                 found = iter(torch.autograd.grad(projection, wanted, allow_unused=True))
             except RuntimeError as error:
@@ -134,13 +137,14 @@ def _residual_effects(statistics: Statistics, choices: Sequence[Choice], calls: 
     return {
         c: effect(c.observer, input_qmax(c), bool(c.symmetric))
         for c in choices
-        if pairs and c.observer and c.smooth is None
+        if pairs and c.observer and not scales_channels(c)
     }
 
 
 def _kind(choice: Choice) -> tuple[Any, ...]:
     """A layer's own error ranks choices well within these groups. It misjudges clipping, and smoothing."""
-    return cost_class(choice), choice.observer == "minmax", choice.smooth is None, choice.rounding
+    scaling = choice.smooth is None, choice.smooth_by, choice.per_channel
+    return cost_class(choice), choice.observer == "minmax", scaling, choice.rounding
 
 
 @torch.no_grad()
@@ -154,7 +158,7 @@ def measure_harm(
         harm[name] = {str(SKIP): (0.0, True, size_of(layer.module))}
         choices = sorted(
             (c for c in space[name] if c != SKIP),
-            key=lambda c: (c.weight_bits or 8, c.smooth or -1, c.reduce_range == "weights"),
+            key=lambda c: (c.weight_bits or 8, c.smooth_by or "", c.smooth or -1, c.reduce_range == "weights"),
         )
         if not choices or layer.handler is None:
             continue
