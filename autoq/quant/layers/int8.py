@@ -37,7 +37,7 @@ class Int8Linear(IntWeightLinear):
     def __init__(self, geometry: Geometry, choice: Choice, kernel: str, dtype: torch.dtype) -> None:
         super().__init__(geometry, choice, kernel, dtype)
         static, scaled = choice.mode == "static", scales_channels(choice)
-        zeros = geometry.inputs if choice.per_channel == CHANNEL_INPUTS else 1
+        zeros = geometry.inputs if self.has_channel_zeros else 1
         self.register_buffer("factor", torch.empty(geometry.inputs, dtype=torch.float32) if scaled else None)
         self.register_buffer("input_scale", torch.empty(1, dtype=torch.float32) if static else None)
         self.register_buffer("input_zero", torch.empty(zeros, dtype=torch.int32) if static else None)
@@ -82,6 +82,10 @@ class Int8Linear(IntWeightLinear):
             super()._load_from_state_dict(*args, **kwargs)
         finally:
             self.qweight = self._buffers.pop("qweight")  # type: ignore[assignment]
+
+    @property
+    def has_channel_zeros(self) -> bool:
+        return self.choice.per_channel == CHANNEL_INPUTS
 
     @property
     def quantizer(self) -> Quantizer:
