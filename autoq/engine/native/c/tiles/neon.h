@@ -1,22 +1,22 @@
 /* What the two int8 tiles for Arm share. Their instructions take signed bytes on both sides, so they pack a block's
  * codes less 128. Besides the constants of panels.h, such a tile first defines ROWS, and
- *   PIECE   how many inputs of a row it reads at once: 8 or 16
+ *   ROW_STEP   how many inputs of a row it reads at once: 8 or 16
  */
 #pragma once
 #include "panels.h"
 
 static int64_t packed_block_bytes(int64_t depth) { return ROWS * depth; }
 
-/* As [depth / PIECE][ROWS][PIECE]. */
+/* As [depth / ROW_STEP][ROWS][ROW_STEP]. */
 static void pack_block(Block *block, int64_t depth) {
     uint8_t *to = block->workspace;
-    for (int64_t k = 0; k < depth; k += PIECE) {
+    for (int64_t k = 0; k < depth; k += ROW_STEP) {
         UNROLLED(r, ROWS) {
-            uint64_t words[PIECE / 8];
-            memcpy(words, block->x[r] + k, PIECE);
-            UNROLLED(i, PIECE / 8) words[i] ^= 0x8080808080808080u;
-            memcpy(to, words, PIECE);
-            to += PIECE;
+            uint64_t words[ROW_STEP / 8];
+            memcpy(words, block->x[r] + k, ROW_STEP);
+            UNROLLED(i, ROW_STEP / 8) words[i] ^= 0x8080808080808080u;
+            memcpy(to, words, ROW_STEP);
+            to += ROW_STEP;
         }
     }
 }

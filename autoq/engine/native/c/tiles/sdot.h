@@ -7,7 +7,7 @@
  */
 #pragma once
 
-enum { ROWS = 6, VECTORS = 4, COLUMNS = VECTORS * LANES, INTERLEAVE = 4, PIECE = 16 };
+enum { ROWS = 6, VECTORS = 4, COLUMNS = VECTORS * LANES, INTERLEAVE = 4, ROW_STEP = 16 };
 
 #include "neon.h"
 #include "one_row.h"
@@ -30,8 +30,8 @@ INLINE void multiply_signed(const int rows, int64_t depth, const int8_t *x, cons
     Ints sum[ROWS][VECTORS], codes[ROWS];
     UNROLLED(r, rows) UNROLLED(v, VECTORS) sum[r][v] = broadcast_int(0);
 #pragma GCC unroll 1
-    for (const int8_t *end = panel + depth * COLUMNS; panel < end; x += ROWS * PIECE, panel += PIECE * COLUMNS) {
-        prefetch_weights(prefetch, PIECE);
+    for (const int8_t *end = panel + depth * COLUMNS; panel < end; x += ROWS * ROW_STEP, panel += ROW_STEP * COLUMNS) {
+        prefetch_weights(prefetch, ROW_STEP);
         UNROLLED(r, rows) codes[r] = load_in_order(x + r * VECTOR_BYTES);
         UNROLLED(lane, LANES) UNROLLED(v, VECTORS) {
             const Ints weights = load_in_order(panel + lane * STEP_BYTES + v * VECTOR_BYTES);

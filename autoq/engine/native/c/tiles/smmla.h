@@ -7,7 +7,7 @@
  */
 #pragma once
 
-enum { ROWS = 6, COLUMNS = 16, INTERLEAVE = 8, PIECE = 8 };
+enum { ROWS = 6, COLUMNS = 16, INTERLEAVE = 8, ROW_STEP = 8 };
 
 #include "neon.h"
 
@@ -27,8 +27,8 @@ INLINE void multiply_signed(const int rows, int64_t depth, const int8_t *x, cons
     Ints sum[ROWS / 2][COLUMNS / 2], codes[ROWS / 2];
     UNROLLED(r, row_pairs) UNROLLED(c, COLUMNS / 2) sum[r][c] = broadcast_int(0);
 #pragma GCC unroll 1
-    for (const int8_t *end = panel + depth * COLUMNS; panel < end; x += ROWS * PIECE, panel += PIECE * COLUMNS) {
-        prefetch_weights(prefetch, PIECE);
+    for (const int8_t *end = panel + depth * COLUMNS; panel < end; x += ROWS * ROW_STEP, panel += ROW_STEP * COLUMNS) {
+        prefetch_weights(prefetch, ROW_STEP);
         UNROLLED(r, row_pairs) codes[r] = load_in_order(x + r * VECTOR_BYTES);
         UNROLLED(c, COLUMNS / 2) {
             const Ints weights = load_in_order(panel + c * VECTOR_BYTES);
