@@ -176,6 +176,8 @@ class _Attempt:
         modes = _modes()
         with self._tracer:
             output = self.watcher.run(self._twin, args, kwargs)
+        for part in self._twin.modules():  # code may set an attribute to a size, and that may be the number it had
+            vars(part).update({name: settled(value) for name, value in vars(part).items()})
         if _modes() != modes:
             raise NotCaptured("it changes the gradient mode or autocast for its caller")
         after = Tree(passed, settle=settled)

@@ -18,6 +18,7 @@ from autoq.capture.calls import Arguments, run_own_code, unfused
 from autoq.capture.capture import Capture
 from autoq.capture.trees import Tree, built, tensors_by_position
 from autoq.capture.twins import twin_of
+from autoq.engine.ir.nesting import leaves_in
 from autoq.quant.layers.base import QuantLayer
 
 # Relative errors that pass with no noisy run.
@@ -29,6 +30,8 @@ _DRAWS = 8
 _MARGIN = 3  # times the error of a noisy run
 _FLOAT_NOISE = 2e-5  # relative. Float32 sums in another order differ by less, up to some thousand terms.
 _TAIL_NOISE = 2e-6  # absolute, for the functions below: they flatten out, and their tails have no correct digit
+_EXACT_WHOLE = 2**16  # sums of larger whole numbers may be rounded
+_VAST = 1e18  # a sum of such squares overflows float32
 _SATURATING = frozenset({"gelu", "silu", "sigmoid", "tanh", "erf"})
 
 
@@ -93,6 +96,18 @@ class Reference:
             far = {place for place in far if errors[place].relative > _MARGIN * noise[place].relative}
         return not (mismatching or far)
 
+    def leaves_the_range(self) -> bool:
+        """Whether the module's own code meets NaN, infinity or a number whose square overflows.
+
+        What follows from those depends on the order of sums and on torch's kernel, so it tells nothing of a program.
+        """
+        watch = _RangeWatch()
+        with torch.inference_mode(False):
+            twin, _ = twin_of(self._module, self._layers, watch.call_layer)
+        with watch:
+            self._run(twin)
+        return watch.is_out_of_range
+
     def _run(self, module: nn.Module) -> list[Tensor]:
         args, kwargs = passed = built(self._arguments.spec, self._arguments.tensors, {})
         with unfused():
@@ -115,6 +130,27 @@ class Reference:
                 yield self._noise[-1]
 
 
+class _RangeWatch(TorchFunctionMode):
+    """Masks are vast and negative on purpose, so such a number counts only in what a layer is given."""
+
+    is_out_of_range = False
+
+    def _note(self, values: Any, either_sign: bool = False) -> None:
+        for x in filter(_is_float, leaves_in(values, Tensor)):
+            self.is_out_of_range |= not float((x.abs() if either_sign else x).detach().max()) < _VAST
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note(args)
+        self._note(result := func(*args, **(kwargs or {})))
+        return result
+
+    def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with torch_private.without_torch_function():
+            result = layer.forward(*args, **kwargs)
+            self._note((args, kwargs, result), either_sign=True)
+        return result
+
+
 class _Noise(TorchFunctionMode):
     """Moves each float result by its rounding error, and each layer's input by as much as the layer rounds it."""
 
@@ -135,8 +171,8 @@ class _Noise(TorchFunctionMode):
         return torch.rand(x.shape, generator=self._random).mul_(2).sub_(1).to(x.dtype)
 
     def _rounding(self, x: Tensor, absolute: float = 0.0) -> Tensor:
-        """Whole numbers, such as a mask's, are exact."""
-        is_rounded = x.isfinite() & (x != x.round())
+        """Small whole numbers and a mask's fill are exact."""
+        is_rounded = (x.abs() < _VAST) & ((x != x.round()) | (x.abs() > _EXACT_WHOLE))
         relative = torch.where(is_rounded, x.abs() * max(_FLOAT_NOISE, torch.finfo(x.dtype).eps), 0)
         return self._draw(x) * (relative + absolute)
 

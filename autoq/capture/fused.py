@@ -223,8 +223,11 @@ class Fused:
         """Raises NotCaptured unless the module's own code gives these outputs too. `traced` are the capture's."""
         compiler = Compiler(self.module, self.name, self.settings)
 
+        def reference_for(expected: list[Tensor] | None) -> Reference:
+            return Reference(self.module, compiler.layers, variant.capture, arguments, expected)
+
         def matches(expected: list[Tensor] | None) -> bool:
-            reference = Reference(self.module, compiler.layers, variant.capture, arguments, expected)
+            reference = reference_for(expected)
             if reference.accepts(outputs):
                 return True
             if not (compiler.is_lossy and reference.accepts(outputs, is_lossy=True)):
@@ -237,6 +240,9 @@ class Fused:
             is_right = matches(None)
             if not is_right and traced is not None and matches(traced):  # the compiler is not to blame
                 raise NotCaptured("its code acts in another way when it is traced")
+            is_inconclusive = not is_right and not _CHECKS_EVERY_CALL.get() and reference_for(None).leaves_the_range()
+        if is_inconclusive:  # the next call is checked in its place
+            raise NotCaptured("this call has NaN, infinity or overflow, so its program could not be checked")
         if not is_right:
             self._distrust()
             raise NotCaptured(CHANGED_OUTPUT)

@@ -121,3 +121,15 @@ def test_an_output_that_rounding_decides_is_not_held_against_the_program(run, mo
     model = quantized(run, mode)
     model(torch.randn(16, 8))
     assert variants_of(model) == 1
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
+def test_a_call_that_leaves_the_range_of_floats_decides_nothing(value, spoil):
+    spoil(0, with_first(7.0), when=lambda x: not x.abs().max() < 100)
+    model, x = quantized(several_outputs, "weight_only"), torch.randn(16, 8)
+    odd = with_first(value)(x.clone())
+    torch.testing.assert_close(model(odd), unfused(model, odd), atol=1e-3, rtol=1e-3, equal_nan=True)
+    model(x)
+    assert isinstance(model.forward.last, Executor)
+    with pytest.warns(UserWarning, match="runs unfused"):
+        assert check_programs(model, lambda: model(odd)) == [""]

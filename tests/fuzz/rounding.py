@@ -22,7 +22,9 @@ NOISE = 5e-6  # relative: forty times float32's epsilon
 _BF16_NOISE = 2.0**-7
 _CODE = 1 / 64  # of a tensor's largest value: a step of 7-bit codes that cover both its signs
 _MARGIN = 4  # times the furthest that any noisy run moved an element
-_MOST_RUNS = 48  # so a code that flips in every other run is missed once in 2**48
+# Most codes that can flip do so in every other run. But a symmetric range puts each row's largest value halfway between
+# two codes, where it flips seldom, and the engine's chain of such flips takes many runs to meet.
+_MOST_RUNS = 400
 _UNDERFLOW = 1e-33  # a difference below this is let pass
 _SATURATING_ERROR = 1e-6  # absolute
 _GELU_BIAS = 2e-5  # the engine's GELU is off by about this share near 0
@@ -154,7 +156,9 @@ def first_difference(found, expected, rerun):
         moved = rerun(seed)
         for place, distance in list(unexplained.items()):
             if moved[place].shape == distance.shape:
-                distance.masked_fill_(distance <= _MARGIN * _distance(moved[place], expected[place]), 0)
+                noise = _distance(moved[place], expected[place])
+                has_no_digit = noise > expected[place].abs()  # as 0 / 0 has, where rounding left a little of each 0
+                distance.masked_fill_((distance <= _MARGIN * noise) | (has_no_digit & found[place].isnan()), 0)
             if not distance.any():
                 del unexplained[place]
     for place, distance in unexplained.items():

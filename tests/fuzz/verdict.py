@@ -34,7 +34,7 @@ class Verdict:
     failure: Failure | None = None
     compared: int = 0  # calls
     fused: int = 0  # calls that ran the whole module as a program with native code in it
-    excused: int = 0  # calls that differed by a NaN in causal attention
+    excused: int = 0  # calls that differed by a NaN in attention
     refusals: set[str] = field(default_factory=set)
 
 
@@ -85,21 +85,24 @@ def check_forms(found, expected):
             raise Failure("form", f"output {place} is a {forms[0]}, not a {forms[1]}")
 
 
-class _NanInTheFuture(TorchFunctionMode):
-    """Watches for the one difference that is allowed.
+class _NanInAttention(TorchFunctionMode):
+    """Watches for the differences that are allowed. Both need a NaN or an infinity in torch's attention.
 
-    In torch's causal attention, a NaN or an infinity in a later token spoils earlier ones too, since 0 * NaN is NaN.
-    The engine does not read later tokens.
+    In a key or value that is hidden, it spoils torch's result, since 0 * NaN is NaN. The engine may not read it at all.
+    And where it makes a query's scores NaN, torch's kernel can take that query for one that sees no key, and give 0.
     """
 
     found = False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if function is F.scaled_dot_product_attention and kwargs.get("is_causal"):
-            _, keys, values = args[:3]
-            self.found |= not (keys.isfinite().all() and values.isfinite().all())
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if function is F.scaled_dot_product_attention:
+            queries, keys, values, *mask = args[:4]
+            hides = kwargs.get("is_causal") or kwargs.get("attn_mask", *mask) is not None
+            self.found |= hides and not (keys.isfinite().all() and values.isfinite().all())
+            self.found |= not (queries.isfinite().all() and keys.isfinite().all()) and bool((result == 0).any())
+        return result
 
 
 class _Run:
@@ -149,7 +152,7 @@ def _compare_call(case, call, fused, unfused, verdict):
     check_forms(found, expected)
     # The arguments count as further outputs, since a module may write into them.
     if difference := first_difference([*found, *ours], [*expected, *theirs], rerun):
-        with _NanInTheFuture() as watch, torch.no_grad():
+        with _NanInAttention() as watch, torch.no_grad():
             unfused.model(*case.arguments(call))
         if not watch.found:
             raise Failure("values", difference)
