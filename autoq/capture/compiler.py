@@ -11,6 +11,7 @@ from torch import nn
 from autoq.capture.errors import NotCaptured
 from autoq.capture.executor import Executor
 from autoq.capture.layers import LayerDescriptions, form_of
+from autoq.capture.recurrent import RECURRENT, native_parts
 from autoq.capture.tracer import Recording
 from autoq.capture.values import Externals
 from autoq.engine.ir.native_ops import Linear
@@ -54,7 +55,7 @@ class Compiler:
 
     @cached_property
     def _described(self) -> LayerDescriptions:
-        return LayerDescriptions(self.layers, self._engine)
+        return LayerDescriptions(self.layers | native_parts(self.layers), self._engine)
 
     @property
     def _target(self) -> Target:
@@ -86,10 +87,11 @@ class Compiler:
 def fixed_widths(layers: Mapping[str, nn.Module]) -> set[tuple[int, int]]:
     """The axis and size of each layer's input channels. An input's axis that matches one gets no symbol."""
     geometries = [form.geometry for form in map(form_of, layers.values()) if form and not form.is_table]
-    return {(1 if geometry.dims else -1, geometry.inputs) for geometry in geometries}
+    widths = {(1 if geometry.dims else -1, geometry.inputs) for geometry in geometries}
+    return widths | {(-1, layer.input_size) for layer in layers.values() if isinstance(layer, RECURRENT)}
 
 
-def _name_in_report(op: Op, layers: Mapping[str, nn.Module]) -> str:
+def name_in_report(op: Op, layers: Mapping[str, nn.Module]) -> str:
     if isinstance(op, Linear):
         return f"{op.layer.torch_kernel} kernel"
     if op.layers:
@@ -102,5 +104,5 @@ def _name_in_report(op: Op, layers: Mapping[str, nn.Module]) -> str:
 def facts_of(executor: Executor) -> dict[str, Any]:
     """For the report."""
     program = executor.program
-    between = Counter(_name_in_report(op, executor.externals.layers) for op in program.interruptions)
+    between = Counter(name_in_report(op, executor.externals.layers) for op in program.interruptions)
     return {"native_calls": len(program.native_calls), "between_them": dict(between)}
