@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import autoq
-from tests.fuzz import images, indices, inputs, operations
+from tests.fuzz import images, indices, inputs, operations, recurrent
 from tests.fuzz.cases import GLOBALS, Call, Case, assigned, used
 from tests.fuzz.inputs import Input
 
@@ -41,7 +41,7 @@ _CHOICES = [
     autoq.Choice("static", "minmax", weight_bits=4),
     autoq.Choice("bf16"),
 ]
-GROUPS = [*operations.GROUPS, *images.GROUPS, *indices.GROUPS]
+GROUPS = [*operations.GROUPS, *images.GROUPS, *indices.GROUPS, *recurrent.GROUPS]
 ENTRIES = [(group, entry) for group in GROUPS for entry in group.entries]
 _HAS_LAYER = re.compile("Linear|Conv|Embedding|Attention|Transformer")
 _WORD = re.compile(r"(?<![\w'])[A-Z_]+\b")
