@@ -1,0 +1,125 @@
+"""autoq against ONNX Runtime and OpenVINO on vision, audio, text and recurrent models, and where its time goes.
+
+By default the models have random weights, and only speed is compared. With --photos they are trained classifiers,
+and autoq's entrant must agree with float at least as often as the peer that it is set against.
+"""
+
+import argparse
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import autoq
+from autoq.measure.latency import interleave
+from autoq.quant import machine
+from experiments.zoo import checkpoints, models, steps
+from experiments.zoo.peers import Entrant, Peers
+
+_BURST = 4  # calls in a row, so that most of them find their tool's threads awake and its weights in the cache
+_ROUNDS = (5, 51)
+_FAR_BEHIND = 2  # an entrant that takes this many times as long as the best peer is timed only briefly
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m experiments.zoo", description=__doc__)
+    parser.add_argument("models", nargs="*", help="all of them by default")
+    parser.add_argument("--photos", type=Path, help="the folder of the photos and their labels.csv")
+    parser.add_argument("--tuned", type=Path, help="with --photos: a folder of runs, each named after its model")
+    parser.add_argument("--batch", type=int, default=1, help="with --photos")
+    parser.add_argument("--seconds", type=float, default=5, help="of timing for each model; 0 only makes the files")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--cache", type=Path, default=Path("out/benchmarks/zoo"), help="the peers' files are kept here")
+    return parser.parse_args()
+
+
+def _is_autoq(title: str) -> bool:
+    return title.startswith("autoq")
+
+
+def _interleaved(entrants: dict[str, Entrant], x: Tensor, seconds: float, rounds: tuple[int, int]) -> dict[str, float]:
+    bursts = [lambda entrant=entrant: [entrant(x) for _ in range(_BURST)] for entrant in entrants.values()]
+    times = interleave(bursts, seconds, rounds, settle=True)
+    return dict(zip(entrants, np.median(times, axis=1) * 1e3 / _BURST, strict=True))
+
+
+def milliseconds(entrants: dict[str, Entrant], x: Tensor, seconds: float) -> dict[str, float]:
+    first = _interleaved(entrants, x, 0, (1, 1))
+    limit = _FAR_BEHIND * min(ms for title, ms in first.items() if not _is_autoq(title))
+    close = {title: entrant for title, entrant in entrants.items() if _is_autoq(title) or first[title] < limit}
+    return first | _interleaved(close, x, seconds, _ROUNDS)
+
+
+def lead(times: dict[str, float], agreements: dict[str, float]) -> tuple[str | None, str]:
+    """autoq's fastest entrant that agrees as often as the fastest peer, and that peer."""
+    by_speed = sorted(times, key=times.__getitem__)
+    peer = next(title for title in by_speed if not _is_autoq(title))
+    as_good = [title for title in by_speed if agreements.get(title, 0) >= agreements.get(peer, 0)]
+    return next(filter(_is_autoq, as_good), None), peer
+
+
+def race(
+    name: str, model: nn.Module, entrants: dict[str, Entrant], x: Tensor, seconds: float, agreements: dict[str, float]
+) -> float:
+    """Prints the results, and returns autoq's speed over the fastest peer's."""
+    times = milliseconds(entrants, x, seconds)
+    best, peer = lead(times, agreements)
+    ratio = times[peer] / times[best] if best else np.nan
+    print(f"\n{name}: {ratio:.2f}× ({best or 'none that agrees as often'} against {peer})")
+    for title, ms in times.items():
+        print(f"  {title:24} {ms:8.2f} ms" + (f" {agreements[title]:7.1%}" if agreements else ""))
+    if best:
+        print(f"  {steps.described(entrants[best], model, x)}", flush=True)
+    return ratio
+
+
+def with_random_weights(name: str, arguments: argparse.Namespace) -> float:
+    model, inputs = models.build(name)
+    is_convolutional = models.ZOO[name].is_convolutional
+    entrants = Peers(model, inputs, is_convolutional, arguments.cache / name).entrants()
+    if not arguments.seconds:
+        return np.nan
+    for mode in ["static"] if is_convolutional else ["static", "dynamic"]:
+        entrants[f"autoq {mode}"] = autoq.quantize(model, autoq.Choice(mode), inputs)
+    return race(name, model, entrants, inputs[0], arguments.seconds, {})
+
+
+def with_trained_weights(name: str, arguments: argparse.Namespace) -> float:
+    model = checkpoints.classifier(name)
+    calibration = checkpoints.photos(name, arguments.photos, checkpoints.CALIBRATION).split(arguments.batch)
+    entrants = Peers(model, calibration, True, arguments.cache / f"{name}-trained-{arguments.batch}").entrants()
+    if not arguments.seconds:
+        return np.nan
+    entrants["autoq static"] = autoq.quantize(model, autoq.Choice("static"), calibration)
+    if arguments.tuned:
+        entrants["autoq tuned"] = models.FirstOutput(autoq.load(arguments.tuned / name / "model"))
+
+    holdout = checkpoints.photos(name, arguments.photos, checkpoints.HOLDOUT).split(arguments.batch)
+
+    def answers(entrant: Entrant) -> Tensor:
+        return torch.cat([entrant(batch).argmax(-1) for batch in holdout])
+
+    expected = answers(model)
+    agreements = {title: float((answers(entrant) == expected).float().mean()) for title, entrant in entrants.items()}
+    return race(name, model, entrants, holdout[0], arguments.seconds, agreements)
+
+
+@torch.no_grad()
+def main() -> None:
+    arguments = _arguments()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(arguments.threads)
+    if arguments.photos:
+        ratios = [with_trained_weights(name, arguments) for name in arguments.models or checkpoints.CHECKPOINTS]
+    else:
+        ratios = [with_random_weights(name, arguments) for name in arguments.models or models.ZOO]
+    if arguments.seconds:
+        print(f"\nGeometric mean of {len(ratios)}: {np.exp(np.log(ratios).mean()):.2f}×, on {machine.cpu()}")
+
+
+if __name__ == "__main__":
+    main()
