@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq import torch_private
+from autoq.capture.counters import Counters
 from autoq.capture.errors import NotCaptured
 from autoq.capture.trees import Tree
 from autoq.models.swapped import SwappedLayer, is_capturing
@@ -52,8 +53,8 @@ def _layout(shape: torch.Size, strides: tuple[int, ...]) -> Layout:
 class Arguments(Tree):
     """Calls with equal `kind` may share a program. It is checked once for each value of `layouts`."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__((args, kwargs))
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], counters: Counters) -> None:
+        super().__init__((args, kwargs), counters=counters)
         tensors = self.tensors
         if not all(map(has_memory, tensors)):
             raise NotCaptured("it is given a tensor that is not a plain one")

@@ -7,6 +7,7 @@ import contextvars
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,13 +17,16 @@ from torch import Tensor, nn
 from autoq.capture.assumptions import Assumptions
 from autoq.capture.calls import HAS_HOOKS, Arguments, Layout, has_hooks_inside
 from autoq.capture.compiler import fixed_widths
+from autoq.capture.counters import ComputedCount
 from autoq.capture.errors import NotCaptured
 from autoq.capture.guards.reach import Reach, Reads
 from autoq.capture.guards.watcher import BACKWARD_HOOKS, KEEPS_STATE, MODULE_NAMES, Watcher
-from autoq.capture.symbolic import settled
+from autoq.capture.symbolic import settled, size_of
 from autoq.capture.tracer import Recording, Tracer
 from autoq.capture.trees import Rebuilder, Spec, Tree, built, fixed_parts, tensors_by_position
 from autoq.capture.twins import is_still_twin, twin_of
+from autoq.engine.ir.sizes import Size, symbols_in
+from autoq.engine.ir.views import View
 from autoq.errors import one_line
 
 
@@ -128,6 +132,14 @@ def _copy_of(x: Tensor) -> Tensor:
     return nn.Parameter(copy, x.requires_grad) if type(x) is nn.Parameter else copy.requires_grad_(x.requires_grad)
 
 
+def _count_of(inputs: list[View], counts: dict[Size, ComputedCount], value: Any) -> ComputedCount | None:
+    """None unless the value is a size that follows from the inputs' alone. `counts` are those made so far."""
+    size = size_of(value)
+    if not isinstance(size, Size) or not size.symbols <= symbols_in(axis for view in inputs for axis in view.shape):
+        return None
+    return counts.setdefault(size, ComputedCount(size, inputs))
+
+
 def _modes() -> tuple[Any, ...]:
     """The settings of torch that code may change, if it puts them back."""
     return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
@@ -171,7 +183,8 @@ class _Attempt:
         gradients = torch.is_grad_enabled()
         inputs = list(map(_copy_of, arguments.tensors))
         views = self._tracer.add_inputs(inputs, fixed_widths(self._layers))
-        args, kwargs = passed = built(arguments.spec, inputs, {})
+        with self._tracer:  # which gives the counters as sizes
+            args, kwargs = passed = built(arguments.spec, inputs, {})
         before = Tree(passed)
         modes = _modes()
         with self._tracer:
@@ -180,9 +193,10 @@ class _Attempt:
             vars(part).update({name: settled(value) for name, value in vars(part).items()})
         if _modes() != modes:
             raise NotCaptured("it changes the gradient mode or autocast for its caller")
-        after = Tree(passed, settle=settled)
+        count_of = partial(_count_of, views, {})
+        after = Tree(passed, settle=settled, count_of=count_of)
         changes_arguments = after.spec != arguments.spec or not all(map(operator.is_, after.tensors, inputs))
-        result = Tree((output, passed) if changes_arguments else (output,), before.containers, settled)
+        result = Tree((output, passed) if changes_arguments else (output,), before.containers, settled, count_of)
         self._check_result(result, inputs)
         recording = self._tracer.recording(views, result.tensors, after.tensors)
         self.watcher.reach.finish()

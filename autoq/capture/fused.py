@@ -20,9 +20,11 @@ from autoq.capture.calls import HAS_HOOKS, Arguments, is_being_collected, is_obs
 from autoq.capture.capture import Capture, Guards, Refused, capture
 from autoq.capture.check import Reference
 from autoq.capture.compiler import Compiler, Settings
+from autoq.capture.counters import Counters
 from autoq.capture.errors import Miss, NotCaptured
 from autoq.capture.executor import Executor
 from autoq.capture.gradients import Call, trainable_tensors, with_gradients
+from autoq.capture.trees import counters_in
 from autoq.engine.native.library import NotFinite
 from autoq.errors import one_line
 from autoq.quant import machine
@@ -67,6 +69,7 @@ class Fused:
         self.variants: list[Variant] = []  # the last used first
         self._refusals: list[_Refusal] = []
         self._shared = None if shared is None else shared.setdefault(name, [])
+        self._counters: Counters = {}
         self._last_refusal = "its calls keep differing"
         self._budget, self._lock = Budget(), threading.RLock()
 
@@ -100,7 +103,7 @@ class Fused:
         arguments: Any
         if not is_observed():
             try:
-                return self._run(arguments := Arguments(args, kwargs))
+                return self._run(arguments := Arguments(args, kwargs, self._counters))
             except Refused as why:
                 self.last = str(why)
                 refusal = _Refusal(arguments.kind, why.footprint.guards(self.module, (), partial=True), str(why))
@@ -133,7 +136,7 @@ class Fused:
             outputs = with_gradients(call, arguments.tensors, trainable_tensors(variant.guards), outputs)
         self.last = variant.program
         self._budget.count_hit()
-        result = variant.capture.rebuild(outputs, arguments.containers)[0]
+        result = variant.capture.rebuild(outputs, arguments.containers, arguments.tensors)[0]
         if variant.program.grows_caches:
             arguments.tensors.clear()
             caches.separate(outputs)
@@ -181,8 +184,10 @@ class Fused:
         if self._shared is None and not all(map(is_stock_layer, compiler.layers.values())):
             raise Refused("one of its layers has been patched or replaced")
         if borrowed := self._first_fit(self._borrowed(arguments.kind, compiler), arguments):
+            self._note_counters(arguments, borrowed[0].capture)
             return borrowed
         found, expected = capture(self.module, compiler.layers, arguments)
+        self._note_counters(arguments, found)
         variant = self._variant(arguments.kind, found, compiler)
         if variant.guards.covers_any(arguments):
             raise Refused(_GIVEN_ITS_OWN, found.footprint)
@@ -194,6 +199,10 @@ class Fused:
         if self._shared is not None and not found.recording.decodes_weights:
             self._shared.append((arguments.kind, found))
         return variant, outputs
+
+    def _note_counters(self, arguments: Arguments, found: Capture) -> None:
+        for kind, names in counters_in(arguments.spec, found.result).items():
+            self._counters = {**self._counters, kind: names.union(self._counters.get(kind, ()))}
 
     def _variant(self, kind: Any, found: Capture, compiler: Compiler) -> Variant:
         if not (self.settings.floats or compiler.has_quantized_layer(found.recording)):

@@ -7,11 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import cache
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autoq.capture import counters
+from autoq.capture.counters import Count, Counters
 from autoq.capture.errors import NotCaptured
 from autoq.capture.guards.allowed import is_native
 
@@ -21,7 +24,10 @@ _COMMON = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
 _DEEPEST = 8
 _KEPT = object()  # for a container of the arguments that stays as it is
 
-# One of (None, a tensor's place), (a type, a fixed value) and (a type, a place, keys, items, attributes).
+_COUNTED = object()  # for an attribute whose value follows from the sizes of the call's inputs
+
+# One of (None, a tensor's place), (a type, a fixed value), (_COUNTED, a count)
+# and (a type, a place, keys, items, attributes).
 Spec = tuple[Any, ...]
 
 
@@ -43,9 +49,22 @@ def _holder(kind: type) -> type | None:
 
 
 class Tree:
-    """`containers` are those that can be changed. Any that an `earlier` tree has too keep their places."""
+    """`containers` are those that can be changed. Any that an `earlier` tree has too keep their places.
 
-    def __init__(self, value: Any, earlier: Sequence[Any] = (), settle: Callable[[Any], Any] | None = None) -> None:
+    Each value of the `counters` is held as a tensor. In a capture, `settle` makes a size a number, and `count_of` gives
+    an attribute's size as a count, or None.
+    """
+
+    def __init__(
+        self,
+        value: Any,
+        earlier: Sequence[Any] = (),
+        settle: Callable[[Any], Any] | None = None,
+        count_of: Callable[[Any], Any] | None = None,
+        counters: Counters = MappingProxyType({}),
+    ) -> None:
+        self._count_of, self._counters = count_of, counters
+        self._counts: dict[int, Spec] = {}
         self.tensors: list[Tensor] = []
         self.containers: list[Any] = list(earlier)
         self._places = {id(container): place for place, container in enumerate(earlier)}
@@ -58,6 +77,11 @@ class Tree:
             place = self._places[id(value)] = len(found)
             found.append(value)
         return place
+
+    def _count(self, number: int) -> Spec:
+        if number not in self._counts:
+            self._counts[number] = _COUNTED, Count(self._place(counters.tensor_for(number), self.tensors))
+        return self._counts[number]
 
     def _spec(self, value: Any, depth: int) -> Spec:
         kind: Any = type(value)
@@ -84,11 +108,24 @@ class Tree:
         attributes = {}
         for name, item in vars(value).items() if kind.__dictoffset__ else ():
             # A key-value cache has hundreds of these, so the common ones are spared a call.
-            attributes[name] = (type(item), item) if type(item) in _COMMON else self._spec(item, depth - 1)
+            if type(item) in _COMMON:
+                attributes[name] = type(item), item
+            elif self._count_of and (count := self._count_of(item)):
+                attributes[name] = _COUNTED, count
+            else:
+                attributes[name] = self._spec(item, depth - 1)
+        for name in self._counters.get(kind, ()):
+            if type(number := vars(value).get(name)) is int and 0 < number <= counters.LARGEST:
+                attributes[name] = self._count(number)
         if attributes and base is tuple:
             raise NotCaptured(f"it takes or returns a {kind.__name__} with attributes")
         self.fine_print += attributes
         return kind, place, keys, items, attributes
+
+
+def _varies(spec: Spec) -> bool:
+    """Whether it is a tensor or a count, and so differs between the calls of one program."""
+    return spec[0] is None or spec[0] is _COUNTED
 
 
 def _nodes_in(spec: Spec) -> Iterator[Spec]:
@@ -108,7 +145,7 @@ def fixed_parts(spec: Spec) -> Iterator[Any]:
     for node in _nodes_in(spec):
         if len(node) > 2:
             yield from (node[0], *(node[2] or ()))
-        elif node[0] is not None:
+        elif not _varies(node):
             yield node[1]
 
 
@@ -116,10 +153,22 @@ def _containers_in(spec: Spec) -> Iterator[Spec]:
     return (node for node in _nodes_in(spec) if len(node) > 2)
 
 
+def counters_in(before: Spec, after: Spec) -> Counters:
+    """The integer attributes that a call has changed, given its arguments before it and its result."""
+    earlier = {place: attributes for _, place, _, _, attributes in _containers_in(before) if place is not None}
+    names: dict[type, frozenset[str]] = {}
+    for kind, place, _, _, attributes in _containers_in(after):
+        for name, old in earlier.get(place, {}).items():
+            new = attributes.get(name, old)
+            if old[0] is int and new[0] in (int, _COUNTED) and new != old:
+                names[kind] = names.get(kind, frozenset()) | {name}
+    return names
+
+
 def _outline(spec: Spec) -> Any:
-    """All of a container but which tensors its attributes are, and what is inside the containers that it holds."""
+    """All of a container but its attributes' tensors and counts, and what is inside the containers that it holds."""
     kind, _, keys, items, attributes = spec
-    outlined_attributes = {name: None if item[0] is None else _outline_item(item) for name, item in attributes.items()}
+    outlined_attributes = {name: None if _varies(item) else _outline_item(item) for name, item in attributes.items()}
     return kind, keys, list(map(_outline_item, items)), outlined_attributes
 
 
@@ -141,6 +190,7 @@ class Rebuilder:
     def __init__(self, spec: Spec, arguments: Spec) -> None:
         before = {own[1]: _outline(own) for own in _containers_in(arguments) if own[1] is not None}
         self._assignments: dict[tuple[int, str], int] = {}
+        self._counts: dict[tuple[int, str], Any] = {}
 
         def is_kept(own: Spec) -> bool:
             return all(inner[1] is None or before.get(inner[1]) == _outline(inner) for inner in _containers_in(own))
@@ -152,22 +202,31 @@ class Rebuilder:
                 return *own[:3], [*map(shortened, own[3])], {name: shortened(item) for name, item in own[4].items()}
             for _, place, _, _, attributes in _containers_in(own):
                 self._assignments |= {(place, name): item[1] for name, item in attributes.items() if item[0] is None}
+                self._counts |= {(place, name): item[1] for name, item in attributes.items() if item[0] is _COUNTED}
             return _KEPT, own[1]
 
         self._spec = shortened(spec)
 
-    def __call__(self, tensors: Sequence[Tensor], containers: Sequence[Any]) -> Any:
+    def __call__(self, tensors: Sequence[Tensor], containers: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
+        numbers = {count: count.of(inputs) for count in set(self._counts.values())}
+        for (place, name), count in self._counts.items():
+            vars(containers[place])[name] = numbers[count]
         for (place, name), number in self._assignments.items():
             vars(containers[place])[name] = tensors[number]
-        return built(self._spec, tensors, dict(enumerate(containers)))
+        return built(self._spec, tensors, dict(enumerate(containers)), inputs)
 
 
-def built(spec: Spec, tensors: Sequence[Tensor], containers: dict[int, Any]) -> Any:
-    """The value that `spec` describes. The `containers` given are filled anew, and the rest are made."""
+def built(spec: Spec, tensors: Sequence[Tensor], containers: dict[int, Any], inputs: Sequence[Tensor] = ()) -> Any:
+    """The value that `spec` describes. The `containers` given are filled anew, and the rest are made.
+
+    `inputs` are the call's, where they are not the `tensors`.
+    """
+    if spec[0] is _COUNTED:
+        return spec[1].of(inputs or tensors)
     if len(spec) == 2:
         return tensors[spec[1]] if spec[0] is None else containers[spec[1]] if spec[0] is _KEPT else spec[1]
     kind, place, keys, items, attributes = spec
-    items = [built(item, tensors, containers) for item in items]
+    items = [built(item, tensors, containers, inputs) for item in items]
     if place is None:
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
     base: Any = _base(kind)
@@ -180,5 +239,5 @@ def built(spec: Spec, tensors: Sequence[Tensor], containers: dict[int, Any]) -> 
             base.__setitem__(value, key, item)
     if kind is not base:
         vars(value).clear()
-        vars(value).update({name: built(item, tensors, containers) for name, item in attributes.items()})
+        vars(value).update({name: built(item, tensors, containers, inputs) for name, item in attributes.items()})
     return value
