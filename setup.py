@@ -1,4 +1,4 @@
-"""Builds the engine, once for each instruction set. Where that fails, autoq installs without it."""
+"""Builds the engine, once for each instruction set, and its runtime. Where that fails, autoq installs without it."""
 
 import os
 import re
@@ -42,15 +42,15 @@ def libraries(architecture: str | None) -> list[Extension]:
     return [
         Extension(
             f"autoq.engine.native._{name}",
-            [str(HOME / "c/targets" / f"{name}.c")],
+            [str(HOME / "c" / source)],
             depends=sorted(map(str, HOME.glob("c/**/*.h"))),
             extra_compile_args=[*flags, *arch_flags],
             extra_link_args=arch_flags,
-            libraries=["m"],
+            libraries=["dl", "pthread"] if name == "runtime" else ["m"],
             optional=True,
             py_limited_api=True,  # these are plain libraries, which any Python loads through ctypes
         )
-        for name, flags in buildable(architecture).items()
+        for name, (source, flags) in buildable(architecture).items()
     ]
 
 

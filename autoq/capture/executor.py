@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from autoq.capture.errors import Miss
 from autoq.capture.native_step import NativeStep
 from autoq.capture.torch_steps import torch_step
 from autoq.capture.values import Action, Externals, Values, reader, writer
-from autoq.engine.ir.sizes import Condition, evaluator
-from autoq.engine.ir.views import Buffer, View
+from autoq.engine.ir.sizes import Condition, evaluator, hint
+from autoq.engine.ir.views import Buffer, View, Weight
 from autoq.engine.program.native_call import NativeCall
 from autoq.engine.program.program import Program
 from autoq.quant.kernels.engine import Engine
@@ -62,3 +64,15 @@ class Executor:
             for buffer in frees:
                 del values[buffer]
         return [values[output] if isinstance(output, Buffer) else output(values, symbols) for output in self._outputs]
+
+
+def stored_weights(executor: Executor) -> dict[str, np.ndarray]:
+    """The bytes of each weight that its native calls or its outputs read, as they lie in memory."""
+    program = executor.program
+    buffers = [relocation.buffer for call in program.native_calls for relocation in call.relocations]
+    weights = {}
+    for weight in {*buffers, *(view.buffer for view in program.outputs)}:
+        if isinstance(weight, Weight):
+            flat = executor.externals.weights[weight.name].detach().as_strided((hint(weight.size),), (1,))
+            weights[weight.name] = flat.view(torch.uint8).numpy()
+    return weights

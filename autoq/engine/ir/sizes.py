@@ -136,7 +136,7 @@ def _terms(size: Int) -> Terms:
     return size.terms if isinstance(size, Size) else {(): size}
 
 
-def _from_terms(terms: Terms) -> Int:
+def from_terms(terms: Terms) -> Int:
     terms = {factors: count for factors, count in terms.items() if count}
     return Size(terms) if any(terms) else terms.get((), 0)
 
@@ -145,7 +145,7 @@ def _from_terms(terms: Terms) -> Int:
 def _sum(a: Int, b: Int) -> Int:
     terms = Counter(_terms(a))
     terms.update(_terms(b))
-    return _from_terms(terms)
+    return from_terms(terms)
 
 
 @lru_cache(_CACHED, typed=True)
@@ -154,7 +154,7 @@ def _product(a: Int, b: Int) -> Int:
     for a_factors, a_count in _terms(a).items():
         for b_factors, b_count in _terms(b).items():
             terms[_joined(a_factors + b_factors)] += a_count * b_count
-    return _from_terms(terms)
+    return from_terms(terms)
 
 
 @lru_cache(_CACHED, typed=True)
@@ -168,11 +168,11 @@ def _quotient(dividend: Int, divisor: Int) -> Int:
         factors, count = next(iter(_terms(left).items()))
         if count % leading_count == 0 and Counter(leading_factors) <= Counter(factors):
             others = Counter(factors) - Counter(leading_factors)
-            part = _from_terms({_joined(others.elements()): count // leading_count})
+            part = from_terms({_joined(others.elements()): count // leading_count})
             whole += part
             left -= part * divisor
         else:
-            term = _from_terms({factors: count})
+            term = from_terms({factors: count})
             remainder += term
             left -= term
     if remainder == 0:

@@ -16,6 +16,11 @@ class InstructionSet(NamedTuple):
     flags: tuple[str, ...]
 
 
+class Build(NamedTuple):
+    source: str  # in SOURCES
+    flags: list[str]
+
+
 _X86, _ARM = ("x86_64", "amd64"), ("aarch64", "arm64")
 _AVX2, _AVX2_FLAGS = ("avx2", "fma3"), ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
@@ -39,15 +44,27 @@ def build_flag() -> str:
     return f"-DENGINE_BUILD=0x{hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()[:15]}"
 
 
-def buildable(machine: str | None = None) -> dict[str, list[str]]:
-    """For that kind of machine or this one, each with the compiler's flags. Microsoft's has no vector types."""
+def sets_of(machine: str | None = None) -> list[str]:
+    """For that kind of machine or this one. The last runs wherever any does. Microsoft's compiler builds none."""
     if platform.system() == "Windows":
-        return {}
+        return []
     machine = machine or platform.machine().lower()
+    return [name for name, target in INSTRUCTION_SETS.items() if machine in target.machines]
+
+
+def buildable(machine: str | None = None) -> dict[str, Build]:
+    """The libraries: an engine for each instruction set, a packer for the fastest, and the runtime of an export."""
+    if not (names := sets_of(machine)):
+        return {}
     flags = [*FLAGS, build_flag()]
-    return {name: [*flags, *target.flags] for name, target in INSTRUCTION_SETS.items() if machine in target.machines}
+    builds = {name: Build(f"targets/{name}.c", [*flags, *INSTRUCTION_SETS[name].flags]) for name in names}
+    fastest, base = names[0], INSTRUCTION_SETS[names[-1]]
+    builds[f"{fastest}_packer"] = Build(f"packers/{fastest}_packer.c", [*flags, *base.flags, "-O1", "-Wno-psabi"])
+    checksum = "-msse4.2" if base.machines == _X86 else "-march=armv8-a+crc"
+    builds["runtime"] = Build("runtime/runtime.c", [*FLAGS, checksum, "-O2", "-pthread"])
+    return builds
 
 
 if __name__ == "__main__":
-    for name, flags in buildable(*sys.argv[1:]).items():
-        print(SOURCES / "targets" / f"{name}.c", *flags)
+    for build in buildable(*sys.argv[1:]).values():
+        print(SOURCES / build.source, *build.flags)

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
-_FUNCTIONS = {
+_PACKING_FUNCTIONS = {
     "panel_outputs": [_COUNT],
     "packed_depth": [_COUNT, _COUNT],
     "panel_bytes": [_COUNT, _COUNT],
     "pack": [_POINTER, _POINTER, _COUNT, _COUNT],
     "unpack": [_POINTER, _POINTER, _COUNT],
+}
+_FUNCTIONS = {
+    **_PACKING_FUNCTIONS,
     "prefer_huge_pages": [_POINTER, _COUNT],
     "run": [_POINTER, _COUNT, _COUNT, _POINTER, _POINTER, _POINTER],
     "new_instance": [_POINTER, _COUNT, _POINTER, _COUNT, _POINTER, _POINTER],
@@ -65,14 +68,23 @@ class OpenMP(NamedTuple):
 NO_OPENMP = OpenMP(None, None)  # every job then runs on the calling thread
 
 
+def installed_path(name: str) -> Path:
+    """Of one of the libraries that `buildable` lists."""
+    if platform.system() == "Windows":
+        raise Unavailable("it is not built for Windows")
+    path = Path(__file__).with_name(f"_{name}.abi3.so")
+    if not path.exists():
+        raise Unavailable("it was not built when autoq was installed; install again with GCC or Clang at hand")
+    return path
+
+
 class Library:
     """The engine's C, compiled for the instruction set `name`. c/autoq.h declares what it exports."""
 
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, path: Path, packing_only: bool = False) -> None:
         self.name = name
-        self.path = path
         self.c = ctypes.CDLL(str(path))
-        for symbol, arguments in _FUNCTIONS.items():
+        for symbol, arguments in (_PACKING_FUNCTIONS if packing_only else _FUNCTIONS).items():
             function = getattr(self.c, symbol)
             function.argtypes = arguments
             function.restype = _COUNT
@@ -80,11 +92,7 @@ class Library:
     @classmethod
     def installed(cls, name: str) -> "Library":
         """The one that was built with autoq. The caller knows that this CPU has its instructions."""
-        if platform.system() == "Windows":
-            raise Unavailable("it is not built for Windows")
-        path = Path(__file__).with_name(f"_{name}.abi3.so")
-        if not path.exists():
-            raise Unavailable("it was not built when autoq was installed; install again with GCC or Clang at hand")
+        path = installed_path(name)
         try:
             return cls(name, path)
         except (OSError, AttributeError) as error:

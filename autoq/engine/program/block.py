@@ -24,6 +24,8 @@ class Block:
     symbol_count: int
     size_count: int
     size_numbers: Mapping[Int, int]
+    regions: Mapping[Buffer | None, int]
+    first_job_word: int
 
 
 class _Formulas:
@@ -74,14 +76,17 @@ def _literal(scalar: Scalar) -> int:
     return int(word[0])
 
 
-def block_of(call: NativeCall, symbol_count: int, declarations: Declarations, wanted: Iterable[Int] = ()) -> Block:
-    """`wanted` are further sizes, whose values the caller will read."""
+def block_of(
+    call: NativeCall, symbol_count: int, declarations: Declarations, wanted: Sequence[Int | Buffer] = ()
+) -> Block:
+    """`wanted` are further sizes and weights, which the caller will read."""
     formulas = _Formulas(symbol_count)
     guards = [{"size": formulas.number(each.size), "relation": _RELATIONS[each.relation]} for each in call.guards]
     for size in wanted:
-        formulas.number(size)
+        if not isinstance(size, Buffer):
+            formulas.number(size)
 
-    buffers = dict.fromkeys(relocation.buffer for relocation in call.relocations)
+    buffers = dict.fromkeys([*(relocation.buffer for relocation in call.relocations), *wanted])
     weights = [buffer for buffer in buffers if isinstance(buffer, Weight)]
     literals: dict[int, int] = {}  # each one's place
     sized_regions = [*([buffer] for buffer in (*call.inputs, *call.outputs)), *call.slots]
@@ -123,4 +128,12 @@ def block_of(call: NativeCall, symbol_count: int, declarations: Declarations, wa
     for guard in guards:
         head += declarations.words("SizeGuard", guard)
     sections = [np.array(section, np.int64) for section in (head, region_sizes, [*literals], words, relocations)]
-    return Block(np.concatenate(sections), tuple(weights), symbol_count, formulas.size_count, formulas.numbers)
+    return Block(
+        words=np.concatenate(sections),
+        weights=tuple(weights),
+        symbol_count=symbol_count,
+        size_count=formulas.size_count,
+        size_numbers=formulas.numbers,
+        regions=region_of,
+        first_job_word=len(head) + len(region_sizes) + len(literals),
+    )

@@ -133,9 +133,9 @@ CHECKING void check_access(Check *check, CheckedAccess access, const void *field
     word->needs_mention = false;
     const Instance *instance = check->instance;
     const int64_t offset = word->value, bytes = instance->regions[word->region].bytes;
-    /* An empty view may start anywhere near its buffer. */
+    /* An empty view may start past its buffer's end. */
     const bool is_within = items ? offset >= behind && offset <= bytes - ahead - item_bytes
-                                 : offset > -BEYOND_ALL_LIMITS && offset < BEYOND_ALL_LIMITS;
+                                 : offset >= 0 && offset < BEYOND_ALL_LIMITS;
     if (!is_within) refuse_job(check, INVALID, name, "reaches outside its buffer");
     if (item_bytes < 1 || offset % MIN(item_bytes & -item_bytes, 8)) refuse_job(check, INVALID, name, "is not aligned");
     if (access != IS_WRITTEN) return;
@@ -177,7 +177,7 @@ CHECKING void forbid_writes(Check *check, const void *field, const char *name) {
 /* Where a pointer into a weight points, for a check of what is there. Its extent is the caller's to check. */
 CHECKING Memory weight_behind(Check *check, const void *field, const char *name) {
     CheckedWord *word = checked_word(check, field);
-    if (!word->region && !word->value) return (Memory){0};
+    if (!word->region && !word->value && !word->varies) return (Memory){0};
     const Memory region = check->instance->regions[word->region];
     const bool is_weight = word->region >= FIRST_WEIGHT_REGION && word->region < check->instance->first_input;
     if (!is_weight || word->varies || word->value < 0 || word->value > region.bytes)

@@ -18,12 +18,13 @@
 #include "ops/tensors.h"
 #include "tasks.h"
 
-#include "checks/all.h" /* they use the constants of the jobs' own code */
-
 #ifndef ENGINE_BUILD
 #define ENGINE_BUILD 0
 #endif
 const int64_t engine_build = ENGINE_BUILD;
+
+#ifndef PACKING_ONLY
+#include "checks/all.h" /* they use the constants of the jobs' own code */
 
 int64_t prefer_huge_pages(char *start, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -100,5 +101,9 @@ int64_t run(const int64_t *words, int64_t count, int64_t threads, Parallel *para
 int64_t run_instance(Instance *instance, const Binding *binding, char *const *addresses, int64_t threads,
                      Parallel *parallel, ThreadNumber *thread_number, double *seconds) {
     place_jobs(instance, binding, addresses);
-    return run_on_team(instance->words, instance->counts.words, threads, parallel, thread_number, seconds);
+    guard_slots(instance, true);
+    const int64_t status = run_on_team(instance->words, instance->counts.words, threads, parallel, thread_number, seconds);
+    guard_slots(instance, false);
+    return status;
 }
+#endif

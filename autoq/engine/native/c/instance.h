@@ -5,7 +5,11 @@
 #include "autoq.h"
 #include "compiler.h"
 
-#define WORDS_OF(type) ((int64_t)(sizeof(type) / sizeof(int64_t)))
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+enum { SLOT_STAGGER = 5 * CACHE_LINE }; /* slots that started at one place in a page would compete for cache sets */
 
 struct Instance {
     Program counts;
@@ -174,8 +178,7 @@ INLINE bool guard_holds(SizeGuard guard, const int64_t *sizes) {
 }
 
 static int64_t lay_out_regions(Instance *self, Binding *binding) {
-    const int64_t most_bytes = (int64_t)1 << 46;  /* no machine has more, and sums of such sizes cannot overflow */
-    enum { STAGGER = 5 * CACHE_LINE }; /* slots that started at one place in a page would compete for cache sets */
+    const int64_t most_bytes = (int64_t)1 << 46; /* no machine has more, and sums of such sizes cannot overflow */
     int64_t end = 0;
     for (int64_t region = self->first_input; region < self->region_count; region++) {
         const int64_t bytes = binding->sizes[self->region_sizes[region - self->first_input]];
@@ -184,7 +187,7 @@ static int64_t lay_out_regions(Instance *self, Binding *binding) {
         self->regions[region].bytes = bytes;
         if (region >= self->first_slot) {
             self->slot_offsets[region - self->first_slot] = end;
-            end += round_up(bytes, CACHE_LINE) + STAGGER;
+            end += round_up(bytes, CACHE_LINE) + SLOT_STAGGER;
         }
     }
     binding->arena_bytes = end;
@@ -207,6 +210,18 @@ int64_t bind_sizes(Instance *self, Binding *binding) {
     }
     binding->failed_guard = -1;
     return status ? status : lay_out_regions(self, binding);
+}
+
+int64_t region_bytes(const Instance *self, int64_t region) { return self->regions[region].bytes; }
+
+/* So that AddressSanitizer sees a job leave its slot. */
+static void guard_slots(const Instance *self, bool on) {
+#ifdef __SANITIZE_ADDRESS__
+    for (int64_t region = self->first_slot; region < self->region_count; region++) {
+        const Memory slot = self->regions[region];
+        (on ? __asan_poison_memory_region : __asan_unpoison_memory_region)(slot.start + slot.bytes, SLOT_STAGGER);
+    }
+#endif
 }
 
 static void place_jobs(Instance *self, const Binding *binding, char *const *addresses) {

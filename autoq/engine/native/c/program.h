@@ -16,6 +16,8 @@
 
 #include "jobs/declare.h"
 
+#define WORDS_OF(type) ((int64_t)(sizeof(type) / sizeof(int64_t)))
+
 STRUCT(Program, int64_t symbols, formulas, guards, weights, inputs, outputs, slots, literals, words, relocations, work;)
 
 /* `a` and `b` are sizes, except that a SIZE_CONSTANT is `a` itself. A quotient is floored. */
@@ -59,6 +61,9 @@ EXPORT int64_t free_instance(Instance *instance);
 
 /* Works out the sizes, tests the guards and lays out the arena. Returns DONE, OTHER_BRANCH or TOO_LARGE. */
 EXPORT int64_t bind_sizes(Instance *instance, Binding *binding);
+
+/* After `bind_sizes`. */
+EXPORT int64_t region_bytes(const Instance *instance, int64_t region);
 
 /* Whether the jobs stay within their regions at these sizes, whatever the inputs hold. Returns DONE, or INVALID or
  * TOO_LARGE with a `reason`. */

@@ -16,7 +16,8 @@ static const Relocation *copy_job(Check *check, int64_t length, const Relocation
         CheckedWord word = {.value = instance->stored_words[check->first_word + i]};
         if (relocation < end && relocation->word == check->first_word + i) {
             word.value = (uint64_t)word.value + sizes[relocation->size];
-            word.region = relocation->region;
+            const bool is_missing = relocation->region < instance->first_input && !instance->regions[relocation->region].start;
+            word.region = is_missing ? NO_REGION : relocation->region; /* an excess that a packing lacks is NULL */
             word.varies = relocation->size;
             relocation++;
         }
