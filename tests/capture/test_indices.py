@@ -68,7 +68,15 @@ def indexing(ids):
     return ids[rows, positions(ids)[1:] - 1], ids[:, [-1, 0]], F.pad(ids, (1, 2), value=7)
 
 
-@pytest.mark.parametrize("compute", [arithmetic, logic, casts, tallies, ranges_and_fills, indexing])
+def assignments(ids):
+    shifted, hidden = torch.zeros_like(ids), ids.float()
+    shifted[:, 1:] = ids[:, :-1]
+    shifted[..., 0] = 9
+    hidden[ids < 0] = -torch.inf
+    return shifted, hidden
+
+
+@pytest.mark.parametrize("compute", [arithmetic, logic, casts, tallies, ranges_and_fills, indexing, assignments])
 def test_integers_and_booleans_need_no_torch_and_are_exact_at_any_size(compute):
     model = quantized(lambda m, x, ids: (m.fc(x), *compute(ids)))
     for shape in (3, 7), (1, 2), (11, 700):

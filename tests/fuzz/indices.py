@@ -27,6 +27,9 @@ _INTEGERS = [
     "i = torch.where(KEEP, {ids, 1|-1, ids|ids, torch.tensor(5)|ids.shape[0], ids|KEEP, ~KEEP|2, 7})",
     "i = {ids|KEEP|torch.ones_like(KEEP)|ids.new_full(ids.shape, 3)}.{tril|triu}({|1|-1|ids.shape[0] - 2})",
     "i = F.pad({ids|KEEP}, {(1, 0)|(0, 2)|(1, 1, 0, 1)}{|, value=1})[: ids.shape[0], : ids.shape[1]]",
+    "i = {ids.clone()|torch.zeros_like(ids)|ids > 1}; "
+    "i[{:, 0|0|-1, 1:|..., :2|:1, -1|:, 1:-1|KEEP|...}] = {1|ids[0, 0]}",
+    "i = torch.ones_like(ids); i[:, 1:] = {ids[:, :-1]|ids[:1, 1:]|KEEP[0, 1:]|ids[:, :1] * 1.5}",
     "b = torch.arange(ids.shape[0])[:, None]; t = torch.arange(ids.shape[1]); "
     "i = {ids|KEEP}[{b, t|b, t + 0|b, t - 1|b * 0, t|b, t[None, :1]}].expand_as(ids)",
     "i = ids[:, {[-1, 0]|[0]|[0, 0, -1]}].sum(1, keepdim=True) + ids",
@@ -42,6 +45,7 @@ FILLS = [
     "a = {torch.ones(N)|torch.zeros_like(X)|torch.full((2, N), 3)|torch.ones(N, N).tril()}{|.mul_(2)|.fill_(4)}; X",
     "X.masked_fill({torch.zeros(N)|torch.ones(N)|torch.ones(X.shape) * (Y > 0)}.bool(), NUMBER)",
     "torch.where(torch.ones(N, dtype=torch.bool){|.logical_not()}, {X, Y|X, 2.0|1.0, X})",
+    "a = X * 2; a[{..., :1|:, -1|KEEP|X > 0|0, ..., 1:}] = {NUMBER|<<torch.tensor(2.0)>>}; a",
     "X + torch.arange({N|0, 2 * N, 2}, dtype=torch.float32)",
 ]
 

@@ -2,6 +2,7 @@
 
 from autoq.capture.rules import (  # noqa: F401  (each registers its rules)
     activations,
+    assignments,
     copies,
     indices,
     networks,
