@@ -169,7 +169,7 @@ def product(dimensions: Dimensions, rows: Fields, x: Any, spatial: Any, weights:
     if dimensions.is_depthwise:
         fields |= {"images": rows["count"] // math.prod(spatial["output"]), "channels": dimensions.outputs}
         if in_floats:
-            return Job("Window", fields | {"reduction": "weighted"}, 4 * work)
+            return Job("FloatDepthwise", fields, 4 * work)
         multiplier = dimensions.outputs // dimensions.inputs
         return Job("Depthwise", fields | {"weights": weights["taps"], "multiplier": multiplier}, 2 * work)
     groups = dimensions.groups if in_floats else dimensions.groups // merged_groups(dimensions)

@@ -126,7 +126,7 @@ def test_an_epilogue_of_any_width_gives_torchs_results(engine, seed):
         x = {"data": values, "stride": 8, "scale": torch.tensor([1 / 32]), "zero": torch.tensor([4]).int()}
         bias, gain = torch.randint(-4, 5, (width,)).float(), pick(None, 2.0 ** torch.randint(-1, 2, (width,)))
         y = ((values.float() - 4) @ weight.float().T / 32 + bias) * (1 if gain is None else gain)
-        then = {"bias": bias, "norm": {"weight": gain}, "activation": {"kind": activation}}
+        then = {"scale": torch.ones(width), "bias": bias, "norm": {"weight": gain}, "activation": {"kind": activation}}
 
         added, read_as = torch.zeros(rows, width), pick(None, any_quantizer(width))
         if pick(False, True):

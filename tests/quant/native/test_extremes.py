@@ -155,7 +155,19 @@ def test_a_residual_may_have_a_scale_for_each_row(engine):
 
 
 @pytest.mark.parametrize(
-    "struct", ["Multiply", "FloatMultiply", "Window", "Attention", "Normalize", "Fit", "Map", "Sum", "Lookup"]
+    "struct",
+    [
+        "Multiply",
+        "FloatMultiply",
+        "Depthwise",
+        "FloatDepthwise",
+        "Attention",
+        "Normalize",
+        "Fit",
+        "Map",
+        "Sum",
+        "Lookup",
+    ],
 )
 def test_a_job_of_size_zero_does_not_stop_the_next(engine, struct):
     x, y = torch.ones(3), torch.zeros(1)

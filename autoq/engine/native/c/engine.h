@@ -58,11 +58,13 @@ INLINE void run_job(int64_t kind, const void *job, Worker *worker) {
 static void run_jobs(void *argument) {
     Run *run = argument;
     Worker worker = {.team = &run->team, .number = run->team.threads > 1 ? run->thread_number() : 0};
+    worker.end = run->end;
     double *seconds = worker.number == 0 ? run->seconds : NULL;
     double started = seconds ? now() : 0;
     for (const int64_t *words = run->words; words < run->end;) {
         const Header *header = (const Header *)words;
         const int64_t *job = (const int64_t *)(header + 1);
+        worker.later_jobs = job + header->words;
         run_job(header->kind, job, &worker);
         if (header->waits && !wait_for_tasks(&worker)) break;
         if (seconds) {

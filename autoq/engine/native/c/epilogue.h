@@ -45,17 +45,30 @@ INLINE void fold_batch_norm(const BatchNorm *norm, int64_t first, int64_t count,
     }
 }
 
-/* A vector of the columns' optional `values`, from the column `i`. Past the last column, it holds `otherwise` too. */
-INLINE Floats column_values(const Columns *columns, const void *values, int64_t i, Floats otherwise) {
-    const int64_t count = columns->count - i;
-    if (!values || count <= 0) return otherwise;
-    const Floats given = load_some((const float *)values + columns->first + i, count);
-    return LIKELY(count >= LANES) ? given : blend(lane_numbers() < (int32_t)count, given, otherwise);
+/* Copies the columns' own of the optional `values`, which take four bytes each. Without them, and from the last column
+ * to the end of its quad, it writes the bits of `otherwise`. */
+NOINLINE void copy_columns(const Columns *columns, const void *values, Ints otherwise, void *to) {
+    const int64_t count = values ? columns->count : 0, padded = round_up(columns->count, VECTOR_BYTES);
+    const float *from = values ? (const float *)values + columns->first : NULL;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        store((float *)to + i, load(from + i));
+        __asm__(""); /* or the compiler makes this loop a call */
+    }
+    if (i < count) {
+        const Ints is_given = lane_numbers() < (int32_t)(count - i);
+        store((float *)to + i, blend(is_given, load_some(from + i, count - i), (Floats)otherwise));
+        i += LANES;
+    }
+    for (; i < padded; i += LANES) store((float *)to + i, (Floats)otherwise);
 }
 
-INLINE Ints column_zeros(const Columns *columns, const Matrix *codes, int64_t i) {
-    const int32_t *zeros = codes->column_zeros ? codes->zero : NULL;
-    return (Ints)column_values(columns, zeros, i, (Floats)broadcast_int(*codes->zero));
+INLINE void copy_floats(const Columns *columns, const float *values, float otherwise, float *to) {
+    copy_columns(columns, values, (Ints)broadcast(otherwise), to);
+}
+
+INLINE void copy_zeros(const Columns *columns, const Matrix *codes, int32_t *to) {
+    copy_columns(columns, codes->column_zeros ? codes->zero : NULL, broadcast_int(*codes->zero), to);
 }
 
 /* What an activation clamps to, if that is all it does. */
@@ -80,16 +93,16 @@ INLINE void set_encoding(Columns *columns, const Epilogue *epilogue) {
     const Limits limits = epilogue->adds_last ? limits_of(&(Activation){0}) : limits_of(&epilogue->activation);
     const float inverse_scale = 1.f / *out->scale;
     columns->inverse_scale = out->factor ? inverse_scale : 1; /* a lone multiplier is kept as the factor */
+    copy_floats(columns, out->factor, out->factor ? 1 : inverse_scale, columns->factor);
+    copy_zeros(columns, out, columns->zero);
     const Ints qmax = broadcast_int(out->qmax * 0x01010101u);
     Floats taint = {0};
     for (int64_t start = 0; start < columns->count; start += VECTOR_BYTES) {
         Ints lowest[QUAD], highest[QUAD];
         UNROLLED(v, QUAD) {
             const int64_t i = start + v * LANES;
-            const Floats factor = column_values(columns, out->factor, i, broadcast(out->factor ? 1 : inverse_scale));
-            const Ints zero = column_zeros(columns, out, i);
-            store(columns->factor + i, factor);
-            store(columns->zero + i, (Floats)zero);
+            const Floats factor = load(columns->factor + i);
+            const Ints zero = load_ints(columns->zero + i);
             lowest[v] = nearest(minimum(limits.low * factor * columns->inverse_scale, broadcast(MOST_STEPS))) + zero;
             highest[v] = nearest(minimum(limits.high * factor * columns->inverse_scale, broadcast(MOST_STEPS))) + zero;
 
@@ -114,18 +127,25 @@ NOINLINE void set_columns(Columns *columns, const Epilogue *epilogue, int64_t fi
     columns->count = count;
     const BatchNorm *norm = &epilogue->norm;
     const Matrix *other = &epilogue->other;
-    for (int64_t i = 0; i < round_up(count, VECTOR_BYTES); i += LANES) {
-        const Floats scale = column_values(columns, epilogue->scale, i, broadcast(1));
-        const Floats gain = zero_where(lane_numbers() >= (int32_t)(count - i), scale * input_scale);
-        const Floats multiplier = column_values(columns, norm->mean ? NULL : norm->weight, i, broadcast(1));
-        store(columns->gain + i, gain * multiplier);
-        store(columns->shift + i, column_values(columns, epilogue->bias, i, broadcast(0)) * multiplier);
-        if (other->scale) {
-            store(columns->other_scale + i, *other->scale / column_values(columns, other->factor, i, broadcast(1)));
-            store(columns->other_zero + i, (Floats)column_zeros(columns, other, i));
+    copy_floats(columns, epilogue->scale, epilogue->scale ? 0 : 1, columns->gain);
+    copy_floats(columns, epilogue->bias, 0, columns->shift);
+    for (int64_t i = 0; input_scale != 1 && i < count; i += LANES)
+        store(columns->gain + i, load(columns->gain + i) * input_scale);
+    if (norm->mean) {
+        fold_batch_norm(norm, first, count, columns->gain, columns->shift);
+    } else if (norm->weight) {
+        for (int64_t i = 0; i < count; i += LANES) {
+            const Floats weight = load_some(norm->weight + first + i, count - i);
+            store(columns->gain + i, load(columns->gain + i) * weight);
+            store(columns->shift + i, load(columns->shift + i) * weight);
         }
     }
-    if (norm->mean) fold_batch_norm(norm, first, count, columns->gain, columns->shift);
+    if (other->scale) {
+        copy_floats(columns, other->factor, 1, columns->other_scale);
+        for (int64_t i = 0; i < count; i += LANES)
+            store(columns->other_scale + i, *other->scale / load(columns->other_scale + i));
+        copy_zeros(columns, other, columns->other_zero);
+    }
     columns->is_plain = false;
     if (epilogue->out.scale && !epilogue->also[0].to.data) set_encoding(columns, epilogue);
 }
@@ -315,17 +335,23 @@ INLINE Floats pass_down_column(const bool is_plain, const bool across, const Epi
 }
 
 /* Each is a function of its own, so that its loop has the registers to itself. */
-#define COLUMN_PASS(name, is_plain, across) \
-    NOINLINE void name(const Epilogue *epilogue, const Columns *columns, const Sums *sums, Pass *pass, int64_t column, \
-                       int64_t top, int64_t quad_rows) { \
-        const Floats taint = pass_down_column(is_plain, across, epilogue, columns, sums, is_plain ? (Pass){0} : *pass, \
-                                              column, across ? 0 : top, across ? 1 : quad_rows); \
-        if (!is_plain) *pass->taint += taint; \
+#define COLUMN_PASSES(name, is_plain) \
+    NOINLINE void name##_across(const Epilogue *restrict epilogue, const Columns *columns, const Sums *restrict sums, \
+                                const Pass *given) { \
+        const Pass pass = is_plain ? (Pass){0} : *given; \
+        Floats taint = {0}; \
+        for (int64_t column = 0, end = columns->count - VECTOR_BYTES; column <= end; column += VECTOR_BYTES) \
+            taint += pass_down_column(is_plain, true, epilogue, columns, sums, pass, column, 0, 1); \
+        if (!is_plain) *pass.taint += taint; \
+    } \
+    NOINLINE void name##_down(const Epilogue *epilogue, const Columns *columns, const Sums *sums, const Pass *given, \
+                              int64_t column, int64_t top, int64_t quad_rows) { \
+        const Pass pass = is_plain ? (Pass){0} : *given; \
+        const Floats taint = pass_down_column(is_plain, false, epilogue, columns, sums, pass, column, top, quad_rows); \
+        if (!is_plain) *pass.taint += taint; \
     }
-COLUMN_PASS(plain_quads_across, true, true)
-COLUMN_PASS(plain_quads_down, true, false)
-COLUMN_PASS(quads_across, false, true)
-COLUMN_PASS(quads_down, false, false)
+COLUMN_PASSES(plain_quads, true)
+COLUMN_PASSES(quads, false)
 
 /* How many of the rows from `top` are consecutive in the output. They are in ascending order. */
 INLINE int64_t consecutive_rows(const Sums *sums, int64_t top) {
@@ -337,7 +363,7 @@ INLINE int64_t consecutive_rows(const Sums *sums, int64_t top) {
 }
 
 INLINE void run_pass(const bool is_plain, const Epilogue *epilogue, const Columns *columns, const Sums *sums,
-                     Pass *pass) {
+                     const Pass *pass) {
     for (int64_t top = 0; top < sums->rows;) {
         const Sums run = {
             .data = sums->data + top * sums->stride,
@@ -348,13 +374,11 @@ INLINE void run_pass(const bool is_plain, const Epilogue *epilogue, const Column
             .scale = sums->scale ? sums->scale + top : NULL,
         };
         const int64_t in_whole_quads = run.rows & -QUAD;
-        int64_t column = 0;
-        for (; column + VECTOR_BYTES <= columns->count; column += VECTOR_BYTES)
-            (is_plain ? plain_quads_across : quads_across)(epilogue, columns, &run, pass, column, 0, 1);
-        for (; column < columns->count; column += LANES) {
-            if (in_whole_quads) (is_plain ? plain_quads_down : quads_down)(epilogue, columns, &run, pass, column, 0, QUAD);
-            if (in_whole_quads < run.rows)
-                (is_plain ? plain_quads_down : quads_down)(epilogue, columns, &run, pass, column, in_whole_quads, 1);
+        if (columns->count >= VECTOR_BYTES) (is_plain ? plain_quads_across : quads_across)(epilogue, columns, &run, pass);
+        for (int64_t column = columns->count & -VECTOR_BYTES; column < columns->count; column += LANES) {
+            __typeof__(quads_down) *down = is_plain ? plain_quads_down : quads_down;
+            if (in_whole_quads) down(epilogue, columns, &run, pass, column, 0, QUAD);
+            if (in_whole_quads < run.rows) down(epilogue, columns, &run, pass, column, in_whole_quads, 1);
         }
         top += run.rows;
     }
@@ -415,15 +439,14 @@ INLINE void run_epilogue(Worker *worker, const Epilogue *epilogue, const Columns
     else run_any_epilogue(worker, epilogue, columns, sums);
 }
 
-/* Asks for the cache lines that the epilogue will touch in these rows, a multiply ahead of time. Rows that are shorter
- * than a line follow each other closely enough for the hardware. */
-INLINE void prefetch_rows(const Matrix *matrix, const int64_t *row, int64_t rows, const Columns *columns) {
+/* Asks for the cache lines that the epilogue will touch in the rows from `top`, a multiply ahead of time. Rows that are
+ * shorter than a line follow each other closely enough for the hardware. */
+INLINE void prefetch_rows(const Matrix *matrix, int64_t top, int64_t rows, const Columns *columns) {
     const int64_t first = columns->first, count = columns->count;
-    const int64_t size = matrix->scale ? sizeof(uint8_t) : sizeof(float);
-    const bool fetched_by_last_strip = matrix->scale && first % CACHE_LINE >= count;
-    if (matrix->stride * size < CACHE_LINE || fetched_by_last_strip) return;
-    for (int64_t r = 0; r < rows; r++) {
-        const char *start = (const char *)matrix->data + (row[r] * matrix->stride + first) * size;
-        for (int64_t i = 0; i < count * size; i += CACHE_LINE) prefetch_to_l1(start + i);
-    }
+    const int64_t size = matrix->scale ? sizeof(uint8_t) : sizeof(float), row_bytes = matrix->stride * size;
+    const bool fetched_by_last_strip = matrix->scale && (first & (CACHE_LINE - 1)) >= count;
+    if (row_bytes < CACHE_LINE || fetched_by_last_strip) return;
+    const uintptr_t start = (uintptr_t)matrix->data + top * row_bytes + first * size;
+    for (uintptr_t line = start; line < start + count * size; line += CACHE_LINE)
+        for (int64_t r = 0; r < rows; r++) prefetch_to_l1((const void *)(line + r * row_bytes));
 }

@@ -27,6 +27,7 @@ typedef struct {
     int64_t job, tasks, queues_left;     /* of the current job */
     int64_t queue, first_task, length;   /* of the queue that it is taking from */
     int64_t tasks_so_far, unreported;    /* of all jobs, and those that it has done but not yet added to the team's */
+    const int64_t *later_jobs, *end;     /* the words after the current job's, which only prefetches may follow */
     char *scratch;
     int64_t scratch_bytes;
 } Worker;

@@ -107,12 +107,13 @@ NOINLINE void copy_pieces(uint8_t *to, int64_t to_stride, const uint8_t *from, i
         }
         return;
     }
-    UNROLLED(halvings, __builtin_ctz(VECTOR_BYTES) + 1) {
-        if (bytes >= VECTOR_BYTES >> halvings) {
-            copy_short_pieces(VECTOR_BYTES >> halvings, to, to_stride, from, from_stride, pieces, bytes);
-            return;
-        }
-    }
+    if (bytes >= VECTOR_BYTES) copy_short_pieces(VECTOR_BYTES, to, to_stride, from, from_stride, pieces, bytes);
+    else if (bytes >= 32) copy_short_pieces(32, to, to_stride, from, from_stride, pieces, bytes);
+    else if (bytes >= 16) copy_short_pieces(16, to, to_stride, from, from_stride, pieces, bytes);
+    else if (bytes >= 8) copy_short_pieces(8, to, to_stride, from, from_stride, pieces, bytes);
+    else if (bytes >= 4) copy_short_pieces(4, to, to_stride, from, from_stride, pieces, bytes);
+    else if (bytes >= 2) copy_short_pieces(2, to, to_stride, from, from_stride, pieces, bytes);
+    else if (bytes == 1) copy_short_pieces(1, to, to_stride, from, from_stride, pieces, bytes);
 }
 
 /* What windows are gathered from and into. All sizes are in bytes. */

@@ -43,15 +43,13 @@ static void check_depthwise(Check *check, const Depthwise *job) {
     check_epilogue(check, &job->then, rows, job->channels);
 }
 
-static void check_window(Check *check, const Window *job) {
+static void check_float_depthwise(Check *check, const FloatDepthwise *job) {
     const Windows *windows = &job->windows;
-    REQUIRE(job->reduction <= AVERAGE && windows->kernel[0] == 1 && windows->input[0] == 1 && windows->output[0] == 1);
+    REQUIRE(!job->x.scale && windows->kernel[0] == 1 && windows->input[0] == 1 && windows->output[0] == 1);
     const int64_t rows = times(job->images, times(windows->output[1], windows->output[2]));
     const int64_t taps = reads_windows(check, &job->x, windows, rows, job->channels);
-    if (job->reduction == WEIGHTED) {
-        REQUIRE(!job->weights.group && job->weights.outputs == job->channels);
-        check_weights(check, &job->weights, taps);
-    }
+    REQUIRE(!job->weights.group && job->weights.outputs == job->channels);
+    check_weights(check, &job->weights, taps);
     const int64_t line = extent(windows, 2, windows->output[2] + 1);
     LOOPS(job->images, extent(windows, 1, windows->output[1]), line, job->channels);
     NEEDS_SCRATCH(times(times(extent(windows, 1, MIN(windows->output[1], 4)), line), WINDOW_CHANNELS * sizeof(float)));

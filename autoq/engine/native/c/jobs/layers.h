@@ -1,4 +1,4 @@
-/* The jobs that multiply by weights or slide a window. */
+/* The jobs that multiply by weights. */
 #pragma once
 #include "parts.h"
 
@@ -17,15 +17,9 @@ STRUCT(Depthwise,
        const int8_t *weights;
        Epilogue then;)
 
-/* Each channel by itself, over two axes: a depthwise convolution in floats, or a pool. An average counts the padding. */
-ENUM(Reduction, WEIGHTED, MAXIMUM, AVERAGE)
-STRUCT(Window,
-       int64_t images, channels;
-       Reduction reduction;
-       Matrix x;
-       Windows windows;
-       Weights weights;
-       Epilogue then;)
+/* The same on floats, with an output for each input. */
+STRUCT(FloatDepthwise, int64_t images, channels; Matrix x; Windows windows; Weights weights; Epilogue then;)
 
 #define LAYER_JOBS(JOB) \
-    JOB(Multiply, multiply_on_tile) JOB(FloatMultiply, float_multiply) JOB(Depthwise, depthwise) JOB(Window, window)
+    JOB(Multiply, multiply_on_tile) JOB(FloatMultiply, float_multiply) JOB(Depthwise, depthwise) \
+    JOB(FloatDepthwise, float_depthwise)

@@ -257,7 +257,7 @@ INLINE void convolve_patch(const Depthwise *job, const Patches *patches, Worker 
         const int64_t first_row = (image * windows->output[1] + y) * windows->output[2] + stretch->left;
         int64_t *restrict row = block->row + sums.rows;
         for (int64_t i = 0; i < count; i += DEPTHWISE_PIXELS) UNROLLED(p, DEPTHWISE_PIXELS) row[i + p] = first_row + i + p;
-        prefetch_rows(&job->then.out, row, count, columns);
+        prefetch_rows(&job->then.out, first_row, count, columns);
 
         const int64_t start = window_start(windows, 1, y), stop = MIN(start + patches->ring_lines, windows->input[1]);
         for (next_line = MAX(next_line, start); next_line < stop; next_line++) {

@@ -1,9 +1,9 @@
 /* Runs the jobs of jobs/layers.h, and packs their weights. */
 #pragma once
 #include "depthwise.h"
+#include "float_depthwise.h"
 #include "float_multiply.h"
 #include "multiply.h"
-#include "window.h"
 #include "../tiles/nibbles.h"
 
 static const Tile *tile_for(int64_t group) { return group ? &NIBBLE_TILE : &INT8_TILE; }

@@ -7,7 +7,7 @@
 
 enum {
     STRIP_BYTES = 40000,    /* of weights, which every block of a band reads again from L1 or L2 */
-    GATHERED_BYTES = 12000, /* of the windows in a band that meets one strip only, and so can stay in L1 */
+    GATHERED_BYTES = 20000, /* of the windows in a band that meets one strip only, and so can stay in L1 */
 };
 
 /* Rows of one group's inputs, ready for any strip. The arrays have room for a whole number of blocks. */
@@ -144,6 +144,28 @@ INLINE Prefetch prefetch_of_strip(const Packed *packed, const Split *split, int6
     return (Prefetch){panel_at(packed, first), panel_at(packed, last), rate};
 }
 
+/* The strip that this thread will begin a later multiply with, spread over so many `steps` of four inputs by a panel.
+ * Nothing else would fetch it ahead, and in a small layer it is most of the weights. */
+NOINLINE Prefetch prefetch_of_later_job(const Worker *worker, const Tile *tile, int64_t group, int64_t steps) {
+    enum { MOST_JOBS_AHEAD = 3 };
+    const int64_t *words = worker->later_jobs, threads = worker->team->threads;
+    for (int ahead = 0; ahead < MOST_JOBS_AHEAD && words < worker->end; ahead++) {
+        const Header *header = (const Header *)words;
+        const Multiply *job = (const Multiply *)(header + 1);
+        words = (const int64_t *)job + header->words;
+        if (header->kind != KIND_Multiply) continue;
+        const Packed *packed = &job->weights;
+        if (packed->group != group || job->groups > 1 || job->rows.count == 0 || packed->outputs == 0) break;
+        const Split split = split_multiply(job, tile, job->rows.count, threads);
+        const int64_t tasks = split.bands * split.strips, task = worker->number * tasks / MIN(threads, tasks);
+        const int64_t first = task % split.strips * split.strip_panels;
+        const int64_t last = MIN(first + split.strip_panels, divide_up(packed->outputs, tile->columns));
+        const int64_t rate = MIN(divide_up((last - first) * packed->bytes, steps), CACHE_LINE);
+        return (Prefetch){panel_at(packed, first), panel_at(packed, last), rate};
+    }
+    return (Prefetch){0};
+}
+
 /* How many rows are multiplied before the epilogue runs: more of a narrow strip, to be worth its set-up. */
 INLINE int64_t rows_finished_together(const Tile *tile, int64_t columns) {
     enum { SUMS_BYTES = 13000 };
@@ -166,8 +188,8 @@ INLINE void multiply_band(const Multiply *job, const Tile *tile, Worker *worker,
         const int64_t stop = MIN(start + together, rows);
         for (int64_t r = start; r < stop; r += tile_rows) {
             const int64_t count = MIN(tile_rows, stop - r);
-            prefetch_rows(&epilogue->out, band->row + r, count, columns);
-            prefetch_rows(&epilogue->other, band->row + r, count, columns);
+            prefetch_rows(&epilogue->out, band->row[r], count, columns);
+            prefetch_rows(&epilogue->other, band->row[r], count, columns);
             Microkernel *microkernel = one_row ? one_row : tile->microkernels[count];
             microkernel(&job->weights, first, last, &block, sums + (r - start) * SUMS_STRIDE, prefetch);
             block.x += tile_rows;
@@ -210,9 +232,12 @@ NOINLINE void multiply(const Multiply *job, const Tile *tile, Worker *worker) {
         const int64_t right = MIN(left + strip_outputs, (group + 1) * group_outputs);
         const int64_t first = left / tile->columns, last = divide_up(right, tile->columns);
         set_columns(&columns, &job->then, left, right - left, job->x.group ? 1 : *job->x.scale);
-        const int64_t next_strip = last < panels ? last : 0;
-        Prefetch prefetch = prefetch_of_strip(packed, &split, next_strip, panels, divide_up(count, tile->rows));
         Microkernel *one_row = rows == 1 ? tile->one_row : NULL;
+        const int64_t blocks = divide_up(count, tile->rows), steps = blocks * (last - first) * (packed->depth / 4);
+        const bool ends_the_queue = task + 1 == worker->first_task + worker->length;
+        Prefetch prefetch = ends_the_queue && !one_row
+                                ? prefetch_of_later_job(worker, tile, packed->group, steps)
+                                : prefetch_of_strip(packed, &split, last < panels ? last : 0, panels, blocks);
         multiply_band(job, tile, worker, &band, count, first, last, &columns, one_row, &prefetch);
     }
 }

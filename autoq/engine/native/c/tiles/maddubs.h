@@ -247,9 +247,9 @@ INLINE void wide_step(const int rows, const uint8_t *const *x, int64_t k, Regist
     }
 }
 
-/* Adds the inputs from `k` up to `stop` to `sums`, by way of 16-bit sums that begin at `start`. */
-INLINE void narrow_run(const int rows, const uint8_t *const *x, int64_t k, int64_t stop, const Register *weights,
-                       const Register start[2], int32_t *sums) {
+/* Adds the inputs from `k` up to `stop` to `sums`, or sets those, by way of 16-bit sums that begin at `start`. */
+INLINE void narrow_run(const int rows, const bool adds, const uint8_t *const *x, int64_t k, int64_t stop,
+                       const Register *weights, const Register start[2], int32_t *sums) {
     Register sum[2 * ROWS], ones;
     first_narrow_step(rows, x, k, weights[0], weights[1], start, sum);
     weights += 2;
@@ -262,6 +262,10 @@ INLINE void narrow_run(const int rows, const uint8_t *const *x, int64_t k, int64
     /* Loaded here and no sooner, when a register is free. */
     __asm__ volatile("vmovaps %1, %0" : "=x"(ones) : "m"(*(const Register *)ONES));
     UNROLLED(i, 2 * rows) {
+        if (!adds) {
+            *stored_sum(sums, i) = TILE_X86(madd_epi16)(sum[i], ones);
+            continue;
+        }
         __asm__("vpmaddwd %[ones], %[sum], %[sum]\n\t"
                 "vpaddd %[stored], %[sum], %[sum]\n\t"
                 "vmovaps %[sum], %[stored]"
@@ -305,10 +309,14 @@ INLINE void start_sums(const int rows, const Register *totals, const Block *bloc
     }
 }
 
+/* The last span's steps of padding are left out, except that a run has two steps at least. */
+INLINE int64_t multiplied_depth(const Packed *packed) { return MAX(packed->inputs, packed->depth - SPAN + 8); }
+
 INLINE void multiply_panel(const int rows, const Packed *packed, int64_t number, const Block *block, int32_t *sums,
                            Prefetch *prefetch) {
     const int8_t *panel = panel_at(packed, number);
     const Energies *energies = block->workspace;
+    __asm__("" : "+r"(sums)); /* or the compiler keeps a pointer for each sum, and spills */
     start_sums(rows, (const Register *)totals_of(packed, panel), block, energies->centre, sums);
 
     const Register *weights = (const Register *)panel, *lane_totals = (const Register *)lane_totals_of(packed, panel);
@@ -316,9 +324,7 @@ INLINE void multiply_panel(const int rows, const Packed *packed, int64_t number,
     const int32_t minus_centre_twice = (uint16_t)-energies->centre * 0x10001u;
     const uint8_t *x[ROWS];
     UNROLLED(r, rows) x[r] = block->x[r];
-    /* The last span's steps of padding are left out, except that a run has two steps at least. */
-    const int64_t depth = MAX(packed->inputs, packed->depth - SPAN + 8);
-    for (int64_t k = 0; k < depth;) {
+    for (int64_t k = 0, depth = multiplied_depth(packed); k < depth;) {
         const int64_t exact_spans = longest_exact_run(slack, limits), spans = MAX(exact_spans, 1);
         const int64_t stop = MIN(k + spans * SPAN, depth);
         prefetch_weights(prefetch, spans * SPAN);
@@ -329,7 +335,7 @@ INLINE void multiply_panel(const int rows, const Packed *packed, int64_t number,
         UNROLLED(v, 2) start[v] = TILE_X86(sub_epi16)(lane_totals[2 * spans + v], lane_totals[v]);
         if (LIKELY(exact_spans > 0)) {
             UNROLLED(v, 2) start[v] = TILE_X86(mullo_epi16)(start[v], minus_centre);
-            narrow_run(rows, x, k, stop, weights, start, sums);
+            narrow_run(rows, true, x, k, stop, weights, start, sums);
         } else {
             UNROLLED(v, 2) start[v] = TILE_X86(madd_epi16)(start[v], minus_centre);
             wide_span(rows, x, k, stop, weights, start, sums);
@@ -348,6 +354,43 @@ MICROKERNEL(int8_2, multiply_panel, 2, COLUMNS)
 MICROKERNEL(int8_4, multiply_panel, 4, COLUMNS)
 MICROKERNEL(int8_6, multiply_panel, 6, COLUMNS)
 
+/* At a depth of a few spans, preparing the runs takes as long as they do. This multiplies the panels from `first` for
+ * as long as each is one exact run, and returns the next. The rows share a zero, and the weights have no excess. */
+NOINLINE int64_t multiply_single_runs(const Packed *packed, int64_t first, int64_t last, const Block *block,
+                                      int32_t *sums) {
+    const Energies *energies = block->workspace;
+    const int64_t spans = packed->depth / SPAN, depth = multiplied_depth(packed), bytes = packed->bytes;
+    const int32_t minus_centre_twice = (uint16_t)-energies->centre * 0x10001u;
+    const uint32_t slack = energies->slack[0].of_length[spans - 1];
+    const int8_t *panel = panel_at(packed, first);
+    const int64_t limit = (const int8_t *)&energy_limits_of(packed, panel)->of_length[spans - 1] - panel;
+    const int64_t totals = (const int8_t *)(lane_totals_of(packed, panel) + spans * PAIRS) - panel;
+    const uint8_t *x[ROWS];
+    UNROLLED(r, ROWS) x[r] = block->x[r];
+    for (; first < last && slack + *(const uint16_t *)(panel + limit) >= 32768; first++, panel += bytes, sums += COLUMNS) {
+        Register start[2], minus_centre;
+        __asm__ volatile("vpbroadcastd %1, %0" : "=x"(minus_centre) : "m"(minus_centre_twice));
+        UNROLLED(v, 2) start[v] = TILE_X86(mullo_epi16)(((const Register *)(panel + totals))[v], minus_centre);
+        __asm__("" : "+r"(sums));
+        narrow_run(ROWS, false, x, 0, depth, (const Register *)panel, start, sums);
+    }
+    return first;
+}
+
+NOINLINE void int8_whole_block(const Packed *packed, int64_t first, int64_t last, const Block *block, int32_t *sums,
+                               Prefetch *prefetch) {
+    if (packed->depth > LONGEST_RUN * SPAN || !block->shares_zero || packed->excess) {
+        int8_6(packed, first, last, block, sums, prefetch);
+        return;
+    }
+    for (int64_t number = first; number < last; number++) {
+        const int64_t stop = multiply_single_runs(packed, number, last, block, sums + (number - first) * COLUMNS);
+        prefetch_weights(prefetch, (stop - number) * packed->depth);
+        number = stop;
+        if (number < last) int8_6(packed, number, number + 1, block, sums + (number - first) * COLUMNS, prefetch);
+    }
+}
+
 static const Tile INT8_TILE = {
     .rows = ROWS,
     .columns = COLUMNS,
@@ -358,7 +401,7 @@ static const Tile INT8_TILE = {
     .is_sound = has_sound_limits,
     .workspace_bytes = energies_bytes,
     .prepare_block = measure_energies,
-    .microkernels = {NULL, int8_1, int8_2, int8_4, int8_4, int8_6, int8_6},
+    .microkernels = {NULL, int8_1, int8_2, int8_4, int8_4, int8_whole_block, int8_whole_block},
     .one_row = int8_one_row,
     .streams = STREAMS,
 };

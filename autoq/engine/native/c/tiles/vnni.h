@@ -30,7 +30,7 @@ INLINE void multiply_vectors(const int rows, const int vectors, int64_t first, c
     }
     /* One prefetch in each step needs no branch. */
     const int64_t depth = packed->depth, rate = prefetch->next < prefetch->end ? MIN(prefetch->rate, CACHE_LINE) : 0;
-    uintptr_t next = (uintptr_t)prefetch->next;
+    uintptr_t next = (uintptr_t)(rate ? prefetch->next : panel); /* to fetch an address that is not mapped is slow */
     int64_t k = 0;
 #pragma GCC unroll 1
     do {
@@ -45,7 +45,7 @@ INLINE void multiply_vectors(const int rows, const int vectors, int64_t first, c
         next += rate;
         k += 4;
     } while (k < depth);
-    prefetch->next = (const int8_t *)next;
+    if (rate) prefetch->next = (const int8_t *)next;
     UNROLLED(r, rows) UNROLLED(v, vectors) store_bits(sums + r * SUMS_STRIDE + v * LANES, (Bits)sum[r][v]);
 }
 
