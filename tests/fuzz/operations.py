@@ -197,6 +197,15 @@ REDUCTIONS = [
     "{X|X.mT|X.masked_fill(MASK, LOWEST)}.{softmax|log_softmax}(DIM)",
 ]
 
+# What no input's values reach is kept between calls.
+CONSTANTS = [
+    "X + {SQUARE(GAIN)|<<nn.LayerNorm(N)>>(GAIN).exp()|(GAIN * GAIN).cumsum(0)|F.normalize(GAIN, dim=0)}",
+    "f = SQUARE; f(X) @ f(<<nn.Embedding(6, N)>>.weight).mT",
+    "X @ <<torch.randn(2, N, M)>>.repeat(X.shape[0], 1, 1)[: X.shape[0]]",
+    "X.repeat_interleave(2, 0) @ <<torch.randn(2, N, M)>>.repeat(X.shape[0], 1, 1)",
+    "t = torch.arange(X.shape[-2])[:, None] * <<torch.rand(40000)>>; X * t.sin()[:, :N]",
+]
+
 # These take values from near 1, where layers and norms leave them, to where formulas that are alike differ.
 EXTREMES = [
     "X * {1e-06|1e-12|30.0|10000.0|100000000.0}",
@@ -291,6 +300,7 @@ GROUPS = [
     Group(0.7, GATHERS),
     Group(0.7, PRODUCTS),
     Group(0.7, REDUCTIONS),
+    Group(0.3, CONSTANTS),
     Group(0.3, EXTREMES),
     Group(1.5, MASKS),
     Group(2, VIEWS),
