@@ -77,6 +77,7 @@ LAYERS = [
     "a = SQUARE(X); ACTIVATION(a {+|*} {X|Y|GAIN})",
     "a = ACTIVATION(LINEAR(X)) * LINEAR(X); <<nn.Linear(M, N)>>(a)",
     "<<nn.Sequential(nn.Linear(N, M), {nn.ReLU()|nn.GELU()|nn.ReLU(inplace=True)|nn.Dropout()}, nn.Linear(M, N))>>(X)",
+    "a, b = <<nn.Linear(N, 32)>>(X).chunk(2, -1); <<nn.Linear(16, N)>>({ACTIVATION(a) * b|b * ACTIVATION(a)|a - b})",
     "f = SQUARE; f(f(X))",
     "f = SQUARE; f(X) + F.linear(X, f.weight, f.bias)",
     "X + <<nn.Embedding(8, N)>>({ids|ids.int()|ids[:, :1]|ids.flip(1)|(ids + 1) % 8|mask.long().cumsum(-1) % 8})",
@@ -167,7 +168,7 @@ COPIES = [
     "{F.pixel_shuffle|F.pixel_unshuffle}({X|<<nn.Conv2d(C, 8, 1)>>(X)}, 2)",
     "F.pad(X, {(1, 2)|(0, 1, 1, 0)|(-1, 2)|(1, -1, -1, 1)}{|, value=-1.5|, 'reflect'|, 'replicate'|, 'circular'})",
     "a = X.unflatten(-1, (2, -1)).unflatten(1, (-1, {1|2})).unflatten(0, (1, -1)); "
-    "b = a.transpose({1, -1|2, -2|2, 4}).contiguous(); {b|b + 1|LINEAR(b.reshape(X.shape))}",
+    "b = a.transpose({1, -1|2, -2|2, 4}).contiguous(); {b|b + 1|X - b.view(X.shape)|LINEAR(b.reshape(X.shape))}",
     "a = <<nn.LayerNorm(N)>>(X).{roll(1, 1)|flip(1)|flip(-1)|roll(1, -1)|transpose(0, 1).contiguous()}; LINEAR(a)",
 ]
 

@@ -8,7 +8,7 @@ from autoq.engine.ir.activations import Activation
 from autoq.engine.ir.checker import Checker
 from autoq.engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from autoq.engine.ir.layers import Table
-from autoq.engine.ir.native_ops import MAP_AXES, Matrix, NativeOp, check_rows_out, matrix_shape
+from autoq.engine.ir.native_ops import MAP_AXES, Codes, Matrix, NativeOp, check_rows_out, matrix_shape
 from autoq.engine.ir.sizes import Int, product
 from autoq.engine.ir.views import Shape, View
 
@@ -89,6 +89,7 @@ class MapOperation(StrEnum):
     FILL = auto()  # the third operand where the second is true, and elsewhere the first
     MASK = auto()  # TIMES, but it does not read what it multiplies by zero
     ROTATE = auto()
+    GATED = auto()  # TIMES, with the activation applied to the first operand and not to the result
     POWER = auto()
     LOWER = auto()
     HIGHER = auto()
@@ -109,23 +110,22 @@ class MapOperation(StrEnum):
     SIGNUM = auto()
 
 
-def _check_map_axes(checker: Checker, view: View, out: View) -> None:
-    checker.require(view.rank == MAP_AXES, f"its views must have {MAP_AXES} axes")
-    checker.shape(view.shape, out.shape, "an operand")
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Map(NativeOp):
     """Elementwise, over views of the same five axes. The first three count its rows."""
 
-    out: View
+    out: Matrix
     operation: MapOperation
     operands: tuple[View, ...]
     activation: Activation | None = None
 
     @property
+    def shape(self) -> Shape:
+        return self.operands[0].shape
+
+    @property
     def rows(self) -> Int:
-        return product(self.out.shape[:3])
+        return product(self.shape[:3])
 
     @property
     def transposes(self) -> bool:
@@ -133,12 +133,20 @@ class Map(NativeOp):
         return any(view.strides[-1] not in (0, 1) for view in self.operands)
 
     def check(self, checker: Checker) -> None:
-        check_rows_out(checker, self.out, matrix_shape(self.out))
+        checker.require(len(self.shape) == MAP_AXES, f"its views must have {MAP_AXES} axes")
+        if isinstance(self.out, Codes):
+            checker.require(self.out.quantization.is_static, "its codes must be static")
+            check_rows_out(checker, self.out, matrix_shape(self.operands[0]))
+        else:
+            checker.dtype(self.out, FLOAT32, "out")
+            checker.shape(self.out.shape, self.shape, "out")
+            checker.require(
+                self.out.is_contiguous(), "out is written row after row, and its readers take it in another order"
+            )
         for place, view in enumerate(self.operands):
-            _check_map_axes(checker, view, self.out)
+            checker.shape(view.shape, self.shape, "an operand")
             checker.dtype(view, BOOL if (self.operation, place) == (MapOperation.FILL, 1) else FLOAT32, "an operand")
-        if self.transposes:
-            checker.require(self.operation is MapOperation.COPY and not self.activation, "only a copy can transpose")
+        checker.require(not self.transposes, "it cannot transpose")
 
 
 class Piece(NamedTuple):

@@ -136,11 +136,15 @@ def _ungrouped(graph: Graph, x: View) -> View:
     return copy.x.without(2) if copy.out.reshaped((batch, heads * group, tokens, width)) == x else x
 
 
-def _batch_and_heads(match: _Match, result: View) -> Shape:
-    """Some models fold the heads into the batch for their products, and only a mask shows them."""
-    for view in (result, *(mask.values for mask in match.masks)):
-        if view.rank >= 4:
-            return product(view.shape[:-3]), view.shape[-3]
+def _batch_and_heads(graph: Graph, match: _Match, result: View) -> Shape:
+    """Some models fold the heads into the batch. A mask may show them, or the copy that puts them side by side."""
+    shapes = [result.shape, *(mask.values.shape for mask in match.masks)]
+    for reader in graph.readers[result.buffer]:
+        if isinstance(reader, Copy) and reader.x.rank == 4:
+            shapes.append(reader.x.permuted((0, 2, 1, 3)).shape)
+    for shape in shapes:
+        if len(shape) >= 4 and product(shape[:-2]) == product(result.shape[:-2]):
+            return product(shape[:-3]), shape[-3]
     return product(result.shape[:-2]), 1
 
 
@@ -176,7 +180,7 @@ def _lowered(emit: Emitter, match: _Match, result: View) -> Op | None:
         return None
     if any(mask.values.dtype not in (BOOL, FLOAT32) for mask in match.masks):
         return None
-    groups = _batch_and_heads(match, result)
+    groups = _batch_and_heads(emit.graph, match, result)
     if not (out := result.reshaped((*groups, *result.shape[-2:]))):
         return None
     has_heads = match.q.rank == match.v.rank == result.rank == 4

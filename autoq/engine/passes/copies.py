@@ -4,17 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from autoq.engine.ir.dtypes import FLOAT32, UINT8
-from autoq.engine.ir.graph import Graph, pruned
-from autoq.engine.ir.native_ops import Normalize
+from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.native_tensors import MOST_INDICES, TAKE_AXES, Index, Move, Piece, Take
 from autoq.engine.ir.ops import Concat, Gather, Op, Pad
-from autoq.engine.ir.sizes import Int, product
+from autoq.engine.ir.sizes import Int
 from autoq.engine.ir.tensor_ops import Flip, GatherAlong, Roll
 from autoq.engine.ir.views import View, merged_axes
 from autoq.engine.passes.emitter import Emitter, Rule, moving
 from autoq.engine.passes.products import picked_product
-from autoq.engine.passes.target import Target
 
 _MOST_PIECES = 27  # a border on each side of three axes
 
@@ -135,33 +132,3 @@ RULES: Mapping[type[Op], Rule] = {
     Gather: _gather,
     GatherAlong: _gather_along,
 }
-
-
-def _before_move(graph: Graph, op: Op) -> tuple[Normalize, Move] | None:
-    """A static quantizer of all that a Move writes, and that Move, in the other order."""
-    if not isinstance(op, Normalize) or op.kind or len(op.codes) != 1 or not op.x.is_flat():
-        return None
-    move, (codes,) = graph.writer.get(op.x.buffer), op.codes
-    if not isinstance(move, Move) or len(graph.readers[op.x.buffer]) != 1:
-        return None
-    source, *other_sources = dict.fromkeys(view.buffer for view in move.reads)
-    rows, width = op.x.shape
-    is_alike = not other_sources and source.shape[-1:] == (width,) and not any(x.is_broadcast() for x in move.reads)
-    if not (is_alike and codes.quantization.is_static and codes.quantization.factor is None):
-        return None
-    if not graph.guards.match([source.size], [rows * width]):
-        return None
-    x = View(source, (product(source.shape[:-1]), width), (width, 1))
-    data = View.new(UINT8, x.shape)
-    pieces = tuple(piece._replace(values=replace(piece.values, buffer=data.buffer)) for piece in move.pieces)
-    places = tuple(replace(place, buffer=codes.data.buffer) for place in move.out)
-    return replace(op, x=x, codes=(codes._replace(data=data),)), Move(pieces=pieces, out=places)
-
-
-def quantize_before_moves(graph: Graph, target: Target) -> Sequence[Op]:
-    """Codes are a quarter as much to move, and the operation before the move may be able to write them itself."""
-    while True:
-        ops = [new for op in graph.ops for new in _before_move(graph, op) or [op]]
-        if len(ops) == len(graph.ops):
-            return graph.ops
-        graph = replace(graph, ops=pruned(ops, graph.outputs))

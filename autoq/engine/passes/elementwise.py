@@ -1,6 +1,7 @@
 """Lowers what no epilogue has taken in: elementwise operations here, and copies, products and reductions beside it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
 from autoq.engine.ir.activations import Activate, Activation
@@ -96,9 +97,46 @@ def _simplest(op: Elementwise) -> tuple[Function, Sequence[Operand]]:
     return op.function, op.operands
 
 
+def _gated(emit: Emitter, op: Elementwise) -> Map | None:
+    """An activation that no epilogue could take in, as of half a layer's result, times something else."""
+    for gate, other in op.operands, op.operands[::-1]:
+        source = emit.graph.private_source(gate, Activate)
+        if source and gate != other and source.out.shape == op.out.shape and not source.activation.slopes:
+            return _map(emit, MapOperation.GATED, [source.x, other], op.out, source.activation)
+    return None
+
+
+def _reshaping_copy(graph: Graph, operand: View, out: View) -> Copy | None:
+    """The copy that makes this operand, if nothing else reads it and it has its values in the same places as `out`."""
+    copy = graph.writer.get(operand.buffer)
+    if not (isinstance(copy, Copy) and len(graph.readers[operand.buffer]) == 1 and copy.x.has_adjacent_columns()):
+        return None
+    if not (copy.out.is_flat() and out.is_flat() and operand.is_contiguous() and operand.offset == 0):
+        return None
+    return copy if graph.guards.match((*operand.shape, operand.buffer.size), (*out.shape, out.buffer.size)) else None
+
+
+def _through_copy(graph: Graph, operands: Sequence[Operand], out: View) -> tuple[Sequence[Operand], View] | None:
+    """An operand that was copied only to be reshaped is read from its source, and the others in the source's shape."""
+    guards, views = graph.guards, views_in(operands)
+    for operand in views:
+        if copy := _reshaping_copy(graph, operand, out):
+            split = {view: view.broadcast(out.shape, guards).reshaped(copy.x.shape, guards) for view in views}
+            split[operand] = copy.x
+            if all(split.values()):
+                operands = [cast(View, split[each]) if isinstance(each, View) else each for each in operands]
+                return operands, replace(copy.out, buffer=out.buffer)
+    return None
+
+
 def _arithmetic(emit: Emitter, op: Elementwise) -> Map | None:
+    if op.function is Function.MULTIPLY and (gated := _gated(emit, op)):
+        return gated
     function, operands = _simplest(op)
-    return _map(emit, ARITHMETIC[function], operands, op.out) if function in ARITHMETIC else None
+    if function not in ARITHMETIC or op.out.dtype != FLOAT32:
+        return None
+    operands, out = _through_copy(emit.graph, operands, op.out) or (operands, op.out)
+    return _map(emit, ARITHMETIC[function], operands, out)
 
 
 def _where(emit: Emitter, op: Where) -> Map | None:

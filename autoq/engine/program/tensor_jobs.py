@@ -59,18 +59,18 @@ def _attention(op: Attention) -> list[Job]:
 
 @jobs_of.register
 def _map(op: Map) -> list[Job]:
-    out = op.out
-    if op.transposes or not out.has_adjacent_columns():
-        return [_move_job(Piece(op.operands[0].with_rank(8)), out.with_rank(8))]
-    views = dict(zip("abc", op.operands, strict=False)) | {"out": out}
+    is_plain_copy = op.operation == "copy" and not op.activation
+    if is_plain_copy and isinstance(op.out, View) and (op.transposes or not op.out.is_flat()):
+        return [_move_job(Piece(op.operands[0].with_rank(8)), op.out.with_rank(8))]
     fields = {
-        **{name: {"data": view, "stride": view.strides} for name, view in views.items()},
-        "rows": rows_fields(op, product(out.shape[:3])),
-        "size": out.shape,
+        **{name: {"data": view, "stride": view.strides} for name, view in zip("abc", op.operands, strict=False)},
+        "rows": rows_fields(op, op.rows),
+        "size": op.shape,
         "operation": op.operation,
         "activation": activation_fields(op.activation),
+        "out": result_fields(op.out),
     }
-    return [Job("Map", fields, 8 * product(out.shape))]
+    return [Job("Map", fields, 8 * product(op.shape))]
 
 
 def _move_job(piece: Piece, place: View) -> Job:

@@ -27,7 +27,7 @@ def matrix(x):
 
 def activated(engine, name, x):
     y, strides = torch.empty_like(x), [0, 0, 0, 0, 1]
-    operands = {"a": {"data": x, "stride": strides}, "out": {"data": y, "stride": strides}}
+    operands = {"a": {"data": x, "stride": strides}, "out": {"data": y}}
     run(
         engine,
         "Map",

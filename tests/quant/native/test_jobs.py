@@ -219,7 +219,7 @@ def test_elementwise_steps(engine, data):
                 ("Map", lambda x, y: (x - y) / (y * y + 1)),
                 ("Map", lambda x, y: x * y[:, :1].bool()),
                 ("Map", lambda x, y: torch.where(y > 0, x, 2.0).masked_fill(y[:1] > 1, -1)),
-                ("Map", lambda x, y: x.transpose(2, 3).contiguous()),
+                ("Map", lambda x, y: F.gelu(x) * y),
                 ("Map", lambda x, y: rotated(x, y, y * 2)),
                 ("Move", lambda x, y: torch.cat([x[:, :, -1:], y.expand_as(x), x], 2)),
                 ("Sum", lambda x, y: x.sum(2)),

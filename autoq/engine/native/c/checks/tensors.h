@@ -33,9 +33,8 @@ static void check_attention(Check *check, const Attention *job) {
 
 static void check_strided(Check *check, CheckedAccess access, const Strided *x, int64_t item_bytes,
                           const int64_t size[5]) {
-    const int64_t step = access == IS_WRITTEN ? MAX(x->stride[4], 1) : x->stride[4];
     ACCESS(access, x->data, "an operand", item_bytes, {size[0], x->stride[0]}, {size[1], x->stride[1]},
-           {size[2], x->stride[2]}, {size[3], x->stride[3]}, {size[4], step});
+           {size[2], x->stride[2]}, {size[3], x->stride[3]}, {size[4], x->stride[4]});
 }
 
 static void check_map(Check *check, const Map *job) {
@@ -48,7 +47,7 @@ static void check_map(Check *check, const Map *job) {
     const bool has_c = operation == FILL || operation == ROTATE || operation == CLAMPED;
     check_strided(check, has_b ? IS_READ : MAY_BE_READ, &job->b, operation == FILL ? 1 : sizeof(float), size);
     check_strided(check, has_c ? IS_READ : MAY_BE_READ, &job->c, sizeof(float), size);
-    check_strided(check, IS_WRITTEN, &job->out, sizeof(float), size);
+    writes_matrix(check, &job->out, times(job->rows.count, size[3]), size[4]);
 }
 
 INLINE bool is_size_of_a_value(int64_t bytes) { return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8; }

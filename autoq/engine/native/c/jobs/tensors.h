@@ -20,14 +20,14 @@ STRUCT(Attention,
 
 /* Elementwise, over five axes. `rows` counts through the first three. FILL puts `c` where `b` is true, MASK multiplies
  * without looking at what is multiplied by zero, and ROTATE is a rotary embedding with cosines `b` and sines `c`.
- * CLAMPED keeps `a` between `b` and `c`. The last strides are 0 or 1, and that of `out` is 1. A COPY onto its own
- * source does nothing. */
+ * GATED multiplies the activation of `a` by `b`, and CLAMPED keeps `a` between `b` and `c`. The last strides are 0 or 1.
+ * `out` has a row for each place in the first four axes, and all its codes share one scale. */
 ENUM(Operation,
-     COPY, ADD, SUBTRACT, TIMES, DIVIDE, FILL, MASK, ROTATE, POWER, LOWER, HIGHER, CLAMPED,
+     COPY, ADD, SUBTRACT, TIMES, DIVIDE, FILL, MASK, ROTATE, GATED, POWER, LOWER, HIGHER, CLAMPED,
      ABSOLUTE, ROOT, INVERSE_ROOT, EXPONENTIAL, LOGARITHM, LOGARITHM_1P, ERROR_FUNCTION, SINE, COSINE,
      FLOOR, CEILING, ROUND, TRUNCATE, SIGNUM)
-STRUCT(Strided, void *data; int64_t stride[5];)
-STRUCT(Map, Rows rows; int64_t size[5]; Operation operation; Activation activation; Strided a, b, c, out;)
+STRUCT(Strided, const void *data; int64_t stride[5];)
+STRUCT(Map, Rows rows; int64_t size[5]; Operation operation; Activation activation; Strided a, b, c; Matrix out;)
 
 /* Copies values of 1, 2, 4 or 8 `bytes`. An axis that `flips` is read from its end. To transpose is quickest with the
  * source's adjacent values along the last axis but one. A copy onto its own source, as of a growing cache, does nothing. */

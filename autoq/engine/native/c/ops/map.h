@@ -1,6 +1,7 @@
 /* Elementwise arithmetic and functions. A line is the last of the five axes. */
 #pragma once
 #include "../activations.h"
+#include "../codes.h"
 #include "../functions.h"
 #include "../tasks.h"
 
@@ -100,16 +101,18 @@ INLINE void map_stretch(int64_t operation, Operands x, int64_t first, int64_t co
     }
 }
 
-/* `staging` has room for a stretch. */
-INLINE void map_line(const Map *job, Operands x, float *out, float *staging) {
+/* Writes this row of `out`. `staging` has room for a stretch. */
+INLINE void map_line(Worker *worker, const Map *job, Operands x, int64_t line, float *staging) {
     const int64_t width = job->size[4], boundary = job->operation == ROTATE ? x.half : width;
+    const bool is_gated = job->operation == GATED, is_staged = job->activation.kind || job->out.scale;
     for (int64_t first = 0, count; first < width; first += count) {
         count = MIN(STRETCH, (first < boundary ? boundary : width) - first);
-        map_stretch(job->operation, x, first, count, job->activation.kind ? staging : out + first);
-        if (job->activation.kind) {
-            activate(&job->activation, staging, 1, 0, first, count);
-            memcpy(out + first, staging, count * sizeof(float));
-        }
+        float *y = is_staged ? staging : (float *)job->out.data + line * job->out.stride + first;
+        map_stretch(is_gated ? COPY : job->operation, x, first, count, y);
+        if (job->activation.kind) activate(&job->activation, y, 1, 0, first, count);
+        for (int64_t i = 0; is_gated && i < count; i += LANES)
+            store_some(y + i, load_some(y + i, count - i) * floats_at(x.b, first + i, count - i), count - i);
+        if (is_staged) write_rows(worker, &job->out, &line, 1, first, y, 0, count);
     }
 }
 
@@ -123,11 +126,10 @@ INLINE Line line_of(const Strided *x, int64_t offset, int64_t element_bytes) {
     return (Line){(const void *)((uintptr_t)x->data + offset * element_bytes), x->stride[4]};
 }
 
-INLINE void map_row(const Map *job, int64_t row, float *staging) {
+INLINE void map_row(Worker *worker, const Map *job, int64_t row, float *staging) {
     const int64_t outer = row / job->size[2];
     const int64_t index[] = {outer / job->size[1], outer % job->size[1], row % job->size[2]};
     int64_t a = row_offset(&job->a, index), b = row_offset(&job->b, index), c = row_offset(&job->c, index);
-    float *out = (float *)job->out.data + row_offset(&job->out, index);
     const int64_t b_bytes = job->operation == FILL ? sizeof(uint8_t) : sizeof(float);
     for (int64_t line = 0; line < job->size[3]; line++) {
         const Operands x = {
@@ -136,22 +138,20 @@ INLINE void map_row(const Map *job, int64_t row, float *staging) {
             .c = line_of(&job->c, c, sizeof(float)),
             .half = job->size[4] / 2,
         };
-        map_line(job, x, out, staging);
+        map_line(worker, job, x, row * job->size[3] + line, staging);
         a += job->a.stride[3];
         b += job->b.stride[3];
         c += job->c.stride[3];
-        out += job->out.stride[3];
     }
 }
 
 NOINLINE void map(const Map *job, Worker *worker) {
-    const bool is_in_place = job->operation == COPY && job->a.data == job->out.data; /* as a growing cache of keys is */
-    const int64_t rows = is_in_place ? 0 : count_of(&job->rows);
+    const int64_t rows = count_of(&job->rows);
     const int64_t task_rows = rows_in_a_task(worker, rows, job->size[3] * job->size[4]);
     _Alignas(CACHE_LINE) float staging[STRETCH] = {0};
     begin_job(worker, divide_up(rows, task_rows), 0);
     FOR_EACH_TASK(task, worker) {
         for (int64_t place = task * task_rows; place < MIN((task + 1) * task_rows, rows); place++)
-            map_row(job, row_at(&job->rows, place), staging);
+            map_row(worker, job, row_at(&job->rows, place), staging);
     }
 }
