@@ -10,7 +10,7 @@ from autoq.capture.rules.registry import Context, rule
 from autoq.capture.rules.reshaping import are_sizes, concatenated, listed, moved_last, reshaped
 from autoq.engine.ir.dtypes import INT32, INT64
 from autoq.engine.ir.ops import Copy, Gather
-from autoq.engine.ir.sizes import Int, product
+from autoq.engine.ir.sizes import Guards, Int, hint, product
 from autoq.engine.ir.tensor_ops import Flip, GatherAlong, Roll
 from autoq.engine.ir.views import View, channels_last
 
@@ -38,10 +38,15 @@ def _roll(context: Context, x: View, shifts: Any, dims: Any = None) -> View | No
     return _rolled(context, x, totals)
 
 
+def _remainder(guards: Guards, shift: Int, size: Int) -> Int:
+    """A shift is nearly always within its axis, and then takes no quotient."""
+    if isinstance(shift, int) and abs(shift) <= hint(size) and guards.at_most(abs(shift), size):
+        return shift if shift >= 0 else size + shift
+    return shift - shift // size * size
+
+
 def _rolled(context: Context, x: View, shifts: Sequence[Int]) -> View:
-    within = tuple(
-        shift - shift // size * size if shift != 0 else 0 for shift, size in zip(shifts, x.shape, strict=True)
-    )
+    within = tuple(_remainder(context.guards, shift, size) for shift, size in zip(shifts, x.shape, strict=True))
     return context.graph.add(Roll(x=x, shifts=within, out=_like(x)))
 
 
