@@ -85,7 +85,7 @@ def an_activation_in_a_transposing_copy(sketch):
         (of_another_type, "x is float32, and must be int64"),
         (of_a_shape_that_is_equal_only_by_chance, r"x has the shape \[s0, s1, 8\], and needs \[1, s1, 8\]"),
         (rows_in_another_order, "its readers take it in another order"),
-        (an_activation_in_a_transposing_copy, "only a copy can transpose"),
+        (an_activation_in_a_transposing_copy, "it cannot transpose"),
     ],
 )
 def test_a_slip_is_refused(slip, message):

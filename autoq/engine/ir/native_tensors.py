@@ -127,11 +127,6 @@ class Map(NativeOp):
     def rows(self) -> Int:
         return product(self.shape[:3])
 
-    @property
-    def transposes(self) -> bool:
-        """Only a plain copy can."""
-        return any(view.strides[-1] not in (0, 1) for view in self.operands)
-
     def check(self, checker: Checker) -> None:
         checker.require(len(self.shape) == MAP_AXES, f"its views must have {MAP_AXES} axes")
         if isinstance(self.out, Codes):
@@ -146,7 +141,7 @@ class Map(NativeOp):
         for place, view in enumerate(self.operands):
             checker.shape(view.shape, self.shape, "an operand")
             checker.dtype(view, BOOL if (self.operation, place) == (MapOperation.FILL, 1) else FLOAT32, "an operand")
-        checker.require(not self.transposes, "it cannot transpose")
+            checker.require(view.strides[-1] in (0, 1), "it cannot transpose")
 
 
 class Piece(NamedTuple):

@@ -10,6 +10,7 @@ from autoq.engine.ir.sizes import Guards
 from autoq.engine.ir.text import as_text
 from autoq.engine.ir.verify import Verifier
 from autoq.engine.passes.attention import lower_attention
+from autoq.engine.passes.early_codes import quantize_early
 from autoq.engine.passes.elementwise import lower_activations, lower_elementwise
 from autoq.engine.passes.epilogues import fold_epilogues
 from autoq.engine.passes.formulas import find_formulas
@@ -40,6 +41,7 @@ PASSES: tuple[Pass, ...] = (
     lower_image_activations,
     lower_activations,
     add_quantizers,
+    quantize_early,
     hand_results_on,
     merge_quantizers,
     skip_unread_rows,

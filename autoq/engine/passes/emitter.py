@@ -26,9 +26,7 @@ def in_map_axes(views: Sequence[View], out: View) -> tuple[list[View], View] | N
     if rank > MAP_AXES:
         return None
     arranged = [view.with_rank(1) for view in arranged]
-    # A row has two axes. A transposing copy needs both, and so do a token's heads.
-    transposes = any(view.strides[-1] not in (0, 1) for view in arranged)
-    if rank < 2 or (rank < 4 and not transposes):
+    if rank < 4:  # a row has two axes, which only a token's heads need
         arranged = [view.with_axis(view.rank - 1) for view in arranged]
     out, *operands = (view.with_rank(MAP_AXES) for view in arranged)
     return operands, out
@@ -96,11 +94,11 @@ class Emitter:
     def with_adjacent_columns(self, x: View) -> View:
         return x if x.has_adjacent_columns() else self.copy(x)
 
-    def matrix(self, x: View, dense: bool = False) -> View:
-        """As [rows, the last axis]. With `dense`, the rows too are adjacent."""
+    def matrix(self, x: View) -> View:
+        """As [rows, the last axis]."""
         width = self.guards.fixed(x.shape[-1])
         shape = product(x.shape[:-1]), width
         matrix = x.reshaped(shape, self.guards) if x.has_adjacent_columns() else None
-        if matrix is None or (dense and matrix.strides[0] != width):
+        if matrix is None:
             return View(self.copy(x).buffer, shape, (width, 1))
         return matrix

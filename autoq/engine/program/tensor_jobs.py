@@ -59,9 +59,6 @@ def _attention(op: Attention) -> list[Job]:
 
 @jobs_of.register
 def _map(op: Map) -> list[Job]:
-    is_plain_copy = op.operation == "copy" and not op.activation
-    if is_plain_copy and isinstance(op.out, View) and (op.transposes or not op.out.is_flat()):
-        return [_move_job(Piece(op.operands[0].with_rank(8)), op.out.with_rank(8))]
     fields = {
         **{name: {"data": view, "stride": view.strides} for name, view in zip("abc", op.operands, strict=False)},
         "rows": rows_fields(op, op.rows),
