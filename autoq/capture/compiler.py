@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from autoq.capture.constants import executor_for
 from autoq.capture.errors import NotCaptured
 from autoq.capture.executor import Executor
 from autoq.capture.layers import LayerDescriptions, form_of
@@ -18,7 +19,6 @@ from autoq.engine.ir.native_ops import Linear
 from autoq.engine.ir.ops import Elementwise, Op, Opaque
 from autoq.engine.passes import optimized
 from autoq.engine.passes.target import Target
-from autoq.engine.program.program import assemble
 from autoq.quant.discovery import is_known_layer
 from autoq.quant.kernels.engine import engine
 from autoq.quant.layers.base import QuantLayer
@@ -71,10 +71,8 @@ class Compiler:
         return any(isinstance(self.layers[name], QuantLayer) for op in recording.graph.ops for name in op.layers)
 
     def _compiled(self, recording: Recording, target: Target) -> Executor:
-        declarations = self._engine.declarations if self._engine else None
-        program = assemble(optimized(recording.graph, target), declarations)
         externals = Externals({**recording.weights, **self._described.weights}, recording.foreign, self.layers)
-        return Executor(program, externals, self._engine)
+        return executor_for(optimized(recording.graph, target), externals, self._engine)
 
     def program(self, recording: Recording) -> Executor:
         return self._compiled(recording, self._target)
