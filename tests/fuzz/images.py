@@ -59,6 +59,13 @@ IMAGES = [
     f"{_read(3)}(torch.cat({{[b, c, d]|[d, c, b]|[a, d]|[d, d, d]}}, 1))",
     _IMAGE + f"b = torch.cat([{{a|X.reshape(*X.shape[:3], -1)}}, {_read(2)}(a)], 1); "
     f"c = torch.cat([b, F.relu(a)], 1)[:, -3 * M :]; {_read(3)}(c){{|| + b[:, :M]}}",
+    _IMAGE + f"b = torch.cat([a, {_read(2)}(a)], 1); c = {_read(3)}(F.relu(<<nn.BatchNorm2d(3 * M)>>(b))); "
+    "d = {torch.cat([b, c], 1)|torch.cat([c, b], 1)}; "
+    f"{_read(4)}({{<<nn.BatchNorm2d(4 * M)>>(d)|F.prelu(d, <<nn.Parameter(torch.randn(4 * M))>>)|F.silu(d + d)}})",
+    _IMAGE + "c = a - a.mean({1|1|1|2}, keepdim=True); n = c / torch.sqrt(c.pow(2).mean(1, keepdim=True) + EPS); "
+    f"w = <<nn.Parameter(torch.randn(2 * M))>>[:, None, None]; {_read(2)}({{n|w * n + w}})",
+    _IMAGE + "w = (<<torch.rand(M)>> + 1).rsqrt().reshape(1, -1, 1, 1); "
+    f"b = {_read(2)}(a) * w + (1 - w); F.relu(b{{|| + a[:, :M]}})",
     _IMAGE + "b = F.max_pool2d(a, 3, 1, 1); c = {F.max_pool2d|F.avg_pool2d}(b, 3, 1, 1); "
     f"{_read(6)}(torch.cat([a, b, c], 1))",
     _IMAGE + "b = F.interpolate(F.max_pool2d(a, 2, ceil_mode=True), a.shape[2:]); c = torch.cat([b, a], 1); "

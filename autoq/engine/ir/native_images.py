@@ -26,13 +26,18 @@ SECTION_MOMENTS = 3  # as in C
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Affine(StoringOp):
-    """activation((x - centre) * gain + shift + other). The first three are [images, channels], and all are optional."""
+    """activation((x - centre) * gain + shift + other). Each term is optional.
+
+    The centre, gain, shift and variance are [images, channels]. A variance divides the gain by sqrt(variance + eps).
+    """
 
     x: View
     images: Int = 1
     centre: View | None = None
     gain: View | None = None
     shift: View | None = None
+    variance: View | None = None
+    eps: float = 0.0
     other: View | None = None
     activation: Activation | None = None
 
@@ -40,10 +45,15 @@ class Affine(StoringOp):
     def pixels(self) -> Int:
         return self.x.shape[0] // self.images
 
+    @property
+    def by_channel(self) -> dict[str, View]:
+        views = {"centre": self.centre, "gain": self.gain, "shift": self.shift, "variance": self.variance}
+        return {name: view for name, view in views.items() if view}
+
     def check(self, checker: Checker) -> None:
         shape = self.images * self.pixels, self.x.shape[1]
         check_matrix(checker, self.x, shape, "x")
-        for view in filter(None, (self.centre, self.gain, self.shift)):
+        for view in self.by_channel.values():
             check_matrix(checker, view, (self.images, shape[1]), "a value for each channel")
         if self.other:
             check_matrix(checker, self.other, shape, "other")

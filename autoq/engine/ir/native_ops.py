@@ -15,7 +15,7 @@ from autoq.engine.ir.image_ops import NormKind, NormParameters
 from autoq.engine.ir.layers import Product, Quantization
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import Int, product
-from autoq.engine.ir.views import CONSTANTS, Shape, View, Weight, views_in
+from autoq.engine.ir.views import Shape, View, Weight, views_in
 
 # The lengths of the arrays in C's structs, and the rows in a section of its sums.
 MOST_CODES = 3
@@ -82,8 +82,6 @@ def check_rows_out(checker: Checker, out: Matrix, shape: tuple[Int, Int], what: 
 def check_norm(checker: Checker, norm: NormParameters, width: Int) -> None:
     for view in views_in(norm):
         checker.vector(view, width, "a norm's parameter")
-        if norm.mean:
-            checker.require(isinstance(view.buffer, CONSTANTS), "threads read a batch norm before they wait")
 
 
 def check_activation(checker: Checker, activation: Activation | None, width: Int) -> None:

@@ -21,7 +21,7 @@ from autoq.engine.passes.quantization import add_quantizers, merge_quantizers
 from autoq.engine.passes.recurrent import lower_recurrent
 from autoq.engine.passes.rotations import find_rotations
 from autoq.engine.passes.rows import skip_unread_rows
-from autoq.engine.passes.stores import hand_results_on
+from autoq.engine.passes.stores import hand_results_on, join_late
 from autoq.engine.passes.target import Target
 
 Pass = Callable[[Graph, Target], Sequence[Op]]
@@ -40,6 +40,7 @@ PASSES: tuple[Pass, ...] = (
     fold_epilogues,
     lower_image_activations,
     lower_activations,
+    join_late,
     add_quantizers,
     quantize_early,
     hand_results_on,

@@ -9,9 +9,9 @@ from autoq.engine.ir.native_images import Affine
 from autoq.engine.ir.native_ops import Linear, Normalize, matrix_shape
 from autoq.engine.ir.native_tensors import Map
 from autoq.engine.ir.ops import Elementwise, Function, Op
-from autoq.engine.ir.views import CONSTANTS, View, channels_last
-from autoq.engine.passes.elementwise import has_native_parameters
+from autoq.engine.ir.views import View, channels_last
 from autoq.engine.passes.images import for_each_channel
+from autoq.engine.passes.lowering import are_vectors
 from autoq.engine.passes.target import Target
 
 Host = Linear | Normalize | Affine | Map
@@ -38,7 +38,7 @@ def _other_operand(graph: Graph, result: View, follower: Elementwise) -> View | 
 def _with_batch_norm(host: Linear, follower: BatchNorm) -> Linear | None:
     by_channel = follower.out.permuted(channels_last(follower.out.rank))
     fits = by_channel.is_flat() and by_channel.shape[-1] == host.layer.dimensions.outputs
-    if host.norm or host.other or not (fits and has_native_parameters(follower)):
+    if host.norm or host.other or not (fits and are_vectors(follower.parameters)):
         return None
     return replace(host, norm=follower.parameters)
 
@@ -48,12 +48,12 @@ def _with_operand(host: Linear | Normalize, other: View, multiplies: bool) -> Ho
         if host.other or (multiplies and host.in_torch):
             return None
         # A gain for each column takes a norm's place, and leaves `other` for a residual.
-        if multiplies and not host.norm and other.strides[0] == 0 and isinstance(other.buffer, CONSTANTS):
+        if multiplies and not host.norm and other.strides[0] == 0:
             return replace(host, norm=NormParameters(eps=0, weight=other.without(0)))
         return replace(host, other=other, gates=multiplies)
     # A norm takes a weight and then a bias, which all rows share.
     norm = host.norm
-    if norm is None or host.kind == "batch_norm" or norm.bias or other.strides[0] != 0:
+    if norm is None or norm.bias or other.strides[0] != 0:
         return None
     if not multiplies:
         return replace(host, norm=norm._replace(bias=other.without(0)))
@@ -65,7 +65,8 @@ def _with_term(graph: Graph, host: Affine, result: View, follower: Elementwise) 
     if host.other or not others or follower.function is not Function.ADD:
         return None
     in_order = others[0].broadcast(follower.out.shape, graph.guards).permuted(follower.out.order)
-    if not host.shift and in_order.shape == result.shape and (shift := for_each_channel(in_order)):
+    shift = for_each_channel(in_order) if in_order.shape == result.shape else None
+    if shift and not host.shift and shift.shape[0] == host.images:
         return replace(host, shift=shift)
     other = _other_operand(graph, result, follower)
     return replace(host, other=other) if other else None

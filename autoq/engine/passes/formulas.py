@@ -69,8 +69,10 @@ def _can_be_part(op: Op) -> bool:
         raises_number = op.function is Function.POWER and not isinstance(op.operands[0], View)
         return op.function in _FUNCTIONS and op.out.dtype == FLOAT32 and not has_size and not raises_number
     if isinstance(op, Reduce):
-        known_count = op.kind != "sum" or isinstance(op.x.shape[-1], int)
-        return op.out.dtype == FLOAT32 and op.axes == (op.x.rank - 1,) and known_count
+        axis, *others = op.axes
+        known_count = op.kind != "sum" or isinstance(op.x.shape[axis], int)
+        along_rows = axis == op.x.rank - 1 or op.x.strides[axis] == 1  # as an image's channels are
+        return op.out.dtype == FLOAT32 and along_rows and known_count and not others
     return isinstance(op, Activate) and op.out.dtype == FLOAT32
 
 
@@ -103,7 +105,7 @@ def _applied(op: Any, values: Mapping[View, Formula]) -> Formula:
         return _ACTIVATIONS[kind][0](x) if kind in _ACTIVATIONS else Formula.atom(kind.value, x, *parameters)
     if op.kind == "variance":
         return _variance(x)
-    return mean(x) * op.x.shape[-1] if op.kind == "sum" else mean(x)
+    return mean(x) * op.x.shape[op.axes[0]] if op.kind == "sum" else mean(x)
 
 
 def _as_norm(formula: Formula, parts: Sequence[Formula]) -> tuple[NormKind, float] | None:
@@ -125,12 +127,15 @@ def _replacement(x: View, chain: Sequence[Op]) -> list[Op] | None:
             values[op.out] = _applied(op, values)
     except NoNormalForm:
         return None
-    if not any(isinstance(op, Reduce) for op in chain):
+    reduced = {op.axes[0] for op in chain if isinstance(op, Reduce)}
+    if not reduced:
         activation = _ACTIVATION_OF.get(values[out].key)
         return [Activate(activation=Activation(activation), x=x, out=out)] if activation else None
-    if not (match := _as_norm(values[out], list(values.values()))):
+    if len(reduced) > 1 or not (match := _as_norm(values[out], list(values.values()))):
         return None
     kind, eps = match
+    axes = sorted(range(x.rank), key=reduced.__contains__)  # with that one last
+    x, out = x.permuted(axes), out.permuted(axes)
     norm = partial(Norm, kind=kind, x=x, parameters=NormParameters(eps=eps))
     if out.has_adjacent_columns():
         return [norm(out=out)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autoq.engine.ir.activations import Activate, PRelu
 from autoq.engine.ir.dtypes import FLOAT32, UINT8
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.image_ops import GroupNorm, Resampling, Sampling, SamplingKind
+from autoq.engine.ir.image_ops import BatchNorm, GroupNorm, Resampling, Sampling, SamplingKind
 from autoq.engine.ir.layers import Quantization
 from autoq.engine.ir.native_images import (
     MOST_SPATIAL_AXES,
@@ -137,19 +137,28 @@ def _channelwise(emit: Emitter, op: Elementwise) -> Affine | None:
     return None
 
 
+def _batch_norm(emit: Emitter, op: BatchNorm) -> Affine:
+    norm = op.parameters
+    vectors = norm.mean, norm.weight, norm.bias, norm.variance
+    centre, gain, shift, variance = (view and emit.with_adjacent_columns(view).with_axis(0) for view in vectors)
+    x, out = emit.matrix(_by_pixel(op.x)), _by_pixel(op.out)
+    return Affine(x=x, centre=centre, gain=gain, shift=shift, variance=variance, eps=norm.eps, out=out)
+
+
 def lower_channelwise(graph: Graph, target: Target) -> Sequence[Op]:
-    """Sums of images, and their products with a gate. A sum that follows such a product is left for it to take in."""
+    """Batch norms, sums of images and their products with a gate. A sum is left for such a product to take in."""
     products: set[Op | None] = set()
 
-    def lowered(emit: Emitter, op: Elementwise) -> Affine | None:
-        if op.function is Function.ADD and any(graph.private_source(x, Elementwise) in products for x in op.reads):
+    def lowered(emit: Emitter, op: BatchNorm | Elementwise) -> Affine | None:
+        is_sum = isinstance(op, Elementwise) and op.function is Function.ADD
+        if is_sum and any(graph.private_source(x, Op) in products for x in op.reads):  # type: ignore[type-abstract]
             return None
-        affine = _channelwise(emit, op)
-        if affine and affine.gain:
+        affine = _batch_norm(emit, op) if isinstance(op, BatchNorm) else _channelwise(emit, op)
+        if affine and not is_sum:
             products.add(op)
         return affine
 
-    return Emitter(graph, target).lowered({Elementwise: lowered}) if target.native else graph.ops
+    return Emitter(graph, target).lowered({BatchNorm: lowered, Elementwise: lowered}) if target.native else graph.ops
 
 
 def _activate(emit: Emitter, op: Activate) -> Affine | None:

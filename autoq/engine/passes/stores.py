@@ -8,6 +8,8 @@ value changes.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
+from typing import Any
 
 from autoq.engine.ir.dtypes import FLOAT32, UINT8
 from autoq.engine.ir.graph import Graph
@@ -192,6 +194,41 @@ def _columns_of(join: Join, first: int, count: int) -> list[View]:
             pieces.append(piece)
         start += width
     return pieces
+
+
+def _leaves(graph: Graph, x: View) -> list[View]:
+    """The matrices that `x` is joined from, if nothing needs them side by side but Joins and Affines."""
+    join = graph.writer.get(x.buffer)
+    first = _first_column(x, join.out) if isinstance(join, Join) else None
+    if first is None or not all(isinstance(reader, Join | Affine) for reader in graph.readers[x.buffer]):
+        return [x]
+    assert isinstance(join, Join)
+    return [leaf for piece in _columns_of(join, first, hint(x.shape[1])) for leaf in _leaves(graph, piece)]
+
+
+def _on_columns(op: Affine, x: View, first: int) -> Affine:
+    """What it does to its columns from `first`, which are `x`."""
+    count = x.shape[1]
+    terms: dict[str, Any] = {name: view.narrowed(1, first, count) for name, view in op.by_channel.items()}
+    if op.other:
+        terms["other"] = op.other.narrowed(1, first, count)
+    if op.activation and op.activation.slopes:
+        terms["activation"] = op.activation._replace(slopes=op.activation.slopes.narrowed(0, first, count))
+    return replace(op, x=x, out=View.new(FLOAT32, x.shape), **terms)
+
+
+def join_late(graph: Graph, target: Target) -> list[Op]:
+    """What treats each channel by itself is done to a Join's parts, so that it is their codes that are joined."""
+    ops: list[Op] = []
+    for op in graph.ops:
+        if not isinstance(op, Affine) or (leaves := _leaves(graph, op.x)) == [op.x]:
+            ops.append(op)
+            continue
+        starts = accumulate((hint(leaf.shape[1]) for leaf in leaves), initial=0)
+        parts: list[Op] = [_on_columns(op, leaf, first) for leaf, first in zip(leaves, starts, strict=False)]
+        assert op.out
+        ops += [*parts, Join(parts=tuple(part.out for part in parts), out=op.out)]
+    return ops
 
 
 def hand_results_on(graph: Graph, target: Target) -> list[Op]:

@@ -3,7 +3,6 @@
 from autoq.engine.ir.native_images import MOST_SPATIAL_AXES, Affine, GroupStatistics, QuantizePlanes, Resample
 from autoq.engine.ir.native_ops import Store, StoringOp
 from autoq.engine.ir.sizes import product
-from autoq.engine.ir.views import View
 from autoq.engine.native.jobs import Fields, Job
 from autoq.engine.program.jobs import activation_fields, jobs_of, matrix_fields, store_fields
 
@@ -13,10 +12,6 @@ def _stores(op: StoringOp) -> Fields:
     return {"each": [store_fields(store) for store in stores]}
 
 
-def _by_channel(x: View | None) -> Fields | None:
-    return {"data": x, "image_stride": x.strides[0]} if x else None
-
-
 @jobs_of.register
 def _affine(op: Affine) -> list[Job]:
     fields = {
@@ -24,9 +19,8 @@ def _affine(op: Affine) -> list[Job]:
         "pixels": op.pixels,
         "width": op.x.shape[1],
         "x": matrix_fields(op.x),
-        "centre": _by_channel(op.centre),
-        "gain": _by_channel(op.gain),
-        "shift": _by_channel(op.shift),
+        **{name: {"data": view, "image_stride": view.strides[0]} for name, view in op.by_channel.items()},
+        "eps": op.eps,
         "other": matrix_fields(op.other) if op.other else None,
         "activation": activation_fields(op.activation),
         "stores": _stores(op),

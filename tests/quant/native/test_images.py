@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from quant.native.test_jobs import _even_small_jobs_are_shared, in_float  # noqa: F401
+from quant.native.test_jobs import _even_small_jobs_are_shared, in_float, randomized  # noqa: F401
 from quant.programs import Around, kinds_in, steps_of, unfused
 from torch import nn
 from torch.nn import functional as F
@@ -137,3 +137,34 @@ def test_a_gate_and_its_residual_are_applied_as_the_codes_are_made():
     torch.testing.assert_close(model(x), unfused(model, x), atol=0.02, rtol=0)
     (affine,) = (step for step in steps_of(model) if type(step).__name__ == "Affine")
     assert affine.gain and affine.other and affine.activation and affine.out.data.dtype.name == "uint8"
+
+
+def test_a_dense_block_joins_only_codes():
+    def run(m, x):
+        x = m.stem(x)
+        for norm, layer in (m.first_norm, m.first), (m.second_norm, m.second):
+            x = torch.cat([x, layer(norm(x).relu())], 1)
+        return m.head(m.last_norm(x).relu())
+
+    torch.manual_seed(0)
+    widths = {"stem": (4, 20), "first": (20, 12), "second": (32, 12), "head": (44, 8)}
+    layers = {name: nn.Conv2d(*each, 1) for name, each in widths.items()}
+    norms = {f"{name}_norm": randomized(nn.BatchNorm2d(n)) for name, n in (("first", 20), ("second", 32), ("last", 44))}
+    x = torch.randn(2, 4, 5, 6)
+    model = autoq.quantize(Around(run, **layers, **norms).eval(), autoq.Choice("static", "minmax"), [x])
+    torch.testing.assert_close(model(x), unfused(model, x), atol=0.02, rtol=0)
+    affines = [step for step in steps_of(model) if type(step).__name__ == "Affine"]
+    assert [step.out.data.shape[1] for step in affines] == [20, 20, 12, 20, 12, 12]
+    assert "Resample" not in kinds_in(model)
+
+
+def test_a_layer_norm_of_channels_is_found_where_it_is_written_out():
+    def run(m, x):
+        y = m.conv(x)
+        centred = y - y.mean(1, keepdim=True)
+        return gain[:, None, None] * (centred / torch.sqrt(centred.pow(2).mean(1, keepdim=True) + 1e-6))
+
+    x, gain = image(2, 4, 5, 6), torch.randn(20)
+    model = in_float(run, conv=nn.Conv2d(4, 20, 1))
+    torch.testing.assert_close(model(x), unfused(model, x))
+    assert [getattr(step, "kind", "layer") for step in steps_of(model)][:2] == ["layer", "layer_norm"]

@@ -122,7 +122,7 @@ def test_norms(engine, data):
                 ("layer_norm", nn.LayerNorm(width)),
                 ("layer_norm", nn.LayerNorm(width, elementwise_affine=False)),
                 ("rms_norm", nn.RMSNorm(width)),
-                ("batch_norm", nn.BatchNorm1d(width)),
+                ("Affine", nn.BatchNorm1d(width)),
             ]
         )
     )

@@ -19,12 +19,12 @@ static void check_quantization(Check *check, const Quantization *codes, int64_t 
 
 static void check_normalize(Check *check, const Normalize *job) {
     const int64_t rows = job->rows.count, width = job->width;
-    REQUIRE(!job->x.scale && job->kind <= BATCH_NORM && (job->kind != BATCH_NORM || job->norm.mean));
+    REQUIRE(!job->x.scale && job->kind <= RMS_NORM);
     check_rows(check, &job->rows);
     reads_matrix(check, &job->x, rows, width);
     check_norm(check, &job->norm, width);
     check_activation(check, &job->activation, width);
-    NEEDS_SCRATCH(times(width, 3 * sizeof(float)));
+    NEEDS_SCRATCH(times(width, sizeof(float)));
     if (job->out) WRITES(job->out, sizeof(float), {rows, width}, {width, 1});
     for (int i = 0; i < LENGTH(job->codes) && job->codes[i].to.data; i++)
         check_quantization(check, &job->codes[i], rows, width);
@@ -71,6 +71,8 @@ CHECKING void check_affine(Check *check, const Affine *job) {
     check_by_channel(check, &job->centre, job->images, width);
     check_by_channel(check, &job->gain, job->images, width);
     check_by_channel(check, &job->shift, job->images, width);
+    check_by_channel(check, &job->variance, job->images, width);
+    ANY_VALUE(job->eps);
     check_activation(check, &job->activation, width);
     check_stores(check, &job->stores, rows, width);
     NEEDS_SCRATCH(times(width, 4 * sizeof(float)));

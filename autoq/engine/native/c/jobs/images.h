@@ -4,7 +4,7 @@
 
 /* Normalizes each row, or not, and writes it as floats and as codes. A row's range may be given, measured and used at
  * once, or only noted in `data`, as two floats for Fit. `activation` and `out` need a `kind`. */
-ENUM(Norm, NO_NORM, LAYER_NORM, RMS_NORM, BATCH_NORM)
+ENUM(Norm, NO_NORM, LAYER_NORM, RMS_NORM)
 ENUM(Range, GIVEN, MEASURED, NOTED)
 STRUCT(Quantization, Matrix to; Range range; int64_t symmetric;)
 STRUCT(Normalize,
@@ -27,12 +27,14 @@ STRUCT(Sum, const float *x; int64_t outer, outer_stride, count, stride, width, a
 /* All the places of one result. */
 STRUCT(Stores, Store each[5];)
 
-/* activation((x - centre) * gain + shift + other), for floats with a row for each pixel. Any term may be missing. */
+/* activation((x - centre) * gain + shift + other), for floats with a row for each pixel. Any term may be missing.
+ * Given a batch norm's `variance`, the gain is first divided by sqrt(variance + eps). */
 STRUCT(ByChannel, const float *data; int64_t image_stride;)
 STRUCT(Affine,
        int64_t images, pixels, width;
        Matrix x;
-       ByChannel centre, gain, shift;
+       ByChannel centre, gain, shift, variance;
+       double eps;
        Matrix other;
        Activation activation;
        Stores stores;)

@@ -11,6 +11,10 @@ INLINE void load_by_channel(float *to, const ByChannel *from, int64_t image, int
     }
 }
 
+INLINE void divide_by_deviation(float *restrict gain, const float *restrict variance, float eps, int64_t width) {
+    for (int64_t i = 0; i < width; i++) gain[i] /= sqrtf(variance[i] + eps);
+}
+
 /* `centre` is followed by the gain and the shift. They and the rows of `y` are `stride` apart. */
 INLINE void affine_rows(const bool adds, const Affine *job, int64_t top, int64_t rows, const float *centre, float *y,
                         int64_t stride) {
@@ -35,8 +39,8 @@ NOINLINE void affine(const Affine *job, Worker *worker) {
     const int64_t task_rows = rows_in_a_task(worker, job->images * pixels, width);
     const int64_t image_tasks = divide_up(pixels, task_rows);
     float *centre = begin_job(worker, job->images * image_tasks, (3 + block_rows) * stride * sizeof(float));
-    const bool only_stores = !(job->centre.data || job->gain.data || job->shift.data || job->other.data ||
-                               job->activation.kind);
+    const bool only_stores = !(job->centre.data || job->gain.data || job->shift.data || job->variance.data ||
+                               job->other.data || job->activation.kind);
     FOR_EACH_TASK(task, worker) {
         const int64_t image = task / image_tasks, start = image * pixels + task % image_tasks * task_rows;
         const int64_t stop = MIN(start + task_rows, (image + 1) * pixels);
@@ -44,6 +48,9 @@ NOINLINE void affine(const Affine *job, Worker *worker) {
         load_by_channel(centre, &job->centre, image, width, 0);
         load_by_channel(centre + stride, &job->gain, image, width, 1);
         load_by_channel(centre + 2 * stride, &job->shift, image, width, -0.f); /* which keeps the sign of a zero */
+        const ByChannel variance = job->variance;
+        if (variance.data)
+            divide_by_deviation(centre + stride, variance.data + image * variance.image_stride, job->eps, width);
         for (int64_t top = start; top < stop; top += block_rows) {
             const int64_t rows = MIN(block_rows, stop - top);
             if (only_stores) {

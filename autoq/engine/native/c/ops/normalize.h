@@ -1,6 +1,6 @@
 /* Normalizes and quantizes rows, a block at a time. */
 #pragma once
-#include "../epilogue.h"
+#include "../activations.h"
 #include "../stores.h"
 
 /* The mean of a row's distances from `centre`, to the `power` 1 or 2. */
@@ -53,16 +53,15 @@ INLINE void measure_rows(const Normalize *job, const RowList *rows, float *mean,
     for (int64_t r = 0; r < rows->count; r++) inverse_deviation[r] = 1 / sqrtf(variance[r] + (float)job->norm.eps);
 }
 
-/* `gain` and `shift` are optional. The rows of `y` have room for whole vectors. */
-INLINE void normalize_rows(Worker *worker, const Normalize *job, const RowList *rows, const float *gain,
-                           const float *shift, float *y, int64_t stride) {
+/* The rows of `y` have room for whole vectors. */
+INLINE void normalize_rows(Worker *worker, const Normalize *job, const RowList *rows, float *y, int64_t stride) {
     const int64_t width = job->width;
-    const bool is_measured = job->kind != BATCH_NORM; /* whose statistics are in the gain and shift */
+    const float *gain = job->norm.weight, *shift = job->norm.bias;
     float means[LISTED_ROWS], inverse_deviations[LISTED_ROWS];
-    if (is_measured) measure_rows(job, rows, means, inverse_deviations);
+    measure_rows(job, rows, means, inverse_deviations);
     for (int64_t r = 0; r < rows->count; r++) {
         const float *x = input_row(job, rows->row[r]);
-        const float mean = is_measured ? means[r] : 0, inverse_deviation = is_measured ? inverse_deviations[r] : 1;
+        const float mean = means[r], inverse_deviation = inverse_deviations[r];
         float *out = job->out && !job->activation.kind ? job->out + rows->row[r] * width : NULL;
         for (int64_t i = 0; i < width; i += LANES) {
             const Floats standard = (load_some(x + i, width - i) - mean) * inverse_deviation;
@@ -103,27 +102,16 @@ NOINLINE void normalize(const Normalize *job, Worker *worker) {
     const bool has_norm = job->kind != NO_NORM;
     /* Without a norm the rows are read where they are, and chosen ones are not evenly spaced. */
     const int64_t block_rows = !has_norm && job->rows.chosen ? 1 : MIN(rows_in_a_block(padded_width), LISTED_ROWS);
-    const int64_t bytes = has_norm ? (2 + block_rows) * padded_width * sizeof(float) : 0;
-    float *scratch = begin_job(worker, divide_up(rows, task_rows), bytes);
-    const float *gain = job->norm.weight, *shift = job->norm.bias;
-    if (job->kind == BATCH_NORM && scratch) {
-        float *folded_gain = scratch, *folded_shift = scratch + padded_width;
-        for (int64_t i = 0; i < width; i++) {
-            folded_gain[i] = 1;
-            folded_shift[i] = 0;
-        }
-        fold_batch_norm(&job->norm, 0, width, folded_gain, folded_shift);
-        gain = folded_gain;
-        shift = folded_shift;
-    }
+    const int64_t bytes = has_norm ? block_rows * padded_width * sizeof(float) : 0;
+    float *staging = begin_job(worker, divide_up(rows, task_rows), bytes);
     FOR_EACH_TASK(task, worker) {
         const int64_t stop = MIN((task + 1) * task_rows, rows);
         for (int64_t start = task * task_rows; start < stop; start += block_rows) {
             RowList block;
             block.count = MIN(block_rows, stop - start);
             for (int64_t r = 0; r < block.count; r++) block.row[r] = row_at(&job->rows, start + r);
-            if (has_norm) normalize_rows(worker, job, &block, gain, shift, scratch + 2 * padded_width, padded_width);
-            const float *y = has_norm ? scratch + 2 * padded_width : input_row(job, row_at(&job->rows, start));
+            if (has_norm) normalize_rows(worker, job, &block, staging, padded_width);
+            const float *y = has_norm ? staging : input_row(job, row_at(&job->rows, start));
             for (int i = 0; i < LENGTH(job->codes) && job->codes[i].to.data; i++)
                 quantize_rows(worker, &job->codes[i], &block, y, has_norm ? padded_width : job->x.stride, width);
         }
