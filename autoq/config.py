@@ -162,6 +162,8 @@ class Latency(Section):
     new_tokens: PositiveInt | None = None
     """Time the generating of this many tokens, after a prompt of prompt_tokens."""
     threads: PositiveInt | None = None
+    workers: PositiveInt = 1
+    """Time this many callers at once, each with `threads`."""
 
     @model_validator(mode="after")
     def _one_workload(self) -> Self:
@@ -205,6 +207,8 @@ class Search(Section):
     seed: NonNegativeInt = 0
     storage: str | None = None
     """A journal file or a database URL. By default, study.journal in the output folder."""
+    start_from: str | None = None
+    """An earlier run's folder, or a saved model. Its plan is judged first, and the search goes on only if it fails."""
 
 
 class Tracking(Section):

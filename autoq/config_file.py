@@ -136,6 +136,8 @@ def _anchor_paths(config: Config, folder: Path, overridden: Sequence[str]) -> No
         return os.path.abspath((Path() if typed else folder) / os.path.expanduser(path))
 
     config.output, config.data.root = anchored("output", config.output), anchored("data.root", config.data.root)
+    if config.search.start_from:
+        config.search.start_from = anchored("search.start_from", config.search.start_from)
     config.tracking._folder = os.path.abspath(folder)
     metrics = {"metric": config.metric} | {f"checks.{i}.metric": check.metric for i, check in enumerate(config.checks)}
     for place, own in ({"model": config.model, "data": config.data} | metrics).items():

@@ -22,14 +22,17 @@ from autoq.measure.timing_lock import TimingLock
 from autoq.measure.workload import Latency
 from autoq.models.caller import Caller, Forward
 from autoq.problem import Problem, Terms
+from autoq.quant.choice import Plan
 from autoq.quant.kernels.registry import slow_here
 from autoq.quant.rules import parse_rules
+from autoq.report.misses import shortfalls
 from autoq.report.result import Result
 from autoq.report.store import AUTO
 from autoq.report.summary import summarize
 from autoq.report.terminal import listening
 from autoq.report.tracking import Tracker, Tracking
 from autoq.search.bench import Bench
+from autoq.search.earlier import Earlier, read_earlier
 from autoq.search.listener import Listeners
 from autoq.search.loop import TIME_UP, Loop
 from autoq.search.reload import check_reload
@@ -37,7 +40,7 @@ from autoq.search.settings import SearchSettings
 from autoq.search.setup import Setup, measuring
 from autoq.search.strategy import Strategy, strategy_for
 from autoq.search.study import Storage, Study, open_storage, quiet_optuna
-from autoq.search.verdict import Outcome, judge, judge_one, seconds_needed
+from autoq.search.verdict import Look, Outcome, is_open_to, judge, judge_earlier, judge_one, seconds_needed
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,9 @@ class _Run:
 
 
 @contextmanager
-def _opened(job: Job, storage: Storage | None = None, worker: bool = False) -> Iterator[_Run]:
+def _opened(
+    job: Job, storage: Storage | None = None, worker: bool = False, earlier: Earlier | None = None
+) -> Iterator[_Run]:
     """Does everything that can refuse the input, before the long work."""
     problem, search, timing_lock = job.problem, job.search, TimingLock(job.search.storage)
     with (
@@ -92,6 +97,8 @@ def _opened(job: Job, storage: Storage | None = None, worker: bool = False) -> I
         listeners = Listeners([terminal])
         listeners.phase("Reading the data")
         setup = Setup(problem)
+        if earlier:
+            earlier.expanded(setup)
         for space in setup.spaces.values():
             search.strategy.count_trials(space.choices, {}, search.trials)
         if "torch" in setup.runtimes and (lack := slow_here()):
@@ -137,24 +144,56 @@ def _out_of_time(search: SearchSettings, done: int, most: int) -> str:
     return f"Time ran out after {done} of {most} trials. {how} the timeout of {search.timeout:g} s."
 
 
+def _try_earlier(run: _Run, loop: Loop, holdout: Holdout, earlier: Earlier, looks: list[Look]) -> Outcome | None:
+    """None if there has to be a search."""
+    bench = loop.bench
+    run.listeners.phase("Trying the earlier plan")
+    runtime = earlier.runtime if earlier.runtime in bench.runtimes else next(iter(bench.runtimes))
+    trial = loop.measure_earlier(str(runtime), earlier.expanded(run.setup))
+    if trial is None:
+        run.listeners.note("The earlier plan quantizes no layer here, so the search starts afresh.")
+        return None
+    certifiable = not earlier.was_picked_on_this_holdout(run.setup)
+    if not is_open_to(bench, trial, certifiable):
+        return None
+    judged = judge_earlier(bench, holdout, trial, looks, certifiable)
+    if isinstance(judged, Outcome):
+        return judged
+    why = "; ".join(shortfalls(judged, looks, holdout.reference.goals, trial.number)) or "it could not be delivered"
+    run.listeners.note(f"The earlier plan fails, so the search goes on from it: {why}.")
+    return None
+
+
+def _search(job: Job, run: _Run, loop: Loop) -> None:
+    for runtime in loop.bench.runtimes:
+        loop.bench.profile(runtime)
+    try:
+        loop.run()
+        loop.wait_for_workers()
+    except KeyboardInterrupt:
+        loop.ending = "it was interrupted"
+        run.listeners.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
+    if loop.ending == TIME_UP:
+        run.listeners.note(_out_of_time(job.search, len(run.study.trials()), loop.most))
+
+
 def tune(job: Job, began: float | None = None) -> Result:
     """The timeout counts from `began`, on the monotonic clock."""
     deadline = _deadline(job, began)
-    with _opened(job) as run:
+    earlier = None if job.search.start_from is None else read_earlier(job.search.start_from)
+    with _opened(job, earlier=earlier) as run:
         holdout, bench = run.holdout(), run.bench()
         run.start_tracking()
-        for runtime in bench.runtimes:
-            bench.profile(runtime)
+        if earlier is None:
+            bench.time_layers()
         loop = Loop(bench, job.search, deadline, partial(seconds_needed, bench, holdout))
-        try:
-            loop.run()
-            loop.wait_for_workers()
-        except KeyboardInterrupt:
-            loop.ending = "it was interrupted"
-            run.listeners.note("Interrupted: delivering the best plan so far. Press Ctrl-C again to quit.")
-        if loop.ending == TIME_UP:
-            run.listeners.note(_out_of_time(job.search, len(run.study.trials()), loop.most))
-        result = _hand_over(job, run, bench, holdout, judge(bench, holdout, deadline), loop.ending)
+        looks: list[Look] = []
+        if earlier and (outcome := _try_earlier(run, loop, holdout, earlier, looks)):
+            loop.ending = "the earlier plan passed"
+        else:
+            _search(job, run, loop)
+            outcome = judge(bench, holdout, deadline, looks)
+        result = _hand_over(job, run, bench, holdout, outcome, loop.ending)
         if time.monotonic() > deadline:
             run.listeners.note("The run took longer than its timeout: calibration and a verdict cannot be cut short.")
         if run.tracker:
@@ -168,6 +207,7 @@ def work(job: Job, began: float | None = None) -> int:
     with _opened(job, worker=True) as run:
         bench = run.bench()
         run.start_tracking()
+        bench.time_layers()
         Loop(bench, job.search, deadline).run()
         return len(run.study.trials())
 
@@ -219,6 +259,7 @@ class Tuner:
         tracking_uri: str | None = AUTO,
         experiment: str | None = None,
         progress: bool = False,
+        start_from: str | os.PathLike[str] | Plan | None = None,
     ) -> None:
         terms = Terms(
             scoring=None if metric is None else scoring_for(metric),
@@ -234,8 +275,12 @@ class Tuner:
             group=group,
             caller=Caller(forward),
         )
+        if isinstance(start_from, os.PathLike):
+            start_from = os.fspath(start_from)
+        if not isinstance(start_from, str | Plan | None):
+            raise InputError(f"start_from: expected a folder or an autoq.Plan, found {type(start_from).__name__}")
         place = None if storage is None else os.fspath(storage)
-        search = SearchSettings(*strategy_for(strategy), trials, timeout, patience, seed, place)
+        search = SearchSettings(*strategy_for(strategy), trials, timeout, patience, seed, place, start_from)
         tracking = None if tracking_uri is None else Tracking(tracking_uri, experiment)
         self._job = Job(Problem(model, (calibration, validation, holdout), terms), search, tracking, progress)
 

@@ -1,18 +1,18 @@
-"""Knapsack plans first, then the runtime's switches, then Optuna near the budget."""
+"""Knapsack plans at the budget, the runtime's switches, plans that the profile may have misjudged, and the front."""
 
-import math
 from collections.abc import Iterator
 from itertools import islice
 
-from optuna.samplers import TPESampler
+import numpy as np
 
-from autoq import Choice, Plan, Search, Strategy, Trial
+from autoq import Plan, Search, Strategy, Trial
 from autoq_strategies.curve import Curve
-from autoq_strategies.knapsack import Knapsack, is_feasible
-from autoq_strategies.sampling import sample
+from autoq_strategies.knapsack import fastest, for_the_budget, for_the_front, is_feasible
 
-_OPEN_LAYERS = 8
-_ALTERNATIVES = 3
+_BEFORE_SWITCHES = 2  # trials, which come near enough to the budget to show what a switch does there
+_DRAWS = 24  # of the curve. Most give a plan that is measured already, or no better.
+_DRAWN_TRIALS, _DRAWN_WHERE_SLACK = 6, 1  # the most that they lead to; and where the budget does not bind
+_FRONT_TRIALS = 3
 
 
 def _best(search: Search) -> Trial | None:
@@ -24,35 +24,38 @@ def _best(search: Search) -> Trial | None:
     return min(quantized, key=lambda t: (not search.within_limits(t), t.distortion), default=None)
 
 
-def _neighbourhood(search: Search, trial: Trial) -> dict[str, list[Choice]]:
-    """The plan's own choices, with alternatives for the few layers where a change would matter most."""
-    plan, gains, alternatives = trial.plan, {}, {}
-    for layer, rows in search.profile.groupby("layer", sort=False):
-        own = rows[rows["choice"] == plan[layer]].iloc[0]
-        # One percent of the cost is traded for ten of the distortion.
-        gain = (own["cost"] - rows["cost"]) / search.cost(trial) * 10
-        gain += (own["distortion"] - rows["distortion"]) / max(trial.distortion, 1e-30)
-        others = gain[rows["measured"] & (rows["choice"] != plan[layer])].nlargest(_ALTERNATIVES)
-        if len(others):
-            stake = abs(own["cost"] - rows["cost"][others.index]).max() / search.cost(trial) * 10
-            gains[layer], alternatives[layer] = others.iloc[0] + stake, list(rows["choice"][others.index])
-    opened = sorted(gains, key=gains.__getitem__, reverse=True)[:_OPEN_LAYERS]
-    return {layer: [choice, *(alternatives[layer] if layer in opened else ())] for layer, choice in plan.items()}
+def _drawn(search: Search) -> Iterator[Plan]:
+    """Thompson sampling: the best plan on a random draw of the curve, where that beats the best trial."""
+    random = np.random.default_rng(search.seed)
+    for _ in range(_DRAWS):
+        if (best := _best(search)) is None:
+            return
+        curve = Curve(search, random=random)
+        if search.objective == "accuracy":
+            points = curve.points[-1:]
+        else:
+            cost = curve.estimate(best.plan)[0] if is_feasible(search, best) else np.inf
+            limit = search.distortion_limit()
+            points = [p for p in curve.points if 0 < p.distortion <= limit and p.cost * (1 + search.negligible) < cost]
+        if points and not search.trial_of(plan := curve.plan(fastest(points))):
+            yield plan
+
+
+def _binds(search: Search) -> bool:
+    """Whether the budget keeps the search from the cheapest plans. If not, there is little to trade."""
+    curve, best = Curve(search), _best(search)
+    if best is None or not is_feasible(search, best):
+        return True
+    return search.objective != "accuracy" and curve.points[0].distortion > search.distortion_limit()
 
 
 class Auto(Strategy):
     def propose(self, search: Search) -> Iterator[Plan]:
-        knapsack = Knapsack().propose(search)
-        yield from islice(knapsack, 3)
+        yield from islice(for_the_budget(search), _BEFORE_SWITCHES)
         for name in search.options:
             if best := _best(search):
                 yield search.plan(best.plan, {**best.plan.options, name: not best.plan.options[name]})
-        yield from islice(knapsack, math.ceil(0.6 * search.max_trials))
-        if best := _best(search):
-            sampler = TPESampler(seed=search.seed, n_startup_trials=0)
-            # Where the budget does not bind, there is little to trade, and so little to refine.
-            curve = Curve(search)
-            binds = curve.estimate(best.plan)[0] > 1.03 * curve.points[0].cost or not is_feasible(search, best)
-            binds &= search.objective != "accuracy"
-            refined = sample(search, sampler, _neighbourhood(search, best), {}, best.plan)
-            yield from islice(refined, None if binds else 3)
+        yield from for_the_budget(search)
+        yield from islice(_drawn(search), _DRAWN_TRIALS if _binds(search) else _DRAWN_WHERE_SLACK)
+        yield from for_the_budget(search)
+        yield from islice(for_the_front(search), _FRONT_TRIALS)

@@ -1,13 +1,25 @@
 """The least distortion at each cost, from the profile's estimates as corrected by the trials."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
-from autoq import Choice, Plan, Search
+from autoq import Choice, Plan, Search, Trial
 
 _STATES = 1500  # the most partial plans that the dynamic programme keeps
 _MIXES = 0.02, 0.1, 0.25, 0.5, 0.75, 0.95  # where two resources matter: the other's share in the cost that is minimised
+
+# Standard deviations, as shares: how far the profile may be off, and a trial's figure from a sum over its layers.
+_KIND_DOUBT = 0.08  # the time of all layers with one kind of choice
+_OVERHEAD_DOUBT = 2.0  # the time outside the layers, which the profile does not measure
+_TIME_NOISE = 0.03  # a trial's time, beyond its own timing's noise
+_HARM_DOUBT = 0.7  # one choice's distortion, which rests on a few random projections
+_HARM_NOISE = 0.15  # a trial's distortion, since layers' errors are not quite independent
+_DRAW_DOUBT = 0.2  # one choice's time or distortion, after the trials have corrected what they can
+# Errors add up only while they are small. Past this many times the budget's distortion, a trial says ever less.
+_NEAR_THE_BUDGET = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +27,17 @@ class Point:
     cost: float
     distortion: float
     rows: np.ndarray  # each layer's, in the profile
+    options: Mapping[str, bool]
+
+
+@dataclass(frozen=True)
+class _Flip:
+    """What setting switches away from their defaults does. Harm that they add is their own, and harm that they remove
+    was a share of the layers'."""
+
+    costs: Mapping[str, float]  # added to each resource
+    added_harm: float = 0.0
+    harm_share: float = 1.0
 
 
 def _multipliers(parts: np.ndarray, wanted: np.ndarray, doubt: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -51,8 +74,11 @@ def solve(layers: list[np.ndarray], cost: np.ndarray, harm: np.ndarray) -> np.nd
 
 
 class Curve:
-    def __init__(self, search: Search, headroom: float = 1.03) -> None:
-        """A point's expected latency, times `headroom`, is within the limit."""
+    def __init__(self, search: Search, headroom: float = 1.03, random: np.random.Generator | None = None) -> None:
+        """A point's expected latency, times `headroom`, is within the limit.
+
+        With `random`, this is one draw of what the curve might be, given the doubt in each estimate.
+        """
         self._headroom = headroom
         self._search, table = search, search.profile
         self._choices: list[Choice] = list(table["choice"])
@@ -64,76 +90,136 @@ class Curve:
         # Each resource has a figure for each row, and an overhead.
         self._costs = {name: table[name].to_numpy(float).copy() for name in ("cost", *search.limits.given)}
         self._overheads = dict.fromkeys(self._costs, 0.0)
-        self._correct()
+        self._by_size = np.array_equal(table["cost"], table["size_mb"])
+        trials = [trial for trial in search.trials if trial.status != "failed" and trial.origin != "float"]
+        self._switches = self._measured_switches(trials)
+        if known := [trial for trial in trials if self._flipped(trial.plan.options) <= self._switches.keys()]:
+            self._correct_costs(known)
+            self._correct_harm(known)
+        if random:
+            self._draw(random)
         self.points = self._within_limits()
 
     def _rows(self, plan: Plan) -> list[int]:
-        return [self._index[item] for item in plan.items()]
+        return [self._index[item] for item in plan.items() if item in self._index]
 
-    def _correct(self) -> None:
-        search = self._search
-        trials = [
-            t
-            for t in search.trials
-            if t.status != "failed" and t.origin != "float" and t.plan.options == search.options
-        ]
-        if not trials:
-            return
+    def _used(self, trials: list[Trial]) -> np.ndarray:
         used = np.zeros((len(trials), len(self._harm)))
         for row, trial in enumerate(trials):
             used[row, self._rows(trial.plan)] = 1
-        # A layer timed alone misses what fusion and the caches do, and that goes by the kind of choice.
-        _, kinds = np.unique(
-            [f"{c.mode} {c.per_token} {bool(c.reduce_range)} {c.weight_bits}" for c in self._choices],
-            return_inverse=True,
-        )
+        return used
+
+    def _measured(self, trial: Trial, name: str) -> float:
+        return self._search.cost(trial) if name == "cost" else getattr(trial, name)
+
+    def _flipped(self, options: Mapping[str, bool]) -> set[str]:
+        return {name for name, default in self._search.options.items() if options.get(name, default) != default}
+
+    def _measured_switches(self, trials: list[Trial]) -> dict[str, _Flip]:
+        """From pairs of trials that differ in one switch and in nothing else."""
+        found = {}
+        for plain, other in product(trials if self._search.options else (), repeat=2):
+            before, after = self._flipped(plain.plan.options), self._flipped(other.plan.options)
+            if before < after and len(after - before) == 1 and plain.plan.choices == other.plan.choices:
+                costs = {name: self._measured(other, name) - self._measured(plain, name) for name in self._costs}
+                share = other.distortion / plain.distortion if plain.distortion > 0 else 1.0
+                [name] = after - before
+                found[name] = _Flip(costs, max(0.0, other.distortion - plain.distortion), min(1.0, share) or 1.0)
+        return found
+
+    def _flip(self, options: Mapping[str, bool]) -> _Flip:
+        flips = [self._switches[name] for name in sorted(self._flipped(options) & self._switches.keys())]
+        costs = {name: sum(flip.costs[name] for flip in flips) for name in self._costs}
+        return _Flip(costs, sum(flip.added_harm for flip in flips), float(np.prod([f.harm_share for f in flips])))
+
+    def _kinds(self) -> np.ndarray:
+        """A layer timed alone misses what fusion and the caches do, and that goes by the kind of choice."""
+        names = [f"{c.mode} {c.per_token} {bool(c.reduce_range)} {c.weight_bits}" for c in self._choices]
+        return np.unique(names, return_inverse=True)[1]
+
+    def _correct_costs(self, trials: list[Trial]) -> None:
+        used, kinds = self._used(trials), self._kinds()
         for name, own in self._costs.items():
             parts = np.stack([used @ (own * (kinds == kind)) for kind in range(kinds.max() + 1)], 1)
-            costs = np.array([search.cost(trial) if name == "cost" else getattr(trial, name) for trial in trials])
+            measured = np.array([self._measured(trial, name) for trial in trials])
+            costs = measured - [self._flip(trial.plan.options).costs[name] for trial in trials]
             rest = float(np.median(costs - parts.sum(1)))
             if name == "size_mb":  # the layers' sizes are exact
                 self._overheads[name] = max(rest, float(costs[-1] - parts[-1].sum()))
                 continue
-            rest = max(rest, 0.05 * float(costs.min()))
+            rest = max(rest, 0.05 * float(measured.min()))  # a factor can do nothing with an overhead of 0
             parts = np.column_stack([parts, np.full(len(trials), rest)])
-            factors = _multipliers(parts, costs, np.append(np.full(parts.shape[1] - 1, 0.08), 2.0), 0.04 * costs)
+            is_time = name == "latency_ms" or not self._by_size
+            noise = measured * np.hypot(_TIME_NOISE, [trial.latency_noise * is_time for trial in trials])
+            doubt = np.append(np.full(parts.shape[1] - 1, _KIND_DOUBT), _OVERHEAD_DOUBT)
+            factors = _multipliers(parts, costs, doubt, noise)
             own *= factors[kinds].clip(0.5, 2)
             self._overheads[name] = rest * float(factors[-1])
-        # Distortion: one factor for all, then one for each choice that the trials used.
-        found, estimated = np.array([trial.distortion for trial in trials]), used @ self._harm
-        known = (found > 0) & (estimated > 0)
-        if known.any():
-            self._harm *= np.median(found[known] / estimated[known])
-            parts = used[known] * self._harm
-            noise = 0.15 * np.maximum(found[known], parts.sum(1))
-            self._harm *= _multipliers(parts, found[known], np.full(len(self._harm), 0.7), noise).clip(0.3, 30)
 
-    def _total(self, name: str, rows: np.ndarray) -> np.ndarray:
-        return self._overheads[name] + self._costs[name][rows].sum(-1)
+    def _correct_harm(self, trials: list[Trial]) -> None:
+        """One factor for all, then one for each choice that the trials used."""
+        flips, used = [self._flip(trial.plan.options) for trial in trials], self._used(trials)
+        found = np.array([(t.distortion - f.added_harm) / f.harm_share for t, f in zip(trials, flips, strict=True)])
+        known = (found > 0) & (used @ self._harm > 0)
+        if not known.any():
+            return
+        found, used = found[known], used[known]
+        near = max(_NEAR_THE_BUDGET * self._search.distortion_limit(), found.min())
+        farness = np.maximum(1, found / near)
+        self._harm *= np.exp(np.average(np.log(found / (used @ self._harm)), weights=1 / farness))
+        parts = used * self._harm
+        noise = _HARM_NOISE * np.sqrt(farness) * np.maximum(found, parts.sum(1))
+        self._harm *= _multipliers(parts, found, np.full(len(self._harm), _HARM_DOUBT), noise).clip(0.3, 30)
+
+    def _draw(self, random: np.random.Generator) -> None:
+        self._harm *= random.lognormal(0, _DRAW_DOUBT, len(self._harm))
+        if self._by_size:
+            return
+        kinds = self._kinds()
+        for rows in self._layers.values():  # a layer's choices of one kind take the same time
+            self._costs["cost"][rows] *= random.lognormal(0, _DRAW_DOUBT, kinds.max() + 1)[kinds[rows]]
+
+    def _total(self, name: str, rows: np.ndarray, flip: _Flip) -> np.ndarray:
+        return self._overheads[name] + flip.costs[name] + self._costs[name][rows].sum(-1)
+
+    def _total_harm(self, rows: np.ndarray, flip: _Flip) -> np.ndarray:
+        return flip.harm_share * self._harm[rows].sum(-1) + flip.added_harm
+
+    def _need(self, rows: np.ndarray, flip: _Flip) -> np.ndarray:
+        """The largest share of any limit."""
+        needs = [
+            self._total(name, rows, flip) * (self._headroom if name == "latency_ms" else 1) / limit
+            for name, limit in self._search.limits.given.items()
+        ]
+        return np.max([np.zeros(len(rows)), *needs], 0)
 
     def _within_limits(self) -> list[Point]:
         """Cheapest first, and ever less distorted. If none is expected to keep the limits, the nearest alone."""
-        limits, cost = self._search.limits.given, self._costs["cost"]
+        cost, defaults = self._costs["cost"], self._search.options
         others = [own / max(own.sum(), 1e-30) * cost.sum() for name, own in self._costs.items() if name != "cost"]
         mixed = [
             (1 - share) * cost + share * own for own in others if not np.allclose(own, cost, 0.05) for share in _MIXES
         ]
         rows = np.vstack([solve(list(self._layers.values()), own, self._harm) for own in (cost, *mixed)])
-        needs = [
-            self._total(name, rows) * (self._headroom if name == "latency_ms" else 1) / limit
-            for name, limit in limits.items()
+        values = [
+            (default, not default) if name in self._switches else (default,) for name, default in defaults.items()
         ]
-        share = np.max([np.zeros(len(rows)), *needs], 0)
-        rows = rows[share <= max(1, share.min())]
-        costs, harms = self._total("cost", rows), self._harm[rows].sum(1)
-        return [Point(float(costs[place]), float(harms[place]), rows[place]) for place in _front(costs, harms)]
+        settings = [dict(zip(defaults, own, strict=True)) for own in product(*values)]
+        flips = [self._flip(options) for options in settings]
+        need = np.concatenate([self._need(rows, flip) for flip in flips])
+        costs = np.concatenate([self._total("cost", rows, flip) for flip in flips])
+        harms = np.concatenate([self._total_harm(rows, flip) for flip in flips])
+        [allowed] = np.nonzero(need <= max(1, need.min()))
+        return [
+            Point(float(costs[place]), float(harms[place]), rows[place % len(rows)], settings[place // len(rows)])
+            for place in allowed[_front(costs[allowed], harms[allowed])]
+        ]
 
     def plan(self, point: Point) -> Plan:
-        return self._search.plan(
-            {layer: self._choices[row] for layer, row in zip(self._layers, point.rows, strict=True)}
-        )
+        choices = {layer: self._choices[row] for layer, row in zip(self._layers, point.rows, strict=True)}
+        return self._search.plan(choices, point.options)
 
     def estimate(self, plan: Plan) -> tuple[float, float]:
         """Its cost and distortion."""
-        rows = np.array([self._index[item] for item in plan.items() if item in self._index], int)
-        return float(self._total("cost", rows)), float(self._harm[rows].sum())
+        rows, flip = np.array(self._rows(plan), int), self._flip(plan.options)
+        return float(self._total("cost", rows, flip)), float(self._total_harm(rows, flip))

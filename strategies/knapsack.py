@@ -1,23 +1,28 @@
 """Measures along the curve of least distortion at each cost, and corrects the curve from what it finds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from autoq import Plan, Search, Strategy, Trial
 from autoq_strategies.curve import Curve, Point
 
-_SAME_COST = 0.01
 _WORTH_A_TRIAL = 0.004  # of the area between the front and its corner
+# The verdict falls back on a plan with half of the best one's distortion. Aiming lower allows for a poor estimate.
+_FALLBACK_AIM, _FALLBACK = 0.4, 0.5
+_SLIGHTLY_OVER = 1.1  # times the budget's distortion, which is only an estimate, so that such a plan is worth a trial
 
 
 def is_feasible(search: Search, trial: Trial) -> bool:
     return search.within_budget(trial) and search.within_limits(trial)
 
 
-def _fastest(points: list[Point]) -> Point:
-    """Many plans cost about the same; of those, this is the least distorted."""
-    return [point for point in points if point.cost <= points[0].cost * (1 + _SAME_COST)][-1]
+def fastest(points: list[Point]) -> Point:
+    """Many plans cost about the same; of those, this is the least distorted.
+
+    The verdict gives up a negligible share for that too, so only a third of one is given up here.
+    """
+    return [point for point in points if point.cost <= points[0].cost * (1 + Search.negligible / 3)][-1]
 
 
 def _at_the_budget(search: Search, curve: Curve) -> Point | None:
@@ -26,11 +31,29 @@ def _at_the_budget(search: Search, curve: Curve) -> Point | None:
     kept = min((curve.estimate(t.plan)[0] for t in own if is_feasible(search, t)), default=np.inf)
     broken = [curve.estimate(t.plan) for t in own if not search.within_budget(t)]
     ceiling = 0.999 * min((distortion for cost, distortion in broken if cost < kept), default=np.inf)
-    between = [p for p in curve.points if p.cost < kept * (1 - _SAME_COST) and 0 < p.distortion < ceiling]
+    between = [p for p in curve.points if p.cost * (1 + search.negligible / 2) < kept and 0 < p.distortion < ceiling]
     if not between:
         return None
-    expected = [point for point in between if point.distortion <= search.distortion_limit()]
-    return _fastest(expected) if expected else between[len(between) // 2]
+    for reach in 1, _SLIGHTLY_OVER:
+        if expected := [point for point in between if point.distortion <= reach * search.distortion_limit()]:
+            return fastest(expected)
+    # Sooner or later this finds any plan that the budget's estimate is wrong about.
+    return between[len(between) // 2]
+
+
+def _fallbacks(search: Search, curve: Curve) -> Iterator[Point]:
+    """The verdict's more cautious finalists: each has half the distortion of the one before."""
+    kept = [t for t in search.trials if is_feasible(search, t) and t.distortion > 0]
+    last = min(kept, key=search.cost, default=None)
+    for _ in range(2):
+        # A plan this far inside the budget needs no further fallback.
+        if last is None or last.distortion < _FALLBACK**4 * search.distortion_limit() < np.inf:
+            return
+        aim = _FALLBACK_AIM * curve.estimate(last.plan)[1]
+        gentler = [point for point in curve.points if 0 < point.distortion <= aim]
+        last = min((t for t in kept if t.distortion <= _FALLBACK * last.distortion), key=search.cost, default=None)
+        if gentler and (last is None or gentler[0].cost * (1 + 2 * search.negligible) < curve.estimate(last.plan)[0]):
+            yield fastest(gentler)
 
 
 def _widest_gap(search: Search, curve: Curve) -> Point | None:
@@ -39,7 +62,7 @@ def _widest_gap(search: Search, curve: Curve) -> Point | None:
     measured = np.array([curve.estimate(t.plan) for t in search.trials if t.status != "failed"])
     corner = 2 * distortion[0]
     # The front is a staircase; `roof` is its height over each stretch of the curve.
-    roof = np.array([measured[measured[:, 0] <= c * (1 + _SAME_COST / 2), 1].min(initial=corner) for c in cost])
+    roof = np.array([measured[measured[:, 0] <= c * (1 + search.negligible / 3), 1].min(initial=corner) for c in cost])
     widths = np.diff(cost, append=cost[-1])
     gains = [float(widths[i:] @ (roof[i:] - distortion[i]).clip(0)) for i in range(len(cost))]
     best = int(np.argmax(gains))
@@ -54,26 +77,33 @@ def _at_the_limits(search: Search) -> Iterator[Plan]:
             yield plan
 
 
+def _measuring(search: Search, points: Callable[[Curve], Iterable[Point | None]]) -> Iterator[Plan]:
+    """The first new plan among `points`, on a curve that every trial so far has corrected, until there is none."""
+    proposed = set()
+    while True:
+        curve = Curve(search)
+        plans = (curve.plan(point) for point in points(curve) if point)
+        plan = next((plan for plan in plans if plan not in proposed and not search.trial_of(plan)), None)
+        if plan is None:
+            return
+        proposed.add(plan)
+        yield plan
+
+
+def for_the_budget(search: Search) -> Iterator[Plan]:
+    """The plans that the verdict may deliver."""
+    if search.objective == "accuracy":
+        return _at_the_limits(search)
+    return _measuring(search, lambda curve: [_at_the_budget(search, curve), *_fallbacks(search, curve)])
+
+
+def for_the_front(search: Search) -> Iterator[Plan]:
+    """The plans that show what another budget would give."""
+    if search.objective != "accuracy":
+        yield from _measuring(search, lambda curve: [_widest_gap(search, curve)])
+
+
 class Knapsack(Strategy):
     def propose(self, search: Search) -> Iterator[Plan]:
-        return _at_the_limits(search) if search.objective == "accuracy" else self._at_the_least_cost(search)
-
-    def _at_the_least_cost(self, search: Search) -> Iterator[Plan]:
-        curve = Curve(search)
-        proposed = {curve.plan(_fastest(curve.points))}
-        yield from proposed
-        while True:
-            curve = Curve(search)
-            # A plan with half the best one's distortion is the verdict's fallback, so it is always measured.
-            kept = [t for t in search.trials if is_feasible(search, t) and t.distortion > 0]
-            half = curve.estimate(min(kept, key=search.cost).plan)[1] * 0.4 if kept else 0
-            gentler = [point for point in curve.points if 0 < point.distortion <= half]
-            covered = any(0 < curve.estimate(t.plan)[1] <= half * 1.2 for t in kept)
-            cautious = _fastest(gentler) if gentler and not covered else None
-            points = _at_the_budget(search, curve), cautious, _widest_gap(search, curve)
-            plans = (curve.plan(point) for point in points if point)
-            plan = next((plan for plan in plans if plan not in proposed and not search.trial_of(plan)), None)
-            if plan is None:
-                return
-            proposed.add(plan)
-            yield plan
+        yield from for_the_budget(search)
+        yield from for_the_front(search)

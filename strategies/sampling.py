@@ -51,11 +51,10 @@ def _parameters(
     return params, distributions
 
 
-def sample(
-    search: Search, sampler: BaseSampler, space: Space, options: Mapping[str, bool], base: Plan | None = None
-) -> Iterator[Plan]:
+def sample(search: Search, sampler: BaseSampler) -> Iterator[Plan]:
     """Minimises cost and distortion within the budgets and limits. The sampler learns from others' trials too."""
     study = optuna.create_study(directions=["minimize", "minimize"], sampler=sampler)
+    space, options = search.space, search.options
     told: set[int] = set()
 
     def violation(trial: Trial) -> float:
@@ -80,7 +79,7 @@ def sample(
         asked = study.ask()
         switches = {name: bool(asked.suggest_categorical(name, [False, True])) for name in options}
         choices = {layer: _suggest(asked, layer, offered) for layer, offered in space.items()}
-        plan = search.plan(choices, {**(base.options if base else {}), **switches})
+        plan = search.plan(choices, switches)
         yield plan
         measured = search.trial_of(plan)
         if measured is None or measured.status == "failed":
@@ -95,4 +94,4 @@ class Sampled(Strategy):
     def sampler(self, search: Search) -> BaseSampler: ...
 
     def propose(self, search: Search) -> Iterator[Plan]:
-        return sample(search, self.sampler(search), search.space, search.options)
+        return sample(search, self.sampler(search))

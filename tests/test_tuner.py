@@ -87,7 +87,7 @@ def test_a_layer_that_is_slower_in_int8_stays_in_float(clock):
     clock["4"] = 15.0
     result = small.tuner(objective="latency").tune()
     assert quantized_layers(result.model) == {"0", "2"} and result.speedup == pytest.approx(30 / 16)
-    assert result.plan.reasons == {"4": "it is faster in float"}
+    assert result.plan.reasons == {"4": "it is faster in float: 10 ms, against 15"}
 
 
 def test_when_nothing_beats_float_the_float_model_is_delivered(clock):
@@ -128,8 +128,8 @@ def test_a_lucky_timing_does_not_win(clock, monkeypatch):
 
     def lucky(self, models, seconds, rounds):
         ms, timings = honest(self, models, seconds, rounds)
-        flukes = len(models) == 1 and quantized_layers(models[0]) == {"0", "2"}
-        return ms, [Timing(0.3, 1.0, 0.0, 0.0)] if flukes else timings
+        flukes = len(models) == 2 and quantized_layers(models[1]) == {"0", "2"}
+        return ms, [timings[0], Timing(0.3, 1.0, 0.0, 0.0)] if flukes else timings
 
     monkeypatch.setattr(bench.Bench, "_race", lucky)
     result = small.tuner(objective="latency", strategy="grid", space=ALL_FOUR, trials=8).tune()

@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError, nearest
-from autoq.measure.latency import interleave
+from autoq.measure import noise
+from autoq.measure.latency import Laps, take_turns
 from autoq.models.batches import cloned, inputs_of, is_empty, parts_of, rows_of, target_of, tensors_in
 from autoq.models.caller import Caller
 
@@ -27,7 +27,8 @@ STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
 MOST_BATCHES = 1000
 SAMPLED_BATCHES = 5  # odd, so that one is the median
 _RANKED_BATCHES = 100
-_GAUGE_TOKENS = 4  # a float model generates slowly, and the gauge runs in every round
+MOST_WORKERS = 256
+_RESAMPLES = 30  # enough to know a percentile's standard error to about an eighth
 _TAIL_CALLS = 8  # for each round, so that a percentile has calls to go by
 
 
@@ -41,8 +42,11 @@ class Latency:
     statistic: str = "median"
     new_tokens: int | None = None  # generating that many is what is timed
     prompt_tokens: int | None = None  # by default, the batch's own
+    workers: int = 1  # callers at once, each with `threads`. By default they divide torch's threads between them.
 
     def __post_init__(self) -> None:
+        if not (type(self.workers) is int and 1 <= self.workers <= MOST_WORKERS):
+            raise InputError(f"latency.workers: {self.workers!r} is not a whole number from 1 to {MOST_WORKERS}")
         for name in "new_tokens", "prompt_tokens":
             if (count := getattr(self, name)) is not None and not (type(count) is int and count > 0):
                 raise InputError(f"latency.{name}: {count!r} is not a positive whole number")
@@ -66,6 +70,10 @@ class Latency:
         object.__setattr__(self, "examples", batches)
 
     @property
+    def threads_each(self) -> int:
+        return self.threads or max(1, torch.get_num_threads() // self.workers)
+
+    @property
     def given(self) -> list[Any]:
         """The batches that it names, if any."""
         return list(self.examples or ()) if self.example is None else [self.example]
@@ -73,9 +81,9 @@ class Latency:
 
 @dataclass(frozen=True)
 class Timing:
-    """Times for a batch, in units of the gauge: the eager float model on one batch, in the same rounds."""
+    """Times for a batch, in units of the gauge: the mean time of another model in the same rounds."""
 
-    median: float  # of the rounds
+    median: float  # of the rounds, for the mean batch
     p90: float
     spread: float  # the rounds' interquartile range over their median
     noise: float  # the standard error of `value`, over that value
@@ -86,6 +94,27 @@ class Timing:
     @property
     def value(self) -> float:
         return self.statistic or self.median
+
+    @property
+    def estimate(self) -> noise.Estimate:
+        return noise.Estimate(self.value, self.noise)
+
+    def scaled(self, factor: float) -> "Timing":
+        times = {name: getattr(self, name) for name in ("median", "p90", "statistic", "mean", "first_token")}
+        return replace(self, **{name: time * factor for name, time in times.items() if time is not None})
+
+
+def _usual_times(turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From seconds for [model, round, batch]: the time and its noise, for [model, batch].
+
+    Each model is compared with the fastest, whose short calls are the least often interrupted.
+    """
+    fastest = int(turns.min(1).sum(1).argmin())
+    pairs = [[noise.ratio(*batch) for batch in zip(own.T, turns[fastest].T, strict=True)] for own in turns]
+    ratios, noises = np.moveaxis(np.array(pairs), -1, 0)
+    if len(turns) > 1:
+        noises[fastest] = np.delete(noises, fastest, 0).min(0)
+    return ratios * [noise.usual_time(batch) for batch in turns[fastest].T], noises
 
 
 def _size(batch: Any) -> float:
@@ -123,13 +152,14 @@ class Workload:
     batches: Sequence[Any]
     statistic: str
     caller: Caller
+    workers: int = 1
 
     @classmethod
     def of(cls, latency: Latency, given: Iterable[Any], caller: Caller, prepare: Callable[[Any], Any]) -> "Workload":
         batches = [prepare(cloned(batch)) for batch in given]
         if latency.prompt_tokens:
             batches = [_prompt(batch, latency.prompt_tokens) for batch in batches]
-        return cls(batches, latency.statistic, replace(caller, new_tokens=latency.new_tokens))
+        return cls(batches, latency.statistic, replace(caller, new_tokens=latency.new_tokens), latency.workers)
 
     def cut_to(self, new_tokens: int) -> "Workload":
         """The same, but that it generates no more tokens than that."""
@@ -157,7 +187,8 @@ class Workload:
 
     @property
     def rows(self) -> float:
-        return float(np.mean([rows_of(batch) for batch in self.batches]))
+        """Those that are answered in the time of one call, by all callers together."""
+        return self.workers * float(np.mean([rows_of(batch) for batch in self.batches]))
 
     @property
     def is_one_median(self) -> bool:
@@ -170,23 +201,26 @@ class Workload:
         ]
         return {
             "batches": len(self.batches),
-            "rows": self.rows,
+            "rows": self.rows / self.workers,
             "statistic": self.statistic,
             "shapes": shapes,
             "threads": torch.get_num_threads(),
+            "workers": self.workers,
         } | ({"new_tokens": self.caller.new_tokens} if self.caller.new_tokens else {})
 
-    def _timing(self, seconds: np.ndarray, gauge: np.ndarray, calls: Sequence[float], passes: int) -> Timing:
-        """The rounds' ratios to the gauge set the level, so that drift cancels. Single calls give the shape."""
-        low, median, high = np.quantile(seconds / gauge, [0.25, 0.5, 0.75]) / (passes * len(self.batches))
-        spread, each = float((high - low) / median), np.reshape(calls, (-1, len(self.batches)))
-        each = each * median / np.median(each.mean(1))
-        statistic, noise = STATISTICS[self.statistic], 0.93 * spread / len(seconds) ** 0.5
-        if not self.is_one_median:
-            resamples = np.random.default_rng(0).integers(len(each), size=(30, len(each)))
-            noise = math.hypot(noise, np.std([statistic(each[own]) for own in resamples]) / statistic(each))
-        figures = float(np.quantile(each, 0.9)), spread, noise, float(statistic(each)), float(each.mean())
-        return Timing(float(median), *figures)
+    def _timing(self, laps: Laps, usual: np.ndarray, noises: np.ndarray) -> Timing:
+        """In seconds, from each batch's usual time. Only a percentile counts the calls that were slower than usual."""
+        low, median, high = np.quantile(np.sum(laps.turns, 1), [0.25, 0.5, 0.75])
+        calls = np.array(laps.passes)
+        calls *= usual / [noise.usual_time(batch) for batch in calls.T]
+        statistic, error = STATISTICS[self.statistic], float(np.median(noises))
+        value = statistic(usual)
+        if self.statistic == "p95":
+            value = statistic(calls)
+            resamples = np.random.default_rng(0).integers(len(calls), size=(_RESAMPLES, len(calls)))
+            error = math.hypot(error, np.std([statistic(calls[own]) for own in resamples]) / value)
+        mean, p90 = float(usual.mean()), float(np.quantile(calls, 0.9))
+        return Timing(mean, p90, float((high - low) / median), error, float(value), mean)
 
     def race(
         self,
@@ -197,27 +231,16 @@ class Workload:
         settle: bool = False,
     ) -> tuple[float, list[Timing]]:
         """The gauge's milliseconds, and each model's timing. `gauge` may be the first of them."""
+        timed = list(models) if models[0] is gauge else [gauge, *models]
+        callers = [self.caller, self.cut_to(1).caller] if self.caller.new_tokens else [self.caller]
+        entrants = [[caller.bind(model, batch) for batch in self.batches] for caller in callers for model in timed]
         passes = math.ceil(_TAIL_CALLS / len(self.batches)) if self.statistic == "p95" else 1
-        records: list[list[float]] = [[] for _ in models]
-
-        def run(calls: Sequence[Callable[[], Any]], record: list[float]) -> None:
-            for call in calls:
-                start = time.perf_counter()
-                call()
-                record.append(time.perf_counter() - start)
-
-        bound = [[self.caller.bind(model, batch) for batch in self.batches] * passes for model in models]
-        calls = [partial(run, own, record) for own, record in zip(bound, records, strict=True)]
-        generates = bool(self.caller.new_tokens)
-        apart = generates or not (self.is_one_median and models[0] is gauge)
-        gauges = [self.cut_to(_GAUGE_TOKENS).caller.bind(gauge, self.example)] * apart
-        firsts = [self.cut_to(1).caller.bind(model, self.example) for model in models] if generates else []
-        found = interleave([*gauges, *calls, *firsts], seconds, rounds, settle)
-        warm_up = 2 * passes * len(self.batches)
-        timings = [
-            self._timing(own, found[0], record[warm_up:], passes)
-            for own, record in zip(found[apart:], records, strict=False)
-        ]
-        for place, own in enumerate(found[apart + len(models) :]):
-            timings[place] = replace(timings[place], first_token=float(np.median(own / found[0])))
-        return float(np.median(found[0])) * 1e3, timings
+        laps = take_turns(entrants, seconds, rounds, settle, self.workers, passes)
+        whole, first_tokens = laps[: len(timed)], laps[len(timed) :]
+        usual, noises = _usual_times(np.array([own.turns for own in whole]))
+        timings = [self._timing(*own) for own in zip(whole, usual, noises, strict=True)]
+        for place, first in enumerate(first_tokens):
+            share = noise.ratio(np.sum(first.turns, 1), np.sum(whole[place].turns, 1)).value
+            timings[place] = replace(timings[place], first_token=share * timings[place].median)
+        unit = timings[0].median
+        return unit * 1e3, [timing.scaled(1 / unit) for timing in timings[-len(models) :]]

@@ -10,7 +10,8 @@ def _workload(own: Mapping[str, Any]) -> str:
     shapes = ", ".join("×".join(map(str, shape)) for shape in own["shapes"])
     batches = f"{own['batches']} batches such as one" if own["batches"] > 1 else "one batch"
     generating = f", generating {own['new_tokens']} tokens" if own.get("new_tokens") else ""
-    return f"The {own['statistic']} time of {batches} of {shapes or 'texts'}{generating}, on {own['threads']} threads."
+    threads = f"{own['threads']} threads" + (f" for each of {own['workers']} callers" if own["workers"] > 1 else "")
+    return f"The {own['statistic']} time of {batches} of {shapes or 'texts'}{generating}, on {threads}."
 
 
 def card(facts: Mapping[str, Any], sentences: Sequence[str], source: Mapping[str, Any] | None, files: Any) -> bytes:

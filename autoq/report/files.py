@@ -1,6 +1,7 @@
 """Writes a result's report: the same files go to the output folder and to MLflow."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,23 @@ def write_report(result: Result, folder: Path) -> None:
     write_json(
         {"format_version": migrations.PLANS.version, "plans": plans, "runtimes": runtimes}, folder / "plans.json"
     )
-    for name in "trials", "front", "profile", "layers", *["checks"] * bool(len(result.checks)):
+    for name in "trials", "profile", "layers", *["checks"] * bool(len(result.checks)):
         write_csv(getattr(result, name), folder / f"{name}.csv")
+    write_csv(result._with_best_float(result.front), folder / "front.csv")
     heat_map = sensitivity_figure(result.profile[result.profile["runtime"] == _profiled(result)])
     for name, figure in ("front", result.plot()), ("sensitivity", heat_map):
         (folder / f"{name}.html").write_text(page(figure), encoding="utf-8")
     shown = result.layers[["layer", "choice", "reason", "type", "shape", "kernel", "fused_in", "time_share"]]
+    fragility = zip(result.layers["int8_distortion"], result.layers["cause"], strict=True)
+    shown = shown.assign(fragility=["" if math.isnan(value) else f"{value:.2g} {cause}" for value, cause in fragility])
     shown = shown.assign(choice=shown["choice"].map(choice_in_words))
     table = shown.rename(
-        columns={"fused_in": "fused in", "time_share": "share of float time", "reason": "in float because"}
+        columns={
+            "fused_in": "fused in",
+            "time_share": "share of float time",
+            "reason": "in float because",
+            "fragility": "least distortion in int8, and its cause",
+        }
     ).to_html(index=False, float_format="{:.1%}".format, border=0)
     (folder / "plan.html").write_text(f'<!doctype html><meta charset="utf-8">{_STYLE}{table}', encoding="utf-8")
 
@@ -46,4 +55,4 @@ def write_report(result: Result, folder: Path) -> None:
 def _profiled(result: Result) -> str:
     """The delivered model's runtime, unless that is the float model's and was not searched."""
     searched = list(result.profile["runtime"].unique())
-    return result.runtime if result.runtime in searched else searched[0]
+    return result.runtime if result.runtime in searched or not searched else searched[0]

@@ -18,6 +18,7 @@ _MARKS = {
     "circle": '<circle r="4.5" fill="{0}"/>',
     "circle-open": '<circle r="10" fill="none" stroke="{0}" stroke-width="3"/>',
     "diamond": '<path d="M0-7 7 0 0 7-7 0z" fill="{0}"/>',
+    "square-open": '<path d="M-7-7H7V7H-7z" fill="none" stroke="{0}" stroke-width="2"/>',
     "x-thin-open": '<path d="M-7-7 7 7M-7 7 7-7" stroke="{0}"/>',
 }
 Scale = Callable[[float], float]
@@ -91,26 +92,31 @@ def _scatter(figure: Figure) -> tuple[float, float, list[str]]:
 def _heat_map(figure: Figure) -> tuple[float, float, list[str]]:
     [heat] = figure.data
     z = np.asarray(heat.z, float)
+    detail = _text(_LEFT, 44, figure.layout.title.subtitle.text, "start")
     if not np.isfinite(z).any():
-        return _WIDTH, 60, []
-    left, top = 10 + _LETTER * max(map(len, heat.y)), 70 + 0.87 * _LETTER * max(map(len, heat.x))
+        return _WIDTH, 60, [detail]
+    left, top = 10 + _LETTER * max(map(len, heat.y)), 90 + 0.87 * _LETTER * max(map(len, heat.x))
     low, span, colours = np.nanmin(z), np.nanmax(z) - np.nanmin(z) or 1, sample_colorscale("YlOrRd", 32)
-    parts = [f"<style>rect{{width:{_CELL - 1}px;height:{_CELL - 1}px}}</style>"]
-    parts += [f'<rect x="{_LEFT + 60 + 8 * i}" y="36" fill="{colour}"/>' for i, colour in enumerate(colours)]
+    parts = [f"<style>rect{{width:{_CELL - 1}px;height:{_CELL - 1}px}}.estimate{{pointer-events:none}}</style>", detail]
+    parts += [f'<rect x="{_LEFT + 60 + 8 * i}" y="56" fill="{colour}"/>' for i, colour in enumerate(colours)]
     parts += (
-        _text(_LEFT + 55, 48, f"{10**low:.1g}", "end"),
-        _text(_LEFT + 330, 48, f"{10 ** np.nanmax(z):.1g}", "start"),
+        _text(_LEFT + 55, 68, f"{10**low:.1g}", "end"),
+        _text(_LEFT + 330, 68, f"{10 ** np.nanmax(z):.1g}: distortion, on a log scale", "start"),
     )
     parts += [_text(left + _CELL * (i + 0.7), top - 4, name, "start", " rotate(-60)") for i, name in enumerate(heat.x)]
     for row, name in enumerate(heat.y):
         parts.append(_text(left - 4, top + _CELL * row + 11, name, "end"))
         for column in np.flatnonzero(np.isfinite(z[row])):
             colour, (value, saved) = colours[round((z[row, column] - low) / span * 31)], heat.customdata[row][column]
-            tip = f"<title>{heat.x[column]}: {value:.3g}, saves {saved:.2g} ms</title>"
+            mark = heat.text[row][column]
+            tip = f"<title>{heat.x[column]}: {mark}{value:.3g}, saves {saved:.2g} ms</title>"
             parts.append(
                 f'<rect x="{left + _CELL * column:.0f}" y="{top + _CELL * row:.0f}" fill="{colour}">{tip}</rect>'
             )
-    return max(600, left + _CELL * len(heat.x) + 0.6 * top), top + _CELL * len(heat.y) + 10, parts
+            if mark:
+                x, y = left + _CELL * column + 4, top + _CELL * row + 11
+                parts.append(f'<text class="estimate" x="{x:.0f}" y="{y:.0f}">{mark}</text>')
+    return max(700, left + _CELL * len(heat.x) + 0.6 * top), top + _CELL * len(heat.y) + 10, parts
 
 
 def page(figure: Figure) -> str:

@@ -12,6 +12,7 @@ from autoq.measure.budget import Budget, Limits
 from autoq.report.text import headline
 from autoq.search.ranking import Ranking
 
+ESTIMATED = "~"
 _BLUE, _GREY, _RED, _GREEN = "#2166ac", "#9aa3ad", "#c0392b", "#1b9e77"
 
 
@@ -27,7 +28,7 @@ def _hover(row: Any, budget: Budget) -> str:
     )
 
 
-def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget) -> go.Figure:
+def front_figure(trials: pd.DataFrame, best_float: pd.DataFrame, facts: Mapping[str, Any], budget: Budget) -> go.Figure:
     x, name = Ranking.resource_of(facts["objective"], Limits(**facts["limits"])), _escape(facts["metric_name"])
     by_size, limited = x == "size_mb", facts["limits"]
     scored = trials[trials["status"] == "complete"].sort_values(x)
@@ -76,14 +77,13 @@ def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget)
             limited[x], line={"color": _RED, "dash": "dash"}, annotation_text="limit", annotation_font_color=_RED
         )
     add(base, "eager float", "black", False, marker={"symbol": "diamond", "size": 12, "color": "black"})
+    add(best_float, "best float", "black", False, marker={"symbol": "square-open", "size": 14, "color": "black"})
     ring = {"symbol": "circle-open", "size": 20, "color": _GREEN, "line": {"width": 3}}
-    add(scored[scored["delivered"]], f"delivered (trial {facts['trial']})", _GREEN, False, marker=ring)
+    delivered = best_float if best_float["delivered"].all() else scored[scored["delivered"]]
+    add(delivered, f"delivered (trial {facts['trial']})", _GREEN, False, marker=ring)
     limit = reference - budget.limit * unit * (1 if facts["higher_is_better"] else -1)
     figure.add_hline(reference, line={"color": "black", "dash": "dot", "width": 1})
     figure.add_hline(limit, line={"color": _RED, "dash": "dash"}, annotation_text="budget", annotation_font_color=_RED)
-    if not by_size:
-        best = {"annotation_text": "best float", "annotation_position": "top left"}
-        figure.add_vline(facts["best_float_latency_ms"], line={"color": _GREY, "dash": "dot"}, **best)
     unscored = len(trials) - len(scored)
     detail = "Bars are one standard error." + (f" Not drawn: {unscored} stopped or failed." if unscored else "")
     figure.update_layout(
@@ -106,9 +106,9 @@ def front_figure(trials: pd.DataFrame, facts: Mapping[str, Any], budget: Budget)
 
 def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
     rows = profile[profile["choice"] != "skip"]
-    table, saved = (
+    table, saved, measured = (
         rows.pivot(index="layer", columns="choice", values=column).reindex(rows["layer"].unique())
-        for column in ("distortion", "saved_ms")
+        for column in ("distortion", "saved_ms", "measured")
     )
     values = table.to_numpy(float)
     floor = max(np.nanmax(values, initial=0) * 1e-6, 1e-30)
@@ -117,12 +117,14 @@ def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
         x=list(table.columns),
         y=[_escape(name or "(model)") for name in table.index],
         customdata=np.dstack([values, saved.to_numpy(float)]),
+        text=np.where(measured.eq(False), ESTIMATED, ""),
+        texttemplate="%{text}",
         colorscale="YlOrRd",
         hoverongaps=False,
         xgap=1,
         ygap=1,
         colorbar={
-            "title": "distortion",
+            "title": "distortion<br>(log scale)",
             "tickprefix": "1e",
             "dtick": 1,
             "lenmode": "pixels",
@@ -130,12 +132,17 @@ def sensitivity_figure(profile: pd.DataFrame) -> go.Figure:
             "y": 1,
             "yanchor": "top",
         },
-        hovertemplate="%{y}<br>%{x}<br>distortion %{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms",
+        hovertemplate="%{y}<br>%{x}<br>distortion %{text}%{customdata[0]:.3g}<br>saves %{customdata[1]:.3g} ms",
         name="",
     )
+    detail = (
+        f"Colours are on a log scale. {ESTIMATED} marks an estimate, scaled from a measured choice of the same layer."
+    )
+    if table.empty:
+        detail = "There is no profile: no layer has a choice, or the earlier plan passed without a search."
     return go.Figure(heat).update_layout(
         template="plotly_white",
-        title="Distortion at the output from quantizing one layer",
+        title={"text": "Distortion at the output from quantizing one layer", "subtitle": {"text": detail}},
         height=360 + 18 * len(table),
         xaxis={"tickangle": -60, "tickfont": {"size": 10}, "dtick": 1, "showgrid": False},
         yaxis={"type": "category", "autorange": "reversed", "dtick": 1, "tickfont": {"size": 10}, "showgrid": False},

@@ -16,6 +16,8 @@ from autoq.storage.saving import save
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+BEST_FLOAT = "best float"  # the origin of its row in a table
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
@@ -36,6 +38,7 @@ class Result:
     layers: pd.DataFrame
     checks: pd.DataFrame
     notes: list[str]
+    _best_float: pd.DataFrame  # one row, with the columns of `trials`
     _budget: Budget
     _facts: dict[str, Any]
     _plans: dict[int, Plan]
@@ -58,13 +61,20 @@ class Result:
         """The front, as a plotly figure."""
         from autoq.report.plots import front_figure
 
-        return front_figure(self.trials, self._facts, self._budget)
+        return front_figure(self.trials, self._best_float, self._facts, self._budget)
+
+    def _with_best_float(self, trials: pd.DataFrame) -> pd.DataFrame:
+        """For showing. If a float model is delivered it is that one, and not the eager trial."""
+        own = trials.assign(delivered=trials["delivered"] & (trials["origin"] != "float"))
+        return pd.concat([own, self._best_float], ignore_index=True)
 
     def __repr__(self) -> str:
         return "\n".join([*self._sentences, *self.notes])
 
     def _repr_html_(self) -> str:
         paragraphs = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in [*self._sentences, *self.notes])
-        columns = ["trial", "latency_ms", "rows_per_second", "speedup", "metric", "drop", "distortion", "size_mb"]
+        columns = ["trial", "origin", "latency_ms", "rows_per_second", "speedup", "metric", "drop", "distortion"]
+        columns += ["size_mb"]
         columns += [name for name in ("first_token_ms", "tokens_per_second") if name in self.front]
-        return paragraphs + self.front[columns].to_html(index=False, float_format="{:.4g}".format)
+        table = self._with_best_float(self.front)[columns]
+        return paragraphs + table.to_html(index=False, float_format="{:.4g}".format)

@@ -1,18 +1,21 @@
 """The verdict in words."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from autoq.measure.goals import Goal
+from autoq.measure import noise
 from autoq.measure.grading import Holdout
 from autoq.quant.choice import SKIP, Plan
+from autoq.report.misses import UNITS, nearest, passed_over
+from autoq.report.text import is_about_size
 from autoq.search.loop import TIME_UP
-from autoq.search.ranking import drops_of
 from autoq.search.trial import Trial
 from autoq.search.verdict import Look, Outcome
 
-_UNITS = {"latency_ms": "ms", "size_mb": "MB"}
+_NAMED_LAYERS = 3  # in one sentence. The table of layers has them all.
+_NOISY = 0.1  # a speed-up that is known less well than this is said to be
 
 
 def _verdict_sentence(facts: dict[str, Any], look: Look) -> str:
@@ -32,6 +35,8 @@ def _verdict_sentence(facts: dict[str, Any], look: Look) -> str:
 def _cost_sentence(facts: dict[str, Any]) -> str:
     workload, limits = facts["workload"], facts["limits"]
     over = f" over {workload['batches']} batches" if workload["batches"] > 1 else ""
+    if workload["workers"] > 1:
+        over += f" with {workload['workers']} callers at once"
     own = f"Its {workload['statistic']} latency{over} is {facts['latency_ms']:.3g} ms"
     if "tokens_per_second" in facts:
         own += (
@@ -41,7 +46,7 @@ def _cost_sentence(facts: dict[str, Any]) -> str:
     else:
         own += f", at {facts['rows_per_second']:,.0f} rows a second"
     kept = [
-        f"{'over' if name in facts['broken_limits'] else 'within'} the limit of {limits[name]:g} {_UNITS[name]}"
+        f"{'over' if name in facts['broken_limits'] else 'within'} the limit of {limits[name]:g} {UNITS[name]}"
         for name in limits
     ]
     return f"{own}; it is {' and '.join(kept)}." if kept else f"{own}."
@@ -54,77 +59,6 @@ def _check_sentences(look: Look) -> list[str]:
         drops = ", ".join(goal.budget.show(f.drop) + ("" if f.slice is None else f' for "{f.slice}"') for f in own[:5])
         more = f" and less for {len(own) - 5} more" if len(own) > 5 else ""
         found.append(f"Check of {goal.name}: the drop is {drops}{more}, against {goal.budget.show(goal.budget.limit)}.")
-    return found
-
-
-class _Demand(NamedTuple):
-    name: str
-    met: Callable[[Trial], bool]
-    figure: Callable[[Trial], float]  # the lower, the nearer
-    show: Callable[[Trial], str]
-
-
-def _demands(outcome: Outcome, goals: list[Goal]) -> list[_Demand]:
-    ranking, looks = outcome.ranking, {look.trial.number: look for look in outcome.looks}
-
-    def of_goal(place: int, goal: Goal) -> _Demand:
-        def drop(trial: Trial) -> float:
-            if look := looks.get(trial.number):
-                return max(found.drop for found in look.grade.findings if found.goal is goal)
-            return drops_of(trial)[min(place, len(trial.checks))][0]
-
-        def met(trial: Trial) -> bool:
-            kept = ranking.may_keep(trial)
-            return goal.budget.allows(drop(trial)) if trial.number in looks else place < len(kept) and kept[place]
-
-        def show(trial: Trial) -> str:
-            return f"a {'holdout' if trial.number in looks else 'validation'} drop of {goal.budget.show(drop(trial))}"
-
-        return _Demand(f"the budget of {goal.budget.show(goal.budget.limit)} for {goal.name}", met, drop, show)
-
-    def of_limit(name: str, limit: float) -> _Demand:
-        return _Demand(
-            f"the limit of {limit:g} {_UNITS[name]}",
-            lambda trial: name not in ranking.broken_limits(trial),
-            lambda trial: getattr(trial, name),
-            lambda trial: (
-                f"{getattr(trial, name):.3g} {_UNITS[name]}" + ", too near to rely on" * (getattr(trial, name) <= limit)
-            ),
-        )
-
-    def gain(trial: Trial) -> str:
-        by_size = ranking.resource == "size_mb"
-        return (
-            f"{trial.size_mb:.3g} MB" if by_size else f"{ranking.best_float_ms / trial.latency_ms:.2f}× the best float"
-        )
-
-    found = [
-        *(of_limit(*item) for item in ranking.limits.given.items()),
-        *(of_goal(*item) for item in enumerate(goals)),
-    ]
-    beating = _Demand("the need to improve on float", ranking.beats_float, ranking.cost, gain)
-    return found + [beating] * ranking.within_limits(ranking.float_trial)
-
-
-def _nearest(outcome: Outcome, holdout: Holdout) -> list[str]:
-    """For each demand that stood in the way, the trial that came nearest to it while meeting the most others."""
-    tried = [trial for trial in outcome.ranking.trials if trial.origin != "float"]
-    measured, demands = [t for t in tried if t.status != "failed"], _demands(outcome, list(holdout.reference.goals))
-    if not measured:
-        return [f"Every trial failed; the first with {tried[0].error}" if tried else "No quantized plan was tried."]
-    unmet = {trial.number: [demand for demand in demands if not demand.met(trial)] for trial in measured}
-    found = [
-        f"Trial {x.trial.number} is not certified, which strict asks for. {' '.join(x.grade.reasons)}".strip()
-        for x in outcome.looks
-        if x.grade.verdict == "observed"
-    ]
-    for demand in demands:
-        others = {number: len([own for own in missed if own is not demand]) for number, missed in unmet.items()}
-        never = all(demand in missed for missed in unmet.values())
-        trial = min(measured, key=lambda t, d=demand: (0 if never else others[t.number], d.figure(t)))  # type: ignore[misc]
-        if demand in unmet[trial.number]:
-            aside = "" if never or others[trial.number] else " together with the rest"
-            found.append(f"No plan met {demand.name}{aside}. Nearest: trial {trial.number}, with {demand.show(trial)}.")
     return found
 
 
@@ -144,6 +78,7 @@ def _recipe_sentences(outcome: Outcome, holdout: Holdout) -> list[str]:
     recipes = [trial for trial in ranking.trials if trial.origin.startswith("uniform")]
     several = len({trial.runtime for trial in recipes}) > 1
     found = [f"{t.origin.removeprefix('uniform ')}{f' on {t.runtime}' * several} {shown(t)}" for t in recipes]
+    found.append(f"best float {ranking.fastest_float.speedup:.2f}×")
     found += [f"delivered {shown(outcome.chosen.trial)}"] if outcome.chosen else []
     return [f"Uniform recipes, on the validation rows: {'; '.join(found)}."] * bool(recipes)
 
@@ -154,12 +89,47 @@ def _coverage_sentences(facts: dict[str, Any], plan: Plan) -> list[str]:
         f"Quantized: {sum(c != SKIP for c in plan.values())} of {len(plan)} layers, {share['time']:.0%} of the float "
         f"time and {share['bytes']:.0%} of the bytes; {share['int8_work']:.0%} of their multiplications are in int8."
     ]
-    return found + _by_reason("In float", plan.reasons)
+    optional = facts["float_layers"]  # those that could be quantized, the largest saving first
+    named, rest = optional[:_NAMED_LAYERS], optional[_NAMED_LAYERS:]
+    found += [f"In float: {own['layer'] or 'the model'}, because {plan.reasons[own['layer']]}." for own in named]
+    unit = "MB" if is_about_size(facts) else "ms"
+    if saving := [own for own in rest if own["saved"] > 0]:
+        found.append(
+            f"In float too: {_listed([own['layer'] for own in saving])}, which together would save "
+            f"{sum(own['saved'] for own in saving):.2g} {unit} and add a distortion of "
+            f"{sum(own['distortion'] for own in saving):.2g}."
+        )
+    if losing := [own for own in rest if own["saved"] <= 0]:
+        found.append(
+            f"In float too: {_listed([own['layer'] for own in losing])}, which together would take "
+            f"{-sum(own['saved'] for own in losing):z.2g} {unit} more if quantized."
+        )
+    explained = {own["layer"] for own in optional}
+    return found + _by_reason("In float", {name: why for name, why in plan.reasons.items() if name not in explained})
+
+
+def _fragility_sentences(facts: dict[str, Any]) -> list[str]:
+    found = []
+    for own in facts["fragile_layers"]:
+        cause = f", from its {own['cause']}" if own["cause"] else ""
+        if own["cause"] == "activations":
+            cause += f" (its weights alone give {own['weights_distortion']:.2g})"
+        found.append(f"{own['layer'] or 'the model'} {own['distortion']:.2g}{cause}")
+    if not found:
+        return []
+    return [f"Most fragile, by the distortion of each layer's best int8 choice: {'; '.join(found)}."]
+
+
+def _noise_sentences(outcome: Outcome) -> list[str]:
+    doubt = noise.SETTLED * math.hypot(outcome.delivered.latency_noise, outcome.ranking.float_trial.latency_noise)
+    if not doubt > _NOISY:
+        return []
+    return [f"The timings were noisy, so the speed-up is known only to about {doubt:.0%}. A quiet machine does better."]
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(name or "the model" for name in names[:3]) + more
+    more = f" and {len(names) - _NAMED_LAYERS} more" if len(names) > _NAMED_LAYERS else ""
+    return ", ".join(name or "the model" for name in names[:_NAMED_LAYERS]) + more
 
 
 def _by_reason(state: str, reasons: Mapping[str, str]) -> list[str]:
@@ -193,18 +163,19 @@ def _float_sentences(facts: dict[str, Any], outcome: Outcome, holdout: Holdout) 
     if facts["search_ended_because"] == TIME_UP:
         return [
             f"Missed: time ran out after {facts['trials']} trials, so the float model is delivered. "
-            "To go on, raise the timeout and tune again."
+            "To go on, raise the timeout and tune again.",
+            *nearest(outcome, holdout.reference.goals, cut_short=True),
         ]
     if facts["broken_limits"]:
         missed = "no plan keeps every budget and limit"
     else:
         missed = "no plan both improves on float and keeps the budget"
-    return [f"Missed: {missed}, so the float model is delivered.", *_nearest(outcome, holdout)]
+    return [f"Missed: {missed}, so the float model is delivered.", *nearest(outcome, holdout.reference.goals)]
 
 
 def sentences_for(facts: dict[str, Any], outcome: Outcome, holdout: Holdout, plan: Plan) -> list[str]:
     """The first is the verdict."""
-    recipes = _recipe_sentences(outcome, holdout)
+    recipes = _fragility_sentences(facts) + _recipe_sentences(outcome, holdout)
     if (look := outcome.chosen) is None:
         return _float_sentences(facts, outcome, holdout) + recipes
     found = [_verdict_sentence(facts, look), _cost_sentence(facts), *_check_sentences(look), *look.grade.reasons]
@@ -212,6 +183,11 @@ def sentences_for(facts: dict[str, Any], outcome: Outcome, holdout: Holdout, pla
         found += holdout.caveats()
     elif best := outcome.ranking.best([own.trial for own in outcome.looks if own.grade.verdict == "certified"]):
         found.append(f"Trial {best.number} is certified, at {best.speedup:.2f}× eager float.")
+    if outcome.before_searching:
+        found.append("The earlier plan passed, so there was no search.")
+    elif not outcome.picked:
+        found += passed_over(outcome, holdout.reference.goals)
+    found += _noise_sentences(outcome)
     if facts["shape_bounds"]:
         found.append(f"The exported graph takes only inputs with {'; '.join(facts['shape_bounds'])}.")
     return found + _coverage_sentences(facts, plan) + _fusion_sentences(facts["fusion"]) + recipes

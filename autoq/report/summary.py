@@ -16,18 +16,22 @@ from autoq.quant import machine
 from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import INT8_MODES, SKIP, Plan
 from autoq.report.card import card
-from autoq.report.result import Result
+from autoq.report.result import BEST_FLOAT, Result
 from autoq.report.sentences import sentences_for
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.bench import Bench
+from autoq.search.profile.profiler import COLUMNS
+from autoq.search.profile.reasons import alternatives, fragility
 from autoq.search.trial import Trial, figures
 from autoq.search.verdict import Outcome
 
 _HEADLINE = "verdict", "trial", "runtime", "speedup", "speedup_over_best_float", "drop", "drop_bound"
 _GENERATION = "first_token_ms", "tokens_per_second"
+_FRAGILE_LAYERS = 3  # in the summary. The table of layers has them all.
 
 
-def _trial_table(outcome: Outcome, delivered: int) -> pd.DataFrame:
+def _trial_tables(outcome: Outcome, delivered: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Of the trials, and of the best float model alone. It has the float trial's number, by which it is delivered."""
     ranking = outcome.ranking
     failed = [look.trial.number for look in outcome.looks if look.grade.verdict == "missed"]
     front = {trial.number for trial in ranking.front(delivered, failed)}
@@ -38,6 +42,7 @@ def _trial_table(outcome: Outcome, delivered: int) -> pd.DataFrame:
             own
             | {f"drop of {name}": drop for name, drop, _ in trial.checks}
             | {
+                "speedup_over_best_float": ranking.best_float_ms / trial.latency_ms,
                 "quantized_layers": sum(choice != SKIP for choice in trial.plan.values()),
                 "within_budget": trial.status == "complete"
                 and all(ranking.may_keep(trial))
@@ -48,8 +53,10 @@ def _trial_table(outcome: Outcome, delivered: int) -> pd.DataFrame:
             }
         )
 
-    table = pd.DataFrame(map(row, ranking.trials)).rename(columns={"number": "trial"})
-    return table if table["first_token_ms"].notna().any() else table.drop(columns=list(_GENERATION))
+    best_float = row(ranking.fastest_float) | {"origin": BEST_FLOAT}
+    table = pd.DataFrame([*map(row, ranking.trials), best_float]).rename(columns={"number": "trial"})
+    table = table if table["first_token_ms"].notna().any() else table.drop(columns=list(_GENERATION))
+    return table[:-1], table[-1:]
 
 
 def _fused_in(layer: str, fusion: list[dict[str, Any]]) -> str:
@@ -82,6 +89,21 @@ def _layer_table(bench: Bench, plan: Plan, fusion: list[dict[str, Any]]) -> pd.D
         )
     order = {name: place for place, name in enumerate(plan)}
     return pd.DataFrame(sorted(rows, key=lambda row: order[str(row["layer"])]))
+
+
+def _with_fragility(layers: pd.DataFrame, profile: pd.DataFrame) -> tuple[pd.DataFrame, list[dict[str, Any]]]:
+    """The table, and the most fragile layers."""
+    ranked = fragility(profile)
+    worst = ranked[ranked["distortion"] > 0][:_FRAGILE_LAYERS].reset_index()
+    named = ranked[["distortion", "cause"]].rename(columns={"distortion": "int8_distortion"})
+    table = layers.join(named, on="layer")
+    return table.fillna({"cause": ""}), worst.astype(object).where(worst.notna(), None).to_dict("records")
+
+
+def _float_layers(profile: pd.DataFrame, outcome: Outcome) -> list[dict[str, Any]]:
+    """What quantizing each would save and add, the largest saving first."""
+    found = alternatives(profile, outcome.delivered, outcome.ranking.resource) if outcome.chosen else {}
+    return sorted(({"layer": name} | asdict(own) for name, own in found.items()), key=lambda own: -own["saved"])
 
 
 def _coverage(layers: pd.DataFrame, float_mb: float) -> dict[str, float]:
@@ -132,7 +154,11 @@ def summarize(
         setup.workload,
     )
     fusion = fusion_of(outcome.model, setup.caller.bind(outcome.model, workload.example))
-    trials, layers = _trial_table(outcome, trial.number), _layer_table(bench, plan, fusion)
+    trials, best_float = _trial_tables(outcome, trial.number)
+    profiles = {name: bench.profile(name) for name in bench.runtimes if bench.has_searched}
+    profiles = profiles or {trial.runtime: pd.DataFrame(columns=COLUMNS)}
+    own_profile = profiles.get(trial.runtime, next(iter(profiles.values())))
+    layers, fragile = _with_fragility(_layer_table(bench, plan, fusion), own_profile)
     facts: dict[str, Any] = _accuracy_facts(holdout, outcome) | {
         "trial": trial.number,
         "runtime": trial.runtime,
@@ -150,6 +176,8 @@ def summarize(
         "limits": ranking.limits.given,
         "broken_limits": ranking.broken_limits(trial),
         "coverage": _coverage(layers, eager.size_mb),
+        "float_layers": _float_layers(own_profile, outcome),
+        "fragile_layers": fragile,
         "fusion": fusion,
         "shape_bounds": outcome.model.signature.bounds.in_words() if isinstance(outcome.model, OnnxModel) else [],
         "trials": len(trials),
@@ -158,7 +186,7 @@ def summarize(
         "checksums": setup.checksums,
         "machine": machine.describe(),
     }
-    profile = pd.concat([bench.profile(name) for name in bench.runtimes], ignore_index=True).drop(columns="cost")
+    profile = pd.concat(profiles.values(), ignore_index=True).drop(columns="cost")
     for name in _GENERATION:
         if not math.isnan(getattr(trial, name)):
             facts |= {name: getattr(trial, name), f"float_{name}": getattr(eager, name)}
@@ -175,6 +203,7 @@ def summarize(
         layers=layers,
         checks=pd.DataFrame(facts["checks"]),
         notes=notes,
+        _best_float=best_float,
         _budget=setup.terms.budget,
         _facts=facts,
         _plans={t.number: t.plan for t in ranking.trials},

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
 from autoq.measure.budget import Budget
-from autoq.report.result import Result
+from autoq.report.result import BEST_FLOAT, Result
 from autoq.search.listener import Listener
 from autoq.search.trial import Trial
 
@@ -92,7 +92,7 @@ def print_result(result: Result) -> None:
             "tokens/s": lambda row: f"{row.tokens_per_second:,.0f}",
         }
     cells: dict[str, Callable[[Any], str]] = {
-        "trial": lambda row: str(row.trial),
+        "trial": lambda row: {"float": "0, eager", BEST_FLOAT: "0, best float"}.get(row.origin, str(row.trial)),
         "runtime": lambda row: row.runtime,
         "ms" if facts["workload"]["statistic"] == "median" else f"{facts['workload']['statistic']} ms": lambda row: (
             f"{row.latency_ms:.3g}"
@@ -114,7 +114,7 @@ def print_result(result: Result) -> None:
         ),
     }
     table = Table(*cells, title="The front, on the validation rows", title_justify="left", box=box.SIMPLE_HEAD)
-    for row in result.front.itertuples():
+    for row in result._with_best_float(result.front).itertuples():
         table.add_row(*(cell(row) for cell in cells.values()))
     out = console()
     out.print(table)

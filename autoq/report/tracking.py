@@ -32,7 +32,8 @@ from autoq.storage import migrations
 _PARENT, _TRIAL, _NAME, _VERSION = "mlflow.parentRunId", "autoq.trial", "autoq.name", "autoq.format_version"
 _TRIAL_METRICS = ["latency_ms", "latency_p90_ms", "latency_spread", "rows_per_second", "speedup", "size_mb"]
 _TRIAL_METRICS += ["metric", "drop", "distortion", "first_token_ms", "tokens_per_second"]
-_RESULT_METRICS = "speedup", "speedup_over_best_float", "latency_ms", "size_mb", "drop", "drop_bound"
+_RESULT_METRICS = ["speedup", "speedup_over_best_float", "latency_ms", "best_float_latency_ms", "size_mb"]
+_RESULT_METRICS += ["drop", "drop_bound"]
 _STATUSES = {"complete": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 

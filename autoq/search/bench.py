@@ -1,9 +1,10 @@
 """What trials are measured with: the calibrated model's runtimes, its profile, and the float baselines."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 from torch import nn
 
 from autoq.errors import InputError, one_line
+from autoq.measure import noise
 from autoq.measure.timing_lock import TimingLock
 from autoq.measure.workload import Timing
 from autoq.models.transformers.decoding import can_generate
@@ -20,10 +22,19 @@ from autoq.runtimes.base import Runtime
 from autoq.runtimes.onnx.library_methods import CANNOT_GENERATE
 from autoq.search.listener import Listener
 from autoq.search.profile.profiler import Profiler
+from autoq.search.quick_float import linears_on_onednn
+from autoq.search.racing import BEST_FLOAT, EAGER, Race, Timer
 from autoq.search.ranking import Ranking
 from autoq.search.setup import Setup
 from autoq.search.study import Study
-from autoq.search.trial import Trial, rescaled
+from autoq.search.trial import EARLIER, Trial, rescaled
+
+_LEAST_ROUNDS = 5
+_LEAST_LONG_ROUNDS = 3  # where a round is many calls or tokens
+# A trial's timing only has to tell whether it belongs in the last race.
+_TRIAL_SECONDS, _TRIAL_ROUNDS = 0.3, 18
+_UNRANKED_ROUNDS = 6  # if its latency is not what it is ranked by
+_TOO_NOISY = 0.05  # such a timing would mislead the strategy, so it is taken again
 
 
 @dataclass(frozen=True)
@@ -37,21 +48,6 @@ class Baseline:
     size_mb: float
 
 
-@dataclass(frozen=True)
-class Race:
-    """The leading trials, timed side by side with the float models."""
-
-    gauge_ms: float
-    eager: Timing
-    best_float: Timing
-    trials: dict[int, Timing]
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Race":
-        trials = {int(number): Timing(**timing) for number, timing in data["trials"].items()}
-        return cls(data["gauge_ms"], Timing(**data["eager"]), Timing(**data["best_float"]), trials)
-
-
 def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
     runtimes = {name: own for name, own in setup.runtimes.items() if own.generates or not setup.generates}
     if not runtimes:
@@ -60,7 +56,9 @@ def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
         if not runtime.generates and can_generate(setup.problem.model):
             listener.note(f"{'On ' + name if name in runtimes else name + ' is left out'}: {CANNOT_GENERATE}.")
     listener.phase("Calibrating")
-    setup.builder.calibrate(setup.splits.calibration, set().union(*(s.to_gather() for s in setup.spaces.values())))
+    gathered = set().union(*(space.to_gather() for space in setup.spaces.values()))
+    with linears_on_onednn(setup.builder.prepared):
+        setup.builder.calibrate(setup.splits.calibration, gathered)
     for name, runtime in list(runtimes.items()):
         listener.phase(f"Preparing the {name} runtime")
         try:
@@ -90,7 +88,10 @@ class Bench:
             self._once,
             listener,
         )
+        self._pacers: dict[str, tuple[nn.Module, float]] = {}  # for each runtime: a model, and its latency
+        self._is_current = False  # whether the study's timings are of these kernels
         study.refresh({name: space.choices for name, space in self.spaces.items()}, self._measured_again)
+        self._is_current = True
 
     def _once(self, key: str, measure: Callable[[], Any]) -> Any:
         """Measured alone on the host, by the first worker to need it."""
@@ -100,32 +101,46 @@ class Bench:
                     self.study.set(key, measure())
         return self.study.get(key)
 
+    @property
+    def has_searched(self) -> bool:
+        """False while only an earlier plan has been judged, which takes no profile."""
+        timed = any(self.study.get(f"times {name}") for name in self.runtimes)
+        return timed or any(trial.origin not in ("float", EARLIER) for trial in self.study.trials())
+
+    def time_layers(self) -> None:
+        """This comes before the baseline, whose float models take their kernels from it."""
+        for name in self.runtimes:
+            self.profiler.times(name)
+
     def profile(self, runtime: str) -> pd.DataFrame:
+        self.time_layers()
         return self.profiler.table(runtime, self.baseline.best_ms / self.baseline.size_mb)
 
     def float_plan(self) -> Plan:
         return Plan(dict.fromkeys(self.setup.builder.layers, SKIP))
 
     def _fast_float_plan(self, runtime: str) -> Plan:
-        plan = self.profiler.complete(runtime, self.float_plan())
+        plan = self.profiler.complete(runtime, self.float_plan()) if self.has_searched else self.float_plan()
         return replace(plan, options={"fused_float": True}) if self.runtimes[runtime].fuses else plan
 
     def _best_float(self, runtime: str) -> nn.Module:
         return self.runtimes[runtime].build(self._fast_float_plan(runtime))
 
-    def _race(self, models: Sequence[nn.Module], seconds: float, rounds: tuple[int, int]) -> tuple[float, list[Timing]]:
+    def _race(self, models: Sequence[nn.Module], seconds: float, rounds: int) -> tuple[float, list[Timing]]:
+        """The first model's milliseconds, and timings in that unit. `rounds` are the most."""
         workload, settle = self.setup.workload, list(self.runtimes) != ["torch"]
-        least = rounds[0] if len(workload.batches) < 4 and not workload.caller.new_tokens else 3
-        return workload.race(self.setup.builder.float_model, models, seconds, (least, rounds[1]), settle)
+        is_long = len(workload.batches) >= _LEAST_ROUNDS or workload.caller.new_tokens
+        least = _LEAST_LONG_ROUNDS if is_long else _LEAST_ROUNDS
+        return workload.race(models[0], models, seconds, (least, rounds), settle)
 
     @cached_property
     def baseline(self) -> Baseline:
-        for name in self.runtimes:
-            self.profiler.times(name)
+        if self.has_searched:
+            self.time_layers()
 
         def measure() -> dict[str, Any]:
             eager_model = self.setup.builder.float_model
-            ms, (eager, *floats) = self._race([eager_model, *map(self._best_float, self.runtimes)], 1.0, (5, 25))
+            ms, (eager, *floats) = self._race([eager_model, *map(self._best_float, self.runtimes)], 1.0, _TRIAL_ROUNDS)
             least, best = min(zip((timing.value for timing in floats), self.runtimes, strict=True))
             size_mb = max(size_of(eager_model), 1) / 1e6
             return asdict(Baseline(ms, asdict(eager), best, ms * min(eager.value, least), size_mb))
@@ -147,14 +162,35 @@ class Bench:
             rows_per_second=1e3 * workload.rows / (ms * (timing.mean or timing.median)),
         )
 
-    def _steady_timing(self, model: nn.Module, rounds: tuple[int, int]) -> Timing:
-        """A disturbance that slows the float model alone flatters the trial, so such a timing is taken again."""
-        limit = 1.5 * self.baseline.eager_ms
+    def _pacer(self, runtime: str) -> tuple[nn.Module, float]:
+        """What a trial is timed beside, and its latency: the runtime's first quantized trial, or else eager float.
+
+        A model of about the trial's own speed is disturbed alike, and takes far less time than the float one.
+        """
+        if runtime not in self._pacers and self._is_current:
+            for trial in self.study.trials():
+                if trial.runtime == runtime and trial.origin != "float" and trial.status != "failed":
+                    self._pacers[runtime] = self.runtimes[runtime].build(trial.plan), trial.latency_ms
+                    break
+        eager_ms = self.baseline.eager_ms * Timing(**self.baseline.eager).value
+        return self._pacers.get(runtime, (self.setup.builder.float_model, eager_ms))
+
+    def _paced_timing(self, runtime: str, model: nn.Module) -> Timing:
+        pacer, pacer_ms = self._pacer(runtime)
+        terms = self.setup.terms
+        is_ranked = terms.objective == "latency" or terms.limits.latency_ms is not None
+
+        def timing(seconds: float, rounds: int) -> Timing:
+            _, (theirs, own) = self._race([pacer, model], seconds, rounds)
+            return own.scaled(pacer_ms / self.baseline.eager_ms / theirs.value)
+
         with self.timing_lock.alone():
-            ms, timings = self._race([model], 0.5, rounds)
-            if ms > limit:
-                ms, timings = min((ms, timings), self._race([model], 0.5, rounds), key=lambda race: race[0])
-        return timings[0]
+            first = timing(_TRIAL_SECONDS, _TRIAL_ROUNDS if is_ranked else _UNRANKED_ROUNDS)
+            if not is_ranked or first.noise <= _TOO_NOISY or runtime not in self._pacers:
+                return first
+            second = timing(2 * _TRIAL_SECONDS, 2 * _TRIAL_ROUNDS)
+        both = noise.pooled(first.estimate, second.estimate)
+        return replace(second.scaled(both.value / second.value), noise=both.noise)
 
     def _measured_again(self, trial: Trial) -> Trial:
         if trial.origin == "float":
@@ -190,7 +226,8 @@ class Bench:
                 distortion=score.distortion,
                 rows=paired.rows if (paired := score.findings[0].paired) else 0,
             )
-            trial = self.timed(trial, self._steady_timing(model, (3, 3) if score.stopped else (5, 15)))
+            trial = self.timed(trial, self._paced_timing(trial.runtime, model))
+            self._pacers.setdefault(trial.runtime, (model, trial.latency_ms))
         except Exception as error:
             trial = replace(trial, status="failed", metric=np.nan, error=one_line(error))
         return replace(trial, seconds=time.monotonic() - start)
@@ -208,15 +245,27 @@ class Bench:
 
     def time_ratio(self, model: nn.Module, other: nn.Module, seconds: float) -> float:
         with self.timing_lock.alone():
-            _, (own, theirs) = self._race([model, other], seconds, (5, 41))
+            _, (own, theirs) = self._race([model, other], seconds, 2 * _TRIAL_ROUNDS)
         return own.value / theirs.value
 
-    def race(self, trials: Sequence[Trial], seconds: float) -> Race:
-        models = [self.setup.builder.float_model, self._best_float(self.baseline.best)]
-        models += [self.runtimes[trial.runtime].build(trial.plan) for trial in trials]
-        with self.timing_lock.alone():
-            ms, (eager, best, *timings) = self._race(models, seconds, (5, 41))
-        return Race(ms, eager, best, {trial.number: timing for trial, timing in zip(trials, timings, strict=True)})
+    def timer(self) -> Timer:
+        """For one race, whose entrants it builds once."""
+        trials = {trial.number: trial for trial in self.study.trials()}
+
+        @cache
+        def model(number: int) -> nn.Module:
+            if number == EAGER:
+                return self.setup.builder.float_model
+            if number == BEST_FLOAT:
+                return self._best_float(self.baseline.best)
+            return self.runtimes[trials[number].runtime].build(trials[number].plan)
+
+        def timed(numbers: Sequence[int], seconds: float, rounds: int) -> tuple[float, list[Timing]]:
+            models = [model(number) for number in numbers]
+            with self.timing_lock.alone():
+                return self._race(models, seconds, rounds)
+
+        return timed
 
     def _state(self) -> list[float]:
         """It changes with a new trial, and when the study is measured again."""
@@ -231,15 +280,24 @@ class Bench:
         return Race.from_json(kept["race"]) if kept and kept["state"] == self._state() else None
 
     def ranking_by(self, race: Race) -> Ranking:
-        """The whole study, put on that timing's scale."""
+        """The whole study, put on that timing's scale. Trials that did not race move as those did that raced."""
+        stored = self.study.trials()
+        # Stored times rest on one short timing against eager float, so they may all be off by one factor.
+        shifts = [
+            math.log(self.timed(trial, race.trials[trial.number]).latency_ms / trial.latency_ms)
+            for trial in stored
+            if trial.number in race.trials
+        ]
+        shift = math.exp(np.median(shifts)) if shifts else 1.0
 
         def on_its_scale(trial: Trial, timing: Timing | None) -> Trial:
-            trial = rescaled(self.timed(trial, timing) if timing else trial, race.gauge_ms / self.baseline.eager_ms)
+            trial = self.timed(trial, timing) if timing else rescaled(trial, shift)
+            trial = rescaled(trial, race.gauge_ms / self.baseline.eager_ms)
             return replace(trial, speedup=race.gauge_ms * race.eager.value / trial.latency_ms)
 
         trials = [
             on_its_scale(trial, race.eager if trial.origin == "float" else race.trials.get(trial.number))
-            for trial in self.study.trials()
+            for trial in stored
         ]
         ranking = self.ranking(trials, race.gauge_ms * min(race.eager.value, race.best_float.value))
         if "torch" in self.runtimes and race.eager.value <= race.best_float.value:

@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from autoq.measure.waiting import waiting_for
 from autoq.quant.choice import INT8_MODES, Choice, Plan, is_float
 from autoq.search.bench import Bench
+from autoq.search.earlier import fitted
 from autoq.search.ranking import Ranking
 from autoq.search.settings import SearchSettings
 from autoq.search.strategy import Search
 from autoq.search.study import plan_key
-from autoq.search.trial import Trial
+from autoq.search.trial import EARLIER, Trial
 
 RECIPES = {
     "uniform dynamic": Choice("dynamic", per_token=True),
@@ -21,6 +23,7 @@ RECIPES = {
     "uniform 4-bit": Choice("dynamic", per_token=True, weight_bits=4, group_size=32, rounding="gptq"),
 }
 TIME_UP = "its time was up"
+_REACH = 1.15  # a runtime whose best trial costs more than this times another's is not expected to catch up
 _MOST_REPEATS = 200  # a strategy that proposes only measured plans for this long has run out
 
 
@@ -70,6 +73,22 @@ class Loop:
             self.bench.runtimes[runtime].followers(),
         )
 
+    def measure_earlier(self, runtime: str, plan: Plan) -> Trial | None:
+        """None if nothing of the plan is quantized in this space, or if another worker is measuring it."""
+        own = fitted(plan, self._search(runtime), self.bench.runtimes[runtime])
+        if changed := [name for name in own if own[name] != plan[name]]:
+            self.bench.listener.note(
+                f"The space here lacks the earlier plan's choice for {len(changed)} of its layers, which take the "
+                f'nearest: "{changed[0]}" was {plan[changed[0]]}, and is {own[changed[0]]}.'
+            )
+        if is_float(own):
+            return None
+        most = len(self._ranking.trials) + 2
+        self._measure(Trial(0, "torch", "float", self.bench.float_plan()), most)
+        own = replace(own, reasons={**own.reasons, **self.bench.spaces[runtime].reasons})
+        self._measure(Trial(0, runtime, EARLIER, own), most)
+        return next((trial for trial in self._ranking.trials if (trial.runtime, trial.plan) == (runtime, own)), None)
+
     def run(self) -> None:
         """The float model and the uniform recipes, then the strategy on each runtime that might still win."""
         limits = [self.most, self.settings.timeout, self.settings.patience, self.settings.seed]
@@ -91,9 +110,9 @@ class Loop:
         while waiting:
             name = waiting.pop(0)
             best = min(map(self._ranking.cost, self._ranking.finalists()), default=math.inf)
-            if len(searches) > 1 and self._cheapest(name) > 1.15 * best:
+            if len(searches) > 1 and self._cheapest(name) > _REACH * best:
                 continue
-            rivals = sum(self._cheapest(other) < 1.15 * self._cheapest(name) for other in waiting)
+            rivals = sum(self._cheapest(other) < _REACH * self._cheapest(name) for other in waiting)
             done = len(self._ranking.trials)
             share = done + math.ceil((self.most - done) / (1 + rivals))
             until = time.monotonic() + self._seconds_left() / (1 + rivals)

@@ -5,10 +5,22 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from autoq.measure import noise
 from autoq.measure.budget import Budget, Limits
 from autoq.measure.goals import MOST_FINALISTS
 from autoq.quant.choice import Plan, is_float
 from autoq.search.trial import Trial
+
+MOST_RIVALS = 8  # in one heat of a race. Each holds a model in memory, and lengthens the rounds.
+_LEAST_RIVALS = 4  # so that a lucky timing stands out from the median of the others
+
+# A drop is expected to follow the distortion to within this share of that prediction, or of the budget if that is more.
+_PREDICTION_DOUBT = 0.5
+# A drop over the budget by less than this share of it, and within its own error, is worth one look at the holdout.
+_LONG_SHOT = 0.05
+_GENTLER = 0.5  # a fallback's share of the distortion, which lowers even a drop that goes by its root by 30%
+_SECOND_TIE = 0.03  # in the resource that only breaks ties. It is not raced, so a tie is twice the negligible share.
+_NEW_DISTORTION = 0.8  # a trial has less distortion than another, in a way that a user would notice, at this share
 
 
 def pareto(trials: Sequence[Trial], *losses: Callable[[Trial], float]) -> list[Trial]:
@@ -45,6 +57,10 @@ class Ranking:
     @property
     def resource(self) -> str:
         return self.resource_of(self.objective, self.limits)
+
+    @property
+    def minimises_latency(self) -> bool:
+        return self.objective == "latency"
 
     def cost(self, trial: Trial) -> float:
         return getattr(trial, self.resource)
@@ -88,13 +104,13 @@ class Ranking:
             )
         return slopes
 
-    def _expected(self, trial: Trial, place: int) -> float:
+    def expected_drop(self, trial: Trial, place: int) -> float:
         """The measured drop, pulled towards what its distortion predicts by as much as the measurement is noisy."""
         (drop, error), (budget, exponent) = drops_of(trial)[place], self.budgets[place]
         if not error > 0:
             return drop
         predicted = self._slopes[place] * trial.distortion**exponent
-        doubt = max(predicted / 2, budget.limit / 2) ** 2
+        doubt = (_PREDICTION_DOUBT * max(predicted, budget.limit)) ** 2
         return predicted + (drop - predicted) * doubt / (doubt + error**2)
 
     def _keeps(self, trial: Trial, drop: Callable[[int, float, float], float]) -> list[bool]:
@@ -104,13 +120,13 @@ class Ranking:
     def within_budget(self, trial: Trial) -> bool:
         """A check's noisy slices make the pooled slope too steep, so there the measured drop will do as well."""
         expected = self._keeps(
-            trial, lambda place, drop, _: min(self._expected(trial, place), drop if place else math.inf)
+            trial, lambda place, drop, _: min(self.expected_drop(trial, place), drop if place else math.inf)
         )
         return trial.status == "complete" and all(expected)
 
     def may_keep(self, trial: Trial) -> list[bool]:
         """For each goal, whether the measured or the expected drop is within its budget."""
-        return self._keeps(trial, lambda place, drop, _: min(drop, self._expected(trial, place)))
+        return self._keeps(trial, lambda place, drop, _: min(drop, self.expected_drop(trial, place)))
 
     def distortion_limit(self) -> float:
         pairs = zip(self.budgets, self._slopes, strict=True)
@@ -118,16 +134,12 @@ class Ranking:
             ((budget.limit / slope) ** (1 / power) for (budget, power), slope in pairs if slope), default=math.inf
         )
 
-    def _noise(self, trial: Trial) -> float:
-        return min(0.08, max(0.01, 1.5 * trial.latency_noise))
-
-    def margin(self, trial: Trial) -> float:
-        """Costs closer than this share are the same, as far as can be told."""
-        return 0.01 if self.resource == "size_mb" else self._noise(trial)
+    def estimate(self, trial: Trial) -> noise.Estimate:
+        return noise.Estimate(self.cost(trial), trial.latency_noise if self.resource == "latency_ms" else 0.0)
 
     def broken_limits(self, trial: Trial) -> list[str]:
-        """A latency must be under its limit by its own noise, so that it is again when timed again."""
-        needs = {"latency_ms": trial.latency_ms * (1 + self._noise(trial)), "size_mb": trial.size_mb}
+        """A latency must be under its limit by more than a negligible share, so that it is again when timed again."""
+        needs = {"latency_ms": trial.latency_ms * (1 + noise.NEGLIGIBLE), "size_mb": trial.size_mb}
         return [name for name, limit in self.limits.given.items() if not needs[name] <= limit]
 
     def within_limits(self, trial: Trial) -> bool:
@@ -136,7 +148,7 @@ class Ranking:
     def beats_float(self, trial: Trial) -> bool:
         if self.resource == "size_mb":
             return not is_float(trial.plan) and trial.size_mb < self.float_size_mb
-        return not is_float(trial.plan) and trial.latency_ms * (1.02 + 2 * trial.latency_noise) < self.best_float_ms
+        return not is_float(trial.plan) and trial.latency_ms * (1 + noise.NEGLIGIBLE) < self.best_float_ms
 
     def is_worthwhile(self, trial: Trial) -> bool:
         """Whether it would be better to deliver than the float model, which it need not beat if that breaks a limit."""
@@ -148,23 +160,47 @@ class Ranking:
         return self.objective == "accuracy" and self.within_limits(self.fastest_float)
 
     def best(self, trials: Sequence[Trial]) -> Trial | None:
-        """The cheapest. Among those as cheap within noise, the smaller (or faster), and then the least distorted."""
+        """The cheapest. Among those that cost negligibly more, the smaller (or faster), then the least distorted."""
         if not trials or self.objective == "accuracy":
             return min(trials, key=lambda t: (t.distortion, self.cost(t)), default=None)
-        cheapest = min(trials, key=self.cost)
-        tied = [t for t in trials if self.cost(t) <= self.cost(cheapest) * (1 + self.margin(cheapest))]
+        cheapest = min(map(self.cost, trials))
+        tied = [t for t in trials if self.cost(t) <= cheapest * (1 + noise.NEGLIGIBLE)]
         other = "latency_ms" if self.objective == "size" else "size_mb"
         least = min(getattr(t, other) for t in tied)
-        return min((t for t in tied if getattr(t, other) <= 1.03 * least), key=lambda t: t.distortion)
+        return min((t for t in tied if getattr(t, other) <= (1 + _SECOND_TIE) * least), key=lambda t: t.distortion)
+
+    def is_hopeful(self, trial: Trial) -> bool:
+        """Whether it may keep every budget on the holdout."""
+
+        def least_drop(place: int, drop: float, error: float) -> float:
+            leeway = min(noise.SETTLED * error, _LONG_SHOT * self.budgets[place][0].limit)
+            return min(drop, self.expected_drop(trial, place)) - leeway
+
+        allowed = trial.status == "complete" and not is_float(trial.plan) and trial.number not in self.barred
+        return allowed and all(self._keeps(trial, least_drop))
 
     def _hopeful(self, among: Sequence[Trial]) -> list[Trial]:
-        allowed = [trial for trial in among if not is_float(trial.plan) and trial.number not in self.barred]
-        return sorted((trial for trial in allowed if all(self.may_keep(trial))), key=self.cost)
+        return sorted(filter(self.is_hopeful, among), key=self.cost)
 
-    def _has_margin(self, trial: Trial) -> bool:
-        return all(self._keeps(trial, lambda _, drop, error: max(drop, 0) + 3 * error))
+    def _is_clear(self, trial: Trial) -> bool:
+        """Whether it is settled that it keeps every budget."""
 
-    def finalists(self, among: Sequence[Trial] | None = None) -> list[Trial]:
+        def most_drop(place: int, drop: float, error: float) -> float:
+            return max(drop, self.expected_drop(trial, place), 0) + noise.SETTLED * error
+
+        return all(self._keeps(trial, most_drop))
+
+    def _fallback(self, last: Trial, hopeful: Sequence[Trial]) -> Trial | None:
+        """The best trial that is a step safer: expected to keep the budgets, or clear of them, or half as distorted."""
+        safer = [t for t in hopeful if t.distortion < last.distortion and self.within_budget(t)]
+        if not self.within_budget(last):
+            return self.best(safer)
+        # Where the metric is precise, a clear margin is caution enough, and costs far less than halving.
+        clear = [] if self._is_clear(last) else [t for t in safer if self._is_clear(t)]
+        halved = [t for t in safer if t.distortion <= _GENTLER * last.distortion]
+        return self.best(clear + halved) or min(safer, key=lambda t: t.distortion, default=None)
+
+    def finalists(self, among: Sequence[Trial] | None = None, most: int = MOST_FINALISTS) -> list[Trial]:
         """The best that may keep the budgets, then more cautious ones."""
         among = self.complete if among is None else among
         among = [trial for trial in among if self.is_worthwhile(trial) and trial.number not in self.barred]
@@ -172,36 +208,48 @@ class Ranking:
         first = self.best(hopeful)
         if first is None:
             # Validation rows are few, so the holdout may yet clear the gentlest plan.
-            noisy = [t for t in among if all(self._keeps(t, lambda _, drop, error: drop - 2 * error))]
+            noisy = [t for t in among if all(self._keeps(t, lambda _, drop, error: drop - noise.SETTLED * error))]
             return sorted(noisy, key=lambda t: t.distortion)[:1]
         found = [first]
-        safer = [t for t in hopeful if self.within_budget(t)]
-        while len(found) < MOST_FINALISTS and (safer := [t for t in safer if t.distortion < found[-1].distortion]):
-            last = found[-1]
-            # Where the metric is precise, a clear margin is caution enough, and costs far less than halving.
-            clear = [t for t in safer if self._has_margin(t)] if last is first and not self._has_margin(first) else []
-            halved = [t for t in safer if t.distortion <= last.distortion / 2]
-            found.append(self.best(clear + halved) or min(safer, key=lambda t: t.distortion))
+        while len(found) < most and (fallback := self._fallback(found[-1], hopeful)):
+            found.append(fallback)
         return found
+
+    def _candidates(self) -> list[Trial]:
+        """Those that only a timing could keep from being finalists, the cheapest first."""
+        return [trial for trial in self._hopeful(self.complete) if "size_mb" not in self.broken_limits(trial)]
+
+    def leaders(self) -> list[Trial]:
+        """The finalists that are likely to be delivered or, if float was timed faster than all, the nearest trial."""
+        finalists = self.finalists() or self._candidates()[:1]
+        return finalists[:1] if finalists and self._is_clear(finalists[0]) else finalists[:2]
+
+    def rivals(self, leader: Trial) -> list[Trial]:
+        """Those that a better timing could put in a leader's place."""
+        first = self.leaders()[0]
+        others = [
+            t for t in self._candidates() if t is not leader and (leader is first or t.distortion < first.distortion)
+        ]
+        if self.resource == "size_mb":
+            return [t for t in others if t.size_mb <= leader.size_mb * (1 + noise.NEGLIGIBLE)]
+        return [t for t in others if noise.may_match(self.estimate(t), self.estimate(leader))]
 
     def shortlist(self) -> list[Trial]:
         """Those worth timing again, side by side: the finalists and their near rivals, whatever float was timed at."""
-        hopeful = [trial for trial in self._hopeful(self.complete) if "size_mb" not in self.broken_limits(trial)]
-        # Measured from the third cheapest, since the first is the likeliest to have been lucky.
-        rivals = [t for t in hopeful if self.cost(t) <= 1.12 * self.cost(hopeful[:3][-1])]
-        gentlest = sorted(rivals, key=lambda t: t.distortion)[:2]
-        smallest = sorted(rivals, key=lambda t: (round(math.log(t.size_mb, 1.03)), t.distortion))[:1]
-        others = hopeful[:4] + gentlest + smallest if self.objective != "accuracy" else []
+        candidates, others = self._candidates(), []
         if limit := self.limits.latency_ms:
-            useful = pareto(hopeful, lambda t: t.latency_ms, lambda t: t.distortion if not others else self.cost(t))
-            others += sorted(useful, key=lambda t: abs(math.log(t.latency_ms / limit)))[:4]
-        return list({trial.number: trial for trial in self.finalists() + others}.values())
+            loss = (lambda t: t.distortion) if self.objective == "accuracy" else self.cost
+            useful = pareto(candidates, lambda t: t.latency_ms, loss)
+            others += sorted(useful, key=lambda t: abs(math.log(t.latency_ms / limit)))[:_LEAST_RIVALS]
+        if self.objective != "accuracy":
+            others += candidates[:_LEAST_RIVALS] + [t for leader in self.leaders() for t in self.rivals(leader)]
+        return list({trial.number: trial for trial in self.finalists() + others}.values())[:MOST_RIVALS]
 
     def moved_front(self, trial: Trial) -> bool:
         """Whether it was clearly better, in cost or distortion, than every trial before it."""
         return trial.status == "complete" and not any(
-            self.cost(other) <= self.cost(trial) * (1 + 2 * self.margin(trial))
-            and other.distortion <= 1.25 * trial.distortion
+            self.cost(other) <= self.cost(trial) * (1 + noise.NEGLIGIBLE + self.estimate(trial).noise)
+            and _NEW_DISTORTION * other.distortion <= trial.distortion
             and (self.within_budget(other) or not self.within_budget(trial))
             and (self.within_limits(other) or not self.within_limits(trial))
             for other in self.complete

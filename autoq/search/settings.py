@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from autoq.errors import InputError
+from autoq.quant.choice import Plan
 from autoq.search.strategy import Strategy
 
 
@@ -15,6 +16,7 @@ class SearchSettings:
     patience: int | None
     seed: int
     storage: str | None
+    start_from: str | Plan | None = None
 
     def __post_init__(self) -> None:
         for name in "trials", "timeout", "patience":

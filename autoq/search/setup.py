@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -31,6 +31,7 @@ from autoq.quant.kernels.engine import kernel_set
 from autoq.runtimes import runtime_class
 from autoq.runtimes.base import Runtime
 from autoq.runtimes.onnx.model import OnnxModel
+from autoq.search.quick_float import linears_on_onednn
 from autoq.search.space import Space
 from autoq.storage import state
 
@@ -42,7 +43,7 @@ _SLICE_ROWS = 32  # the validation sample grows, up to eightfold, until each sli
 def measuring(problem: Problem) -> Iterator[None]:
     """torch as every measurement needs it. Nothing set here outlives the block."""
     with (
-        threads(problem.terms.latency.threads),
+        threads(problem.terms.latency.threads_each),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.no_grad(),
@@ -121,19 +122,28 @@ class Setup:
                 counts.update((by, key) for key in own)
         return min(counts.values(), default=batches.rows) / batches.rows
 
+    def _quickly(self) -> AbstractContextManager[None]:
+        """A black box may do anything with the model, and so gets it as it is."""
+        has_box = any(goal.scoring.evaluate for goal in self.goals)
+        return nullcontext() if has_box else linears_on_onednn(self.builder.float_model)
+
     @cached_property
     def validation(self) -> Reference:
         rows, batches = self.terms.validation_rows, self.splits.validation
         if any(check.by for check in self.terms.checks):
             rows = max(rows, min(8 * rows, int(_SLICE_ROWS / self._rarest_share(batches))))
-        return Reference("validation", self.builder.float_model, batches.sample(rows)[0], self.caller, self.goals)
+        with self._quickly():
+            return Reference("validation", self.builder.float_model, batches.sample(rows)[0], self.caller, self.goals)
 
     def holdout(self, used: Collection[bytes] = ()) -> Reference:
         """Without the rows in the other splits, or in `used`. If every metric is a black box, none reads it."""
         if all(goal.scoring.evaluate for goal in self.goals):
             return self.validation
         used = {*used, *self.splits.searched()}
-        return Reference("holdout", self.builder.float_model, self.splits.holdout, self.caller, self.goals, used, False)
+        with self._quickly():
+            return Reference(
+                "holdout", self.builder.float_model, self.splits.holdout, self.caller, self.goals, used, False
+            )
 
     @cached_property
     def checksums(self) -> dict[str, str]:
@@ -180,6 +190,7 @@ class Setup:
             "checks": [[goal.name, goal.scoring.higher_is_better, asdict(goal.budget)] for goal in checks],
             "limits": terms.limits.given,
             "generation": workload.caller.new_tokens,
+            "number of callers": workload.workers if workload.workers > 1 else None,
         }
         return {
             "model": self.model_identity,

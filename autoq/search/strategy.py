@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 import pandas as pd
 
 from autoq.errors import InputError, nearest
+from autoq.measure import noise
 from autoq.measure.budget import Limits
 from autoq.quant.choice import SKIP, Choice, Plan
 from autoq.quant.ties import lends_codes
@@ -20,6 +21,8 @@ DEFAULT_TRIALS = 30
 
 class Search:
     """A strategy's view of a running search, on one runtime. autoq makes it."""
+
+    negligible = noise.NEGLIGIBLE  # costs that differ by less than this share are the same
 
     def __init__(
         self,

@@ -6,6 +6,8 @@ from typing import Any
 
 from autoq.quant.choice import Plan
 
+EARLIER = "earlier plan"  # the origin of the trial that `start_from` names
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -13,7 +15,7 @@ class Trial:
 
     number: int
     runtime: str
-    origin: str  # "float", a uniform recipe, or the strategy's name
+    origin: str  # "float", a uniform recipe, EARLIER, or the strategy's name
     plan: Plan
     status: str = "complete"
     latency_ms: float = math.nan

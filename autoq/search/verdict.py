@@ -1,5 +1,6 @@
 """Judges finalists on the holdout."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +10,19 @@ from torch import nn
 
 from autoq.capture.fused import check_programs
 from autoq.errors import InputError, one_line
+from autoq.measure.goals import MOST_FINALISTS
 from autoq.measure.grading import Grade, Holdout
 from autoq.measure.workload import SAMPLED_BATCHES
 from autoq.quant.choice import is_float
-from autoq.search.bench import Bench, Race
-from autoq.search.ranking import Ranking
+from autoq.search.bench import Bench
+from autoq.search.profile.reasons import alternatives, reason
+from autoq.search.racing import Race, first_heat, run_race
+from autoq.search.ranking import MOST_RIVALS, Ranking
 from autoq.search.trial import Trial, rescaled
 
-_RETIMING = 15.0
+# The last race may take as long as this many passes of eager float over the workload, within these seconds.
+_RACE_PASSES, _LEAST_RACE, _LONGEST_RACE = 100, 0.5, 10.0
+_FIRST_LOOK = "first look"  # the study's record of the earlier plan's trial, if that was judged before any search
 _CHECKED_TOKENS = 4  # of a workload that generates
 
 
@@ -36,6 +42,7 @@ class Outcome:
     model: nn.Module
     evidence: dict[str, Any]  # what the saved model keeps for `verify`
     picked: bool = False  # by the user, and not by the search
+    before_searching: bool = False  # the earlier plan passed, so there was no search
 
     @property
     def delivered(self) -> Trial:
@@ -48,15 +55,17 @@ def _float_seconds(bench: Bench) -> float:
 
 
 def _retiming(bench: Bench) -> float:
-    return min(_RETIMING, 0.5 + 100 * _float_seconds(bench))
+    return min(_LONGEST_RACE, _LEAST_RACE + _RACE_PASSES * _float_seconds(bench))
 
 
 def seconds_needed(bench: Bench, holdout: Holdout, trials: Sequence[Trial]) -> float:
-    """For the verdict and the report, once the float model has been through the holdout."""
+    """For the verdict and the report, once the float model has been through the holdout. It errs on the long side."""
     speedup = max((t.speedup for t in trials if t.status == "complete"), default=1.0)
-    one_round = _float_seconds(bench) * (2 + 6 / speedup)
-    one_look = holdout.reference.seconds / max(1.0, 0.6 * speedup)
-    return 2 * one_look + max(_retiming(bench), 7 * one_round) + 3 + bench.baseline.size_mb / 25
+    one_round = _float_seconds(bench) * (2 + MOST_RIVALS / speedup)
+    race = max(_retiming(bench), 6 * one_round)  # a warm-up and the fewest rounds
+    one_look = holdout.reference.seconds / max(1.0, speedup / 2)  # reading rows and scoring them get no faster
+    report = 3 + bench.baseline.size_mb / 25  # saving, loading and logging go at about 25 MB a second
+    return race + 2 * one_look + report
 
 
 def _compiled(bench: Bench, trial: Trial) -> Trial:
@@ -89,28 +98,45 @@ def _wrongly_fused(bench: Bench, runtime: str, model: nn.Module) -> str | None:
     return f"fusing {', '.join(name or 'the model' for name in failed)} changed its output" if failed else None
 
 
-def _look(bench: Bench, holdout: Holdout, trial: Trial) -> tuple[Look, nn.Module]:
+def _planned(bench: Bench) -> tuple[list[int], int]:
+    """The trials that can be certified, and into how many shares the confidence is divided for them.
+
+    An earlier plan takes one of the most that there can be, and leaves the others to any search that follows.
+    """
+    finalists, first = bench.study.get("finalists", []), bench.study.get(_FIRST_LOOK)
+    return (finalists, max(1, len(finalists))) if first is None else ([first, *finalists], MOST_FINALISTS)
+
+
+def _explained(bench: Bench, ranking: Ranking, trial: Trial) -> Trial:
+    """With figures for each layer that it leaves in float."""
+    if not bench.has_searched:
+        return trial
+    found = alternatives(bench.profile(trial.runtime), trial, ranking.resource)
+    reasons = {name: reason(own, trial, ranking) for name, own in found.items()}
+    return replace(trial, plan=replace(trial.plan, reasons={**trial.plan.reasons, **reasons}))
+
+
+def _look(bench: Bench, holdout: Holdout, ranking: Ranking, trial: Trial) -> tuple[Look, nn.Module]:
     """Only the first finalists that a study fixed can be certified, and they share the confidence."""
+    trial = _explained(bench, ranking, trial)
     if bench.setup.terms.compile and trial.runtime == "torch":
         trial = _compiled(bench, trial)
-    model, planned = bench.runtimes[trial.runtime].deliver(trial.plan), bench.study.get("finalists", [])
+    model, (planned, shares) = bench.runtimes[trial.runtime].deliver(trial.plan), _planned(bench)
     if why := _wrongly_fused(bench, trial.runtime, model):  # a saved copy would be fused again
         raise InputError(f"trial {trial.number} cannot be delivered: {why}")
     bench.listener.phase(f"Scoring trial {trial.number} on the holdout")
     bench.study.note_look(trial.number, bench.setup.splits.holdout.digests() if holdout.reference.rows else set())
     unplanned = "This look at the holdout was not planned before the first, so it cannot certify."
-    return Look(
-        trial, holdout.grade(model, max(1, len(planned)), None if trial.number in planned else unplanned)
-    ), model
+    return Look(trial, holdout.grade(model, shares, None if trial.number in planned else unplanned)), model
 
 
 def _outcome(
     bench: Bench, holdout: Holdout, ranking: Ranking, looks: list[Look], look: Look, model: nn.Module
 ) -> Outcome:
-    planned = bench.study.get("finalists", [])
+    planned, shares = _planned(bench)
     # The saved model does not say which rows were left out, so with them it must not earn more than it did without.
     repeatable = look.trial.number in planned and (look.grade.verdict == "certified" or not holdout.looked_at)
-    evidence = bench.setup.origin | {"finalists": len(planned) if repeatable else None}
+    evidence = bench.setup.origin | {"finalists": shares if repeatable else None}
     trials = [look.trial if trial.number == look.trial.number else trial for trial in ranking.trials]
     return Outcome(replace(ranking, trials=trials), looks, look, model, evidence)
 
@@ -127,9 +153,13 @@ def _float_outcome(bench: Bench, ranking: Ranking, looks: list[Look], reason: st
     return Outcome(ranking, looks, None, model, bench.setup.origin | {"finalists": 1})
 
 
-def _raced(bench: Bench, trials: Sequence[Trial]) -> Race:
+def _raced(bench: Bench, trials: Sequence[Trial], decides: bool) -> Race:
+    """If the race `decides` between trials, it goes on until that is settled."""
     bench.listener.phase("Timing the finalists side by side")
-    return bench.race(trials, _retiming(bench) if trials else 1.0)
+    numbers, seconds = [trial.number for trial in trials], _retiming(bench) if trials else _LEAST_RACE
+    if decides:
+        return run_race(bench.timer(), bench.ranking_by, numbers, seconds)
+    return first_heat(bench.timer(), numbers, seconds)
 
 
 def _as_ranked(ranking: Ranking, trials: Sequence[Trial]) -> list[Trial]:
@@ -138,7 +168,13 @@ def _as_ranked(ranking: Ranking, trials: Sequence[Trial]) -> list[Trial]:
 
 
 def _first_within_budget(
-    bench: Bench, holdout: Holdout, finalists: Sequence[Trial], deadline: float, looks: list[Look], seek_certified: bool
+    bench: Bench,
+    holdout: Holdout,
+    ranking: Ranking,
+    finalists: Sequence[Trial],
+    deadline: float,
+    looks: list[Look],
+    seek_certified: bool,
 ) -> tuple[Look, nn.Module] | None:
     """Adds to `looks`. With `seek_certified`, later finalists are scored too, until one is certified."""
     chosen, took = None, 0.0
@@ -148,7 +184,7 @@ def _first_within_budget(
             break
         start = time.monotonic()
         try:
-            look, model = _look(bench, holdout, trial)
+            look, model = _look(bench, holdout, ranking, trial)
         except Exception as error:
             bench.listener.note(f"Trial {trial.number} failed on the holdout ({one_line(error)}).")
             continue
@@ -169,36 +205,76 @@ def _note_barred(bench: Bench, ranking: Ranking) -> None:
         )
 
 
-def judge(bench: Bench, holdout: Holdout, deadline: float) -> Outcome:
-    """Delivers the best finalist within the budgets.
+def is_open_to(bench: Bench, trial: Trial, certifiable: bool) -> bool:
+    """Whether an earlier plan's trial would be the study's first look at the holdout, or would repeat that."""
+    if bench.study.get("finalists"):
+        return False
+    first = bench.study.get(_FIRST_LOOK)
+    return first == trial.number or (first is None and not (certifiable and bench.study.get("looks")))
+
+
+def judge_earlier(
+    bench: Bench, holdout: Holdout, trial: Trial, looks: list[Look], certifiable: bool
+) -> Outcome | Ranking:
+    """Delivers the earlier plan if it passes. If not, gives the ranking by which it failed, and adds to `looks`."""
+    ranking = bench.ranking(bench.study.trials())
+    if not ranking.is_hopeful(trial):
+        return ranking
+    race = bench.kept_race()
+    if race is None or trial.number not in race.trials:
+        race = _raced(bench, [trial], True)
+    ranking = bench.ranking_by(race)
+    [trial] = _as_ranked(ranking, [trial])
+    if ranking.float_is_best:
+        outcome = _float_outcome(bench, ranking, [], "the float model is within the limits")
+    elif not ranking.is_worthwhile(trial):
+        return ranking
+    else:
+        if certifiable:
+            bench.study.set(_FIRST_LOOK, trial.number)
+        chosen = _first_within_budget(bench, holdout, ranking, [trial], math.inf, looks, False)
+        if chosen is None:
+            return ranking
+        outcome = _outcome(bench, holdout, ranking, looks, *chosen)
+    bench.keep(race)
+    return replace(outcome, before_searching=True)
+
+
+def judge(bench: Bench, holdout: Holdout, deadline: float, failed: Sequence[Look] = ()) -> Outcome:
+    """Delivers the best finalist within the budgets. It is less distorted than an earlier plan that `failed`.
 
     The finalists are planned before the holdout is first scored, and only they can be certified. A trial that an
     extended search finds later can take the place of one that is observed, but not of one that is certified.
     """
     study, trials = bench.study, bench.study.trials()
     stored = bench.ranking(trials)
+    ceiling = min((look.trial.distortion for look in failed), default=math.inf)
+    gentler = {trial.number for trial in stored.complete if trial.distortion < ceiling}
     _note_barred(bench, stored)
     numbers = study.get("finalists", [])
     earlier = [t for number in numbers for t in trials if t.number == number and number not in stored.barred]
     repeated = bool(earlier) and study.get("trials_when_judged") == len(trials)
-    rivals = [] if repeated else [trial for trial in stored.shortlist() if trial not in earlier]
+    shortlist = replace(stored, barred={trial.number for trial in trials} - gentler | {*stored.barred}).shortlist()
+    rivals = [] if repeated else [trial for trial in shortlist if trial not in earlier]
     if (race := bench.kept_race()) is None:
-        bench.keep(race := _raced(bench, earlier + rivals))
+        bench.keep(race := _raced(bench, earlier + rivals, not repeated))
     ranking = bench.ranking_by(race)
     if ranking.float_is_best:
         return _float_outcome(bench, ranking, [], "the float model is within the limits")
 
     planned = [trial for trial in _as_ranked(ranking, earlier) if ranking.is_worthwhile(trial)]
-    leaders = [] if repeated else ranking.finalists(among=_as_ranked(ranking, earlier + rivals))
+    candidates = [trial for trial in ranking.complete if trial.number in gentler]
+    most = MOST_FINALISTS if study.get(_FIRST_LOOK) is None else MOST_FINALISTS - 1
+    leaders = [] if repeated else ranking.finalists([t for t in candidates if t.number in race.trials], most)
     if not (planned or leaders):
-        leaders = ranking.finalists()
+        leaders = ranking.finalists(candidates, most)
     if leaders and not numbers:
         planned = leaders
         study.set("finalists", [trial.number for trial in planned])
         study.set("trials_when_judged", len(trials))
 
-    looks: list[Look] = []
-    chosen = _first_within_budget(bench, holdout, planned, deadline, looks, not holdout.obstacles)
+    looks = [replace(look, trial=_as_ranked(ranking, [look.trial])[0]) for look in failed]
+    chosen = _first_within_budget(bench, holdout, ranking, planned, deadline, looks, not holdout.obstacles)
     latecomers = [trial for trial in leaders if trial not in planned]
     if chosen:
         latecomers = [trial for trial in latecomers if ranking.best([chosen[0].trial, trial]) is trial]
@@ -209,7 +285,7 @@ def judge(bench: Bench, holdout: Holdout, deadline: float) -> Outcome:
             "on it. To have it, deliver it by its number, and verify it on fresh rows."
         )
     else:
-        chosen = _first_within_budget(bench, holdout, latecomers, deadline, looks, False) or chosen
+        chosen = _first_within_budget(bench, holdout, ranking, latecomers, deadline, looks, False) or chosen
     if chosen is None:
         return _float_outcome(bench, ranking, looks, "no plan that improves on float kept the budget")
     return _outcome(bench, holdout, ranking, looks, *chosen)
@@ -220,11 +296,11 @@ def judge_one(bench: Bench, holdout: Holdout, trial: Trial) -> Outcome:
     quantized = [] if is_float(trial.plan) else [trial]
     race = bench.kept_race()
     if race is None or (quantized and trial.number not in race.trials):
-        race = _raced(bench, quantized)
+        race = _raced(bench, quantized, False)
     ranking = bench.ranking_by(race)
     if not quantized:
         outcome = _float_outcome(bench, ranking, [], "the float model was picked")
     else:
-        look, model = _look(bench, holdout, _as_ranked(ranking, quantized)[0])
+        look, model = _look(bench, holdout, ranking, _as_ranked(ranking, quantized)[0])
         outcome = _outcome(bench, holdout, ranking, [look], look, model)
     return replace(outcome, picked=True)

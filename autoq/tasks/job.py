@@ -141,7 +141,7 @@ def _terms(config: Config, task: Task | None) -> Terms:
         limits=Limits(**config.limits.model_dump()),
         objective=config.objective,
         rules=parse_rules([rule.model_dump(exclude_unset=True) for rule in config.space]),
-        latency=Latency(**config.latency.model_dump(include={"threads", "statistic", "new_tokens", "prompt_tokens"})),
+        latency=Latency(**config.latency.model_dump(exclude={"sample", "batch_size", "sequence_length"})),
         runtimes=runtimes.names_for(config.runtime),
         compile=config.compile,
         validation_rows=config.search.validation_rows,
@@ -189,7 +189,7 @@ def job_for(config: Config, progress: bool = False) -> Job:
     """Whatever needs no model is checked before one loads."""
     own, uri = config.search, config.tracking.uri and uri_for(config.tracking.uri, config.tracking._folder)
     search = SearchSettings(
-        *strategy_for(own.strategy), own.trials, own.timeout, own.patience, own.seed, config.storage
+        *strategy_for(own.strategy), own.trials, own.timeout, own.patience, own.seed, config.storage, own.start_from
     )
     tracking = None if uri is None else Tracking(uri, config.tracking.experiment, config.shareable())
     return Job(problem_for(config), search, tracking, progress)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import autoq
 from autoq.search.ranking import Ranking
 
@@ -61,3 +63,9 @@ def test_a_latency_must_clear_its_limit_by_its_noise():
 def test_every_check_must_hold():
     rows = (8, 25, 0.001, 4, 0.2), (10, 25, 0.001, 1, 0.005)
     assert numbers(ranking(*rows, budgets=(POINT, POINT)).finalists()) == [2]
+
+
+def test_a_drop_just_over_the_budget_and_within_its_error_gets_a_look_before_one_that_is_expected_to_pass():
+    found = ranking((8, 25, 0.0102, 1.02), (9, 25, 0.0099, 0.99), (9.5, 25, 0.009, 0.9), (7, 25, 0.0115, 1.15))
+    found = replace(found, trials=[replace(trial, drop_error=0.0002) for trial in found.trials])
+    assert numbers(found.finalists()) == [1, 2, 3]

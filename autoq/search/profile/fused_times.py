@@ -11,6 +11,7 @@ import numpy as np
 
 from autoq.capture.times import TIMES
 from autoq.measure.latency import interleave
+from autoq.measure.noise import quiet_time
 from autoq.measure.workload import Workload
 from autoq.quant.builder import Builder, plan_of
 from autoq.quant.choice import SKIP, Choice, Plan
@@ -51,5 +52,5 @@ def time_fused(builder: Builder, entrants: Entrants, workload: Workload) -> dict
     found: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
     for picked, (_, *runs) in models:  # the first call makes the program
         for name in picked.keys() & runs[0].keys():
-            found[name][picked[name]] = float(np.median([run.get(name, 0.0) for run in runs])) * 1e3 / len(batches)
+            found[name][picked[name]] = quiet_time(np.array([run.get(name, 0.0) for run in runs])) * 1e3 / len(batches)
     return {name: own for name, own in found.items() if own.keys() == entrants[name].keys()}

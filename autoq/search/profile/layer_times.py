@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from autoq.measure.latency import interleave
+from autoq.measure.noise import quiet_time
 from autoq.measure.workload import Workload
 from autoq.models.batches import cloned, tensors_in
 from autoq.quant.builder import Builder
@@ -94,7 +95,7 @@ def _time_alone(runtime: Runtime, entrants: Entrants, workload: Workload) -> dic
     timed = {}
     for key, (name, args, kwargs) in inputs.items():
         own = [runtime.layer_call(name, choice, kernel, args, kwargs) for (_, kernel), choice in entrants[name].items()]
-        timed[key] = np.median(interleave(own, 0.25, (3, 7)), 1) * 1e3 / len(batches)
+        timed[key] = np.apply_along_axis(quiet_time, 1, interleave(own, 0.25, (3, 7))) * 1e3 / len(batches)
     totals = {name: np.sum([timed[key] for key in keys], 0).tolist() for name, keys in calls.items()}
     return {name: dict(zip(entrants[name], own, strict=True)) for name, own in totals.items()}
 

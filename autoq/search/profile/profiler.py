@@ -1,5 +1,6 @@
 """The per-layer profile: what each choice costs and harms, measured on demand and kept in the study."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
@@ -15,9 +16,11 @@ from autoq.quant.ties import lends_codes
 from autoq.runtimes.base import Runtime
 from autoq.search.listener import Listener
 from autoq.search.profile.layer_times import Share, Times, shares, time_layers, time_of
-from autoq.search.profile.sensitivity import Harm, measure_harm
+from autoq.search.profile.sensitivity import WEIGHTS_ALONE, Harm, measure_harm
 from autoq.search.space import Space
 
+COLUMNS = ["runtime", "layer", "type", "choice", "kernel", "distortion", "measured", "weights_distortion"]
+COLUMNS += ["latency_ms", "saved_ms", "size_mb", "cost"]
 _SIZE_WORTH = 0.03  # saving all of a model's bytes is worth this share of its time: enough to break ties
 
 
@@ -71,6 +74,7 @@ class Profiler:
             rows, times, harms = [], self.times(runtime), self._shared(runtime)
             for name, choices in self.spaces[runtime].choices.items():
                 float_ms, _ = times[name].get("skip", (0.0, ""))
+                by_weights, *_ = harms[name].get(WEIGHTS_ALONE, (math.nan,))
                 for choice in choices:
                     distortion, measured, size = harms[name][str(choice)]
                     (ms, kernel), mb = time_of(times[name], choice) or (0.0, ""), size / 1e6
@@ -81,11 +85,12 @@ class Profiler:
                         "choice": choice,
                     }
                     harm = {"kernel": kernel, "distortion": distortion, "measured": measured}
+                    harm["weights_distortion"] = by_weights
                     cost = mb if self.by_size else ms + _SIZE_WORTH * ms_per_mb * mb
                     rows.append(
                         what | harm | {"latency_ms": ms, "saved_ms": float_ms - ms, "size_mb": mb, "cost": cost}
                     )
-            self._tables[runtime] = self._by_token(runtime, pd.DataFrame(rows))
+            self._tables[runtime] = self._by_token(runtime, pd.DataFrame(rows, columns=COLUMNS))
         return self._tables[runtime]
 
     def _shared(self, runtime: str) -> Harm:
@@ -121,11 +126,5 @@ class Profiler:
             if timed := time_of(times[name], choice):
                 kernels[name] = timed[1]
             if choice == SKIP:
-                reasons[name] = self.spaces[runtime].reasons.get(name) or self._why_float(times[name])
+                reasons[name] = self.spaces[runtime].reasons.get(name, "the plan leaves it so")
         return replace(plan, kernels=kernels, reasons=reasons)
-
-    def _why_float(self, times: dict[str, tuple[float, str]]) -> str:
-        slower = len(times) > 1 and min(times, key=times.__getitem__) == "skip"
-        if slower and not self.by_size:
-            return "it is faster in float"
-        return "the search kept it so, for accuracy"

@@ -25,10 +25,13 @@ from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.calibrator import watching
 from autoq.quant.choice import SKIP, Choice, input_qmax
 from autoq.quant.kernels.quantizer import Quantizer
+from autoq.search.quick_float import linears_on_onednn
 from autoq.search.space import cost_class
 
 _MOST_BATCHES = 8
 _MOST_BYTES = 200 * 2**20
+
+WEIGHTS_ALONE = "weights alone"  # in place of a choice: 8-bit weights, with the inputs left in float
 
 Harm = dict[str, dict[str, tuple[float, bool, int]]]  # layer -> str(choice) -> distortion, measured?, bytes
 
@@ -167,12 +170,17 @@ def measure_harm(
         own = {c: layer.handler.estimate(layer, c, statistics, kept) if alike[_kind(c)] > 1 else 0.0 for c in choices}
         best = {_kind(choice): choice for choice in sorted(choices, key=own.__getitem__, reverse=True)}
         traced = calls.pop(name, [])
-        expected = [_floats(layer.module.forward(*call.args, **call.kwargs)) for call in traced]
+        with linears_on_onednn(layer.module):
+            expected = [_floats(layer.module.forward(*call.args, **call.kwargs)) for call in traced]
         channel = -1 - (statistics.geometry.dims if statistics else 0)
         for choice in sorted(best.values(), key=choices.index):
             built = builder.layer(name, choice)
             effect = sum(_effect(built, call, y, channel) for call, y in zip(traced, expected, strict=True))
             harm[name][str(choice)] = effect / (1 if failure else size), True, size_of(built)
+        if (weight_only := layer.handler.resolve(layer, Choice("weight_only"))).mode == "weight_only":
+            built = builder.layer(name, weight_only)
+            effect = sum(_effect(built, call, y, channel) for call, y in zip(traced, expected, strict=True))
+            harm[name][WEIGHTS_ALONE] = effect / (1 if failure else size), True, 0
         for choice in choices:
             leader = best[_kind(choice)]
             if choice != leader:

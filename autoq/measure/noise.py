@@ -1,0 +1,81 @@
+"""The model of timing noise, by which every timing is read and every two are compared.
+
+    a measured time = the model's own time × the machine's drift × jitter + interruptions
+
+Drift is slow, so models that are timed in one round share it, and it cancels in their ratio. An interruption only adds
+time, so the rounds in which both models were quickest are those that had none. Jitter is what then remains. It is
+taken as log-normal, and its standard error, as a share of the time, is called a timing's noise.
+
+Noise decides only what is timed further. Plans are ranked by their estimated times alone.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+# Costs that differ by less than this share are the same. Two copies of one model differ about so much, by where their
+# memory lies, so no longer timing would tell such plans apart.
+NEGLIGIBLE = 0.015
+# A difference of this many standard errors is settled. Jitter alone gives one in about 1% of comparisons.
+SETTLED = 2.5
+# The further noise of times from different races, whose entrants left other things in the caches.
+BETWEEN_RACES = 0.03
+
+_QUIET_SHARE = 1 / 3  # of the rounds count. A neighbour may then spoil the other two thirds, and more for a median.
+_AS_QUIET = 1.1  # so do those within this factor of them, in the product of two times: on a quiet machine, nearly all
+_LEAST_QUIET = 3  # rounds: the fewest with a median that survives one that is spoilt
+_INTERRUPTED = 1.5  # times a call's fastest run. Clock speed and a shared core explain up to about this much.
+_MEDIAN_ERROR = math.sqrt(math.pi / 2)  # the standard error of a median of normal values, over that of their mean
+
+
+class Estimate(NamedTuple):
+    value: float
+    noise: float
+
+
+def _quiet_count(rounds: int) -> int:
+    return min(rounds, max(_LEAST_QUIET, math.ceil(rounds * _QUIET_SHARE)))
+
+
+def usual_time(seconds: np.ndarray) -> float:
+    """The median of a call's runs, but for those that were interrupted."""
+    return float(np.median(seconds[seconds <= _INTERRUPTED * seconds.min()]))
+
+
+def quiet_time(seconds: np.ndarray) -> float:
+    """The median of a call's quickest runs. It is steadier than `usual_time`, and a little lower."""
+    return float(np.median(np.sort(seconds)[: _quiet_count(len(seconds))]))
+
+
+def ratio(seconds: np.ndarray, other: np.ndarray) -> Estimate:
+    """One call's time over another's, from their times in each round."""
+    both = seconds * other
+    quiet = both <= _AS_QUIET * np.sort(both)[_quiet_count(len(both)) - 1]
+    logs = np.log(seconds[quiet] / other[quiet])
+    count = len(logs)
+    # A few rounds often understate their own spread. This factor is about what Student's t adds to SETTLED.
+    few = 1 + 3 / count
+    return Estimate(math.exp(np.median(logs)), float(few * _MEDIAN_ERROR * logs.std(ddof=1) / math.sqrt(count)))
+
+
+def pooled(first: Estimate, second: Estimate) -> Estimate:
+    """Two estimates of one time, each weighed by its precision."""
+    variance = first.noise**2 + second.noise**2
+    if not variance:
+        return second
+    weight = first.noise**2 / variance
+    value = first.value ** (1 - weight) * second.value**weight
+    return Estimate(value, first.noise * second.noise / math.sqrt(variance))
+
+
+def is_settled(first: Estimate, second: Estimate) -> bool:
+    """Whether it is known which is the faster, or else that the difference is too small to matter."""
+    doubt = SETTLED * math.hypot(first.noise, second.noise)
+    return doubt <= max(NEGLIGIBLE, abs(math.log(first.value / second.value)))
+
+
+def may_match(slower: Estimate, faster: Estimate) -> bool:
+    """Whether a time could prove as low as one from another race, if the two were timed side by side."""
+    doubt = SETTLED * math.hypot(slower.noise, faster.noise, BETWEEN_RACES)
+    return math.log(slower.value / faster.value) <= NEGLIGIBLE + doubt

@@ -1,0 +1,100 @@
+"""Times the leading trials side by side, in heats, until their order is settled or too close to matter."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from autoq.measure import noise
+from autoq.measure.workload import Timing
+from autoq.search.ranking import MOST_RIVALS, Ranking
+
+EAGER, BEST_FLOAT = -2, -1  # the entrants that are not trials. A trial enters by its number.
+
+# The most rounds of each heat. Doubling them keeps the time that is spent within twice what was needed.
+_HEATS = 24, 36, 72, 144
+_FIRST_HEAT = 1 / 4  # of the race's seconds: it has every entrant, and the slow float models
+
+# Times entrants for some seconds and at most some rounds. Gives the first's milliseconds, and timings in that unit.
+Timer = Callable[[Sequence[int], float, int], tuple[float, list[Timing]]]
+
+
+@dataclass(frozen=True)
+class Race:
+    """The leading trials, timed side by side with the float models."""
+
+    gauge_ms: float
+    eager: Timing
+    best_float: Timing
+    trials: dict[int, Timing]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Race":
+        trials = {int(number): Timing(**timing) for number, timing in data["trials"].items()}
+        return cls(data["gauge_ms"], Timing(**data["eager"]), Timing(**data["best_float"]), trials)
+
+    @classmethod
+    def of(cls, gauge_ms: float, timings: Mapping[int, Timing]) -> "Race":
+        trials = {number: timing for number, timing in timings.items() if number not in (EAGER, BEST_FLOAT)}
+        return cls(gauge_ms, timings[EAGER], timings[BEST_FLOAT], trials)
+
+    @property
+    def timings(self) -> dict[int, Timing]:
+        return {EAGER: self.eager, BEST_FLOAT: self.best_float, **self.trials}
+
+    def joined_by(self, heat: Mapping[int, Timing]) -> "Race":
+        """The entrants that both have in common put the heat on this race's scale."""
+        timings = self.timings
+        shifts = [math.log(timings[number].value / heat[number].value) for number in heat if number in timings]
+        scale = math.exp(np.median(shifts))
+        for number, timing in heat.items():
+            estimate = timing.scaled(scale).estimate
+            if number in timings:
+                estimate = noise.pooled(timings[number].estimate, estimate)
+            timings[number] = replace(timing.scaled(estimate.value / timing.value), noise=estimate.noise)
+        return Race.of(self.gauge_ms, timings)
+
+
+def _contenders(race: Race, ranking: Ranking) -> list[int]:
+    """The leaders, and whatever may yet prove as fast as one of them."""
+    found = []
+    timings, leaders = race.timings, ranking.leaders()
+    fastest_float = min(EAGER, BEST_FLOAT, key=lambda number: timings[number].value)
+    for leader in leaders:
+        own = ranking.estimate(leader)
+        rivals = [
+            rival.number
+            for rival in ranking.rivals(leader)
+            if rival.number not in timings or not noise.is_settled(ranking.estimate(rival), own)
+        ]
+        if not noise.is_settled(noise.Estimate(ranking.best_float_ms, timings[fastest_float].noise), own):
+            rivals.insert(0, fastest_float)
+        if rivals or leader.number not in timings:
+            found += [leader.number, *rivals]
+    found = list(dict.fromkeys(found))[:MOST_RIVALS]
+    if found and timings.keys().isdisjoint(found):
+        found.append(min(timings, key=lambda number: timings[number].value))  # to carry the scale over
+    return found
+
+
+def first_heat(timer: Timer, numbers: Sequence[int], seconds: float) -> Race:
+    """`seconds` are for the whole race."""
+    entrants = [EAGER, BEST_FLOAT, *numbers]
+    gauge_ms, timings = timer(entrants, _FIRST_HEAT * seconds, _HEATS[0])
+    return Race.of(gauge_ms, dict(zip(entrants, timings, strict=True)))
+
+
+def run_race(timer: Timer, ranking_by: Callable[[Race], Ranking], numbers: Sequence[int], seconds: float) -> Race:
+    """After the first heat, any trial enters whose place is in doubt."""
+    race = first_heat(timer, numbers, seconds)
+    end = time.monotonic() + (1 - _FIRST_HEAT) * seconds
+    for done, rounds in enumerate(_HEATS[1:]):
+        ranking, left = ranking_by(race), end - time.monotonic()
+        if not ranking.minimises_latency or left <= 0 or not (entrants := _contenders(race, ranking)):
+            break
+        _, timings = timer(entrants, left / (len(_HEATS) - 1 - done), rounds)
+        race = race.joined_by(dict(zip(entrants, timings, strict=True)))
+    return race

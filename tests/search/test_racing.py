@@ -1,0 +1,64 @@
+"""The last race, on simulated machines."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from simulated import Machine
+
+import autoq
+from autoq.measure.workload import Workload
+from autoq.models.caller import Caller
+from autoq.search.racing import BEST_FLOAT, EAGER, run_race
+from autoq.search.ranking import Ranking
+
+INT8 = autoq.Plan({"a": autoq.Choice("dynamic")})
+
+
+def winner(machine, true_ms, stored_ms, stored_noise=0.02, best_float_ms=3.0):
+    """The first finalist, and the entrants of each heat. Faster plans are more distorted, so a tie is a loss."""
+    times, heats = {EAGER: 6.0, BEST_FLOAT: best_float_ms} | dict(enumerate(true_ms, 1)), []
+    figures = {"size_mb": 1, "drop": 0, "drop_error": 0, "latency_noise": stored_noise}
+    trials = [
+        autoq.Trial(number, "torch", "auto", INT8, latency_ms=ms, distortion=1 / times[number], **figures)
+        for number, ms in enumerate(stored_ms, 1)
+    ]
+    stored = Ranking(trials, [(autoq.Budget(absolute=0.01), 1.0)], "latency", autoq.Limits(), best_float_ms)
+
+    def timer(numbers, seconds, rounds):
+        heats.append(list(numbers))
+        models = [machine.model(times[number]) for number in numbers]
+        return Workload([torch.zeros(1)], "median", Caller()).race(models[0], models, seconds, (5, rounds))
+
+    def ranking_by(race):
+        timed = [
+            replace(trial, latency_ms=race.gauge_ms * own.value, latency_noise=own.noise) if own else trial
+            for trial in trials
+            for own in [race.trials.get(trial.number)]
+        ]
+        return replace(stored, trials=timed, best_float_ms=race.gauge_ms * race.best_float.value)
+
+    finalists = ranking_by(run_race(timer, ranking_by, [t.number for t in stored.shortlist()], 4.0)).finalists()
+    return finalists[0].number if finalists else None, heats
+
+
+@pytest.mark.parametrize("kind", [{}, {"drift": 0.3, "busy": 0.6}], ids=["quiet", "busy"])
+def test_a_plan_that_is_four_percent_faster_wins_on_any_machine(kind, monkeypatch):
+    true_ms, stored_ms = [1.04, 1.0, 1.06, 1.3], [0.98, 1.07, 1.0, 1.3]
+    assert {winner(Machine(monkeypatch, seed, **kind), true_ms, stored_ms)[0] for seed in range(8)} == {2}
+
+
+def test_a_race_ends_once_it_is_settled_and_only_close_plans_go_on(monkeypatch):
+    assert len(winner(Machine(monkeypatch, 0), [1.0, 1.5, 2.0], [1.0, 1.5, 2.0])[1]) == 1
+    _, (first, *later) = winner(Machine(monkeypatch, 0, jitter=0.06), [1.0, 1.005, 2.0], [1.0, 1.005, 2.0])
+    assert len(first) == 5 and later and all(sorted(heat) == [1, 2] for heat in later)
+
+
+def test_a_trial_joins_the_race_when_those_ahead_of_it_prove_to_have_been_lucky(monkeypatch):
+    number, heats = winner(Machine(monkeypatch, 0), [1.5] * 4 + [1.3], [1.0] * 4 + [1.3], stored_noise=0.001)
+    assert number == 5 and 5 not in heats[0]
+
+
+def test_a_noisy_timing_drops_no_trial(monkeypatch):
+    number, _ = winner(Machine(monkeypatch, 0, busy=0.6), [2.7], [2.7], stored_noise=3.0)
+    assert number == 1
