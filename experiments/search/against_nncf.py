@@ -1,6 +1,10 @@
-"""DistilBERT on SST-2, start to finish: autoq against NNCF's accuracy-aware quantization."""
+"""Start to finish, each in a new process: autoq against NNCF's accuracy control, on the same rows and budget.
+
+autoq's time includes its verdict on the holdout. NNCF's includes the export to ONNX, and it never sees the holdout.
+"""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -9,94 +13,94 @@ from pathlib import Path
 import numpy as np
 
 import autoq
-from autoq.measure.latency import interleave
-from autoq.models.batches import inputs_of
+from autoq.config import Config
+from autoq.measure.outputs import scored_outputs
+from autoq.models.batches import target_of
 from autoq.runtimes.onnx.model import import_openvino
 from experiments import setups
 from experiments.peers.on_onnx import Nncf, OnOpenVino, arrays, exported
+from experiments.search.arguments import arguments
 
-LIMIT = 20 * 60
 
-
-def run_nncf(data: Path, drop: float, folder: Path) -> None:
+def run_nncf(config: Config, folder: Path) -> None:
+    """For a classifier whose metric is accuracy or agreement."""
     import nncf
 
-    def accuracy(compiled, batches):
-        right = [compiled(arrays(batch))[0].argmax(1) == batch["labels"].numpy() for batch in batches]
+    def score(compiled, items):
+        right = [compiled(inputs)[0].argmax(1) == wanted for inputs, wanted in items]
         return float(np.concatenate(right).mean()), [float(rows.mean()) for rows in right]
 
-    with setups.setup_for(setups.config("sst2", data)) as setup:
-        openvino = import_openvino()
-        model = openvino.Core().read_model(exported(Nncf(setup, folder)))
-        calibration, validation = (
-            nncf.Dataset(list(split), arrays) for split in (setup.splits.calibration, setup.splits.validation)
-        )
+    with setups.setup_for(config) as setup:
+        openvino, peer = import_openvino(), Nncf(setup, folder)
+        model = openvino.Core().read_model(exported(peer))
+        batches = setup.splits.validation.sample(setup.terms.validation_rows)[0]
+        if config.metric == "agreement":
+            answers = [scored_outputs(setup.caller(setup.builder.float_model, batch))[0].argmax(1) for batch in batches]
+        else:
+            answers = [target_of(batch) for batch in batches]
+        items = [(arrays(batch), wanted.numpy()) for batch, wanted in zip(batches, answers, strict=True)]
         quantized = nncf.quantize_with_accuracy_control(
-            model, calibration, validation, accuracy, max_drop=drop, model_type=nncf.ModelType.TRANSFORMER
+            model,
+            nncf.Dataset(list(setup.splits.calibration), arrays),
+            nncf.Dataset(items, lambda item: item[0]),
+            score,
+            max_drop=config.budget.absolute,
+            model_type=None if peer.convolutional else nncf.ModelType.TRANSFORMER,
         )
         openvino.save_model(quantized, folder / "nncf.xml", compress_to_fp16=False)
 
 
-def wall_time(command: list[str], folder: Path) -> float | None:
-    """None if it was stopped at the limit."""
+def wall_time(command: list[str], folder: Path, limit: float) -> float | None:
+    """None if it was stopped at the limit. Only a finished run is kept."""
     record = folder / "seconds.json"
     if not record.exists():
-        folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)  # or autoq would go on from its stored trials
+        folder.mkdir(parents=True)
         start = time.perf_counter()
         try:
-            status = subprocess.run([sys.executable, "-m", *command], timeout=LIMIT).returncode
-            if status not in (0, 3):
-                raise SystemExit(f"{command[0]} failed")
-            record.write_text(json.dumps(time.perf_counter() - start))
+            status = subprocess.run([sys.executable, "-m", *command], timeout=limit).returncode
         except subprocess.TimeoutExpired:
-            record.write_text("null")
+            return None
+        if status not in (0, 3):
+            raise SystemExit(f"{command[0]} failed")
+        record.write_text(json.dumps(time.perf_counter() - start))
     return json.loads(record.read_text())
 
 
-def main(data: Path, cache: Path, drops: list[float]) -> None:
-    seconds = {}
-    for drop in drops:
-        folder = cache / f"autoq-{drop}"
-        overrides = setups.settings(
-            "sst2", data, f"budget.absolute={drop}", f"output={folder}", f"tracking.uri=sqlite:///{folder}/mlflow.db"
-        )
-        seconds[folder] = wall_time(
-            ["autoq", "tune", str(setups.HERE / "sst2/config.yaml"), *(f"--set={o}" for o in overrides)], folder
-        )
-        folder = cache / f"nncf-{drop}"
-        seconds[folder] = wall_time([__spec__.name, f"--data={data}", f"--cache={folder}", f"--nncf={drop}"], folder)
-    with setups.setup_for(setups.config("sst2", data)) as setup:
-        start = time.perf_counter()
-        for batch in (*setup.splits.validation, *setup.splits.holdout):
-            setup.builder.float_model(**inputs_of(batch)[1])
-        one_pass = time.perf_counter() - start
-        print(f"One eager float pass over validation and holdout: {one_pass:.0f} s")
+def main(name: str, data: Path, cache: Path, overrides: list[str], limit: float) -> None:
+    config = setups.config(name, data, *overrides)
+    ours, theirs = (cache / f"{tool}-{name}-{config.budget.absolute}" for tool in ("autoq", "nncf"))
+    settings = [f"--set={own}" for own in setups.settings(name, data, *overrides)]
+    commands = {
+        ours: ["autoq", "tune", str(setups.HERE / name / "config.yaml"), *settings, f"--set=output={ours}"],
+        theirs: [__spec__.name, name, f"--data={data}", f"--cache={theirs}", "--only-nncf", *settings],
+    }
+    seconds = {folder: wall_time(command, folder, limit) for folder, command in commands.items()}
+    with setups.setup_for(config) as setup:
         models = {
-            folder: OnOpenVino(folder / "nncf.xml") if folder.name.startswith("nncf") else autoq.load(folder / "model")
+            folder: OnOpenVino(folder / "nncf.xml") if folder is theirs else autoq.load(folder / "model")
             for folder, took in seconds.items()
             if took
         }
-        calls = [setup.caller.bind(m, setup.workload.example) for m in (setup.builder.float_model, *models.values())]
-        timed = interleave(calls, 0, (21, 21), settle=True)
-        speedups = dict(zip(models, np.median(timed[0] / timed[1:], 1), strict=True))
-        holdout = setup.holdout()
-        for folder, took in seconds.items():
-            if took:
-                drop = holdout.score(models[folder]).drop
-                print(
-                    f"{folder.name}: {took:.0f} s = {took / one_pass:.1f} passes, "
-                    f"{speedups[folder]:.2f}× eager float, holdout drop {drop:.4f}"
-                )
-            else:
-                print(f"{folder.name}: stopped after {LIMIT} s with no model")
+        eager_model, holdout = setup.builder.float_model, setup.holdout()
+        _, (eager, *timings) = setup.workload.race(eager_model, [eager_model, *models.values()], 4, (7, 21), True)
+        for (folder, model), timing in zip(models.items(), timings, strict=True):
+            print(
+                f"{folder.name}: {seconds[folder]:.0f} s, {eager.value / timing.value:.2f}× eager float, "
+                f"holdout drop {holdout.score(model).drop:.4f}"
+            )
+    for folder in seconds.keys() - models.keys():
+        print(f"{folder.name}: stopped after {limit:g} s with no model")
 
 
 if __name__ == "__main__":
-    parser = setups.arguments(__doc__)
-    parser.add_argument("--drops", type=float, nargs="+", default=[0.01, 0.001])
-    parser.add_argument("--nncf", type=float, help="run only NNCF, at this drop")
+    parser = arguments(__doc__)
+    parser.add_argument("models", nargs="*", default=["sst2", "mobilenetv3_small"])
+    parser.add_argument("--limit", type=float, default=180, help="seconds, after which either tool is stopped")
+    parser.add_argument("--only-nncf", action="store_true", help="run NNCF alone, and write its model to --cache")
     args = parser.parse_args()
-    if args.nncf:
-        run_nncf(args.data, args.nncf, args.cache)
-    else:
-        main(args.data, args.cache, args.drops)
+    for name in args.models:
+        if args.only_nncf:
+            run_nncf(setups.config(name, args.data, *args.overrides), args.cache)
+        else:
+            main(name, args.data, args.cache, args.overrides, args.limit)

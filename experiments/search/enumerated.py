@@ -1,15 +1,16 @@
 """On a model small enough to enumerate, how close `auto` comes to the fastest plan within budget."""
 
+import argparse
 import itertools
-from functools import partial
+import warnings
 
 import numpy as np
 import torch
 from torch import nn
 
 import autoq
-from autoq.measure.latency import interleave
 from autoq.measure.metrics.registry import scoring_for
+from autoq.measure.workload import Timing
 from autoq.problem import Problem, Terms
 from autoq.quant.kernels.registry import safe_range
 from autoq.quant.rules import parse_rules
@@ -37,35 +38,49 @@ def network() -> nn.Module:
 
 
 @torch.no_grad()
-def main() -> None:
+def main(shares: list[float]) -> None:
+    warnings.filterwarnings("ignore", "The holdout's .* rows are too few")  # only the plans are compared here
     torch.manual_seed(0)
     model, splits = network(), [list(torch.randn(rows, WIDTHS[0]).split(64)) for rows in (512, 256, 512)]
-    tuner = partial(autoq.Tuner, model, *splits, metric="cosine", space=SPACE, tracking_uri=None)
-    setup = Setup(Problem(model, tuple(splits), Terms(scoring_for("cosine"), rules=parse_rules(SPACE))))
+    terms = Terms(scoring_for("cosine"), rules=parse_rules(SPACE), latency=autoq.Latency(splits[1][0]))
+    setup = Setup(Problem(model, tuple(splits), terms))
     setup.builder.calibrate(setup.splits.calibration, ["minmax"])
     space, holdout = setup.spaces["torch"].choices, setup.holdout()
     plans = [autoq.Plan(dict(zip(space, picks, strict=True))) for picks in itertools.product(*space.values())]
-    models = {plan: setup.builder.build(plan) for plan in plans}
+    models = {plan: setup.builder.build(plan, trial=True) for plan in plans}
     drops = {plan: holdout.score(built).drop for plan, built in models.items()}
 
-    def times(chosen: list[autoq.Plan], rounds: int) -> np.ndarray:
-        seconds = interleave([partial(models[plan], setup.workload.example) for plan in chosen], 0, (rounds, rounds))
-        return np.median(seconds / np.median(seconds, 0), 1)
+    def times(chosen: list[nn.Module], rounds: int) -> list[Timing]:
+        return setup.workload.race(chosen[0], chosen, 0, (rounds, rounds))[1]
 
-    rough = dict(zip(plans, times(plans, 5), strict=True))
-    for share in 0.25, 0.5, 0.75:
+    rough = {plan: timing.value for plan, timing in zip(plans, times(list(models.values()), 5), strict=True)}
+    for share in shares:
         limit = float(np.quantile(list(drops.values()), share))
-        result = tuner(budget=autoq.Budget(absolute=limit)).tune()
-        rivals = sorted((plan for plan in plans if drops[plan] <= limit and plan != result.plan), key=rough.get)[:8]
-        # One run finds the best of the rivals and another measures it, so that luck does not count for it.
-        best = rivals[times(rivals, 60).argmin()]
-        mine, theirs = times([result.plan, best], 400)
+        settings = {"metric": "cosine", "space": SPACE, "latency": terms.latency, "tracking_uri": None}
+        result = autoq.Tuner(model, *splits, budget=autoq.Budget(absolute=limit), **settings).tune()
+        rivals = sorted((plan for plan in plans if drops[plan] <= limit and plan != result.plan), key=rough.get)[:10]
+        # One race finds the best of the rivals and another measures it, so that luck does not count for it.
+        best = rivals[np.argmin([timing.value for timing in times([models[plan] for plan in rivals], 40)])]
+        mine, theirs = times([setup.builder.build(result.plan, trial=True), models[best]], 200)
         print(
-            f"{share:.0%} of {len(plans)} plans keep the budget: {result.verdict} after {len(result.trials)} trials, "
-            f"at {mine / theirs:.3f} of the latency of the best other plan, "
-            f"whose drop is {drops[best] / limit:.3f} of the budget"
+            f"{share:.0%} of {len(plans)} plans keep the budget: {letters(result.plan)} is {result.verdict} after "
+            f"{len(result.trials)} trials, at {mine.value / theirs.value:.3f} ± {mine.noise:.3f} of the latency of the "
+            f"best other plan, {letters(best)}, whose drop is {drops[best] / limit:.3f} of the budget",
+            flush=True,
         )
 
 
+def letters(plan: autoq.Plan) -> str:
+    return "".join({"skip": "f", "static": "S", "dynamic": "D"}[choice.mode] for choice in plan.values())
+
+
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "shares",
+        type=float,
+        nargs="*",
+        default=[0.1, 0.25, 0.5, 0.75, 0.9],
+        help="of the plans, that each budget allows",
+    )
+    main(parser.parse_args().shares)

@@ -1,33 +1,53 @@
-"""Gives each strategy five minutes, then times all their fronts together and compares hypervolumes."""
+"""Gives each strategy the time that `auto` took, judges each one's finalists, and times all their plans together.
 
-import json
-from pathlib import Path
+The time counts the profile, which only `auto` needs. It leaves out what all share: float scores, calibration, verdict.
+"""
 
-import numpy as np
+import math
+import time
+from dataclasses import dataclass
 
-from autoq.measure.latency import interleave
-from autoq.quant.ranges import OBSERVERS
+from autoq.measure.grading import Holdout
+from autoq.measure.timing_lock import TimingLock
+from autoq.search.bench import Bench
+from autoq.search.listener import Listener
+from autoq.search.loop import Loop
 from autoq.search.ranking import pareto
-from autoq.search.study import open_storage
-from autoq.search.trial import Trial, from_json
-from autoq.tasks.job import job_for
-from autoq.tuner import work
+from autoq.search.settings import SearchSettings
+from autoq.search.setup import Setup
+from autoq.search.strategy import strategy_for
+from autoq.search.study import Study, open_storage, quiet_optuna
+from autoq.search.trial import Trial
+from autoq.search.verdict import Outcome, judge
 from experiments import setups
+from experiments.search.arguments import arguments
 
-STRATEGIES = ("auto", "greedy", "tpe", "random")
+BOX = 2  # the box that fronts are compared in reaches this many times the distortion that the budget allows
 
 
-def searched(name: str, strategy: str, data: Path, cache: Path) -> list[Trial]:
-    journal = cache / f"fronts-{name}-{strategy}.journal"
-    # The blind strategies get no patience limit, so that they use all of their time.
-    limits = [] if strategy == "auto" else ["search.patience=null", "search.trials=100"]
-    if not journal.with_suffix(".done").exists():
-        overrides = f"search.strategy={strategy}", "search.timeout=300", f"search.storage={journal}", *limits
-        work(job_for(setups.config(name, data, *overrides), progress=True))
-        journal.with_suffix(".done").touch()
-    storage = open_storage(str(journal))
-    stored = storage.get_all_trials(storage.get_all_studies()[-1]._study_id)
-    return [from_json(t.user_attrs["trial"]) for t in stored if "trial" in t.user_attrs]
+@dataclass(frozen=True)
+class Searched:
+    bench: Bench
+    seconds: float
+    outcome: Outcome
+
+    @property
+    def front(self) -> list[Trial]:
+        quantized = [trial for trial in self.outcome.ranking.complete if trial.origin != "float"]
+        return pareto(quantized, lambda t: t.latency_ms, lambda t: t.distortion)
+
+
+def searched(setup: Setup, holdout: Holdout, strategy: str, seconds: float) -> Searched:
+    # The blind strategies get no limit but the time, so that they use all of it.
+    trials, patience = (None, 8) if strategy == "auto" else (10_000, None)
+    settings = SearchSettings(*strategy_for(strategy), trials, None, patience, 0, None)
+    study = Study(open_storage(None), setup.identity(strategy), False, setup.kernels)
+    bench = Bench(setup, study, TimingLock(None), Listener())
+    start = time.monotonic()
+    bench.time_layers()
+    Loop(bench, settings, start + seconds).run()
+    took = time.monotonic() - start
+    return Searched(bench, took, judge(bench, holdout, math.inf))
 
 
 def hypervolume(points: list[tuple[float, float]], corner: float) -> float:
@@ -39,37 +59,37 @@ def hypervolume(points: list[tuple[float, float]], corner: float) -> float:
     return area / corner
 
 
-def compare(name: str, data: Path, cache: Path) -> dict[str, dict[str, float]]:
-    trials = {strategy: searched(name, strategy, data, cache) for strategy in STRATEGIES}
-    fronts = {}
-    for strategy, found in trials.items():
-        measured = [t for t in found if t.status != "failed" and t.origin != "float"]
-        recipes = [t for t in measured if t.origin.startswith("uniform")]
-        fronts[strategy] = recipes + pareto(measured, lambda t: t.latency_ms, lambda t: t.distortion)
-    plans = {trial.plan: trial for front in fronts.values() for trial in front}
-    with setups.setup_for(setups.config(name, data)) as setup:
-        setup.builder.calibrate(setup.splits.calibration, OBSERVERS)
-        models = {plan: setup.builder.build(plan) for plan in plans}
-        distortion = {
-            plan: trial.distortion if trial.status == "complete" else setup.validation.score(models[plan]).distortion
-            for plan, trial in plans.items()
-        }
-        calls = [setup.caller.bind(m, setup.workload.example) for m in (setup.builder.float_model, *models.values())]
-        seconds = interleave(calls, 0, (15, 15))
-    latency = dict(zip(plans, np.median(seconds[1:] / seconds[0], 1), strict=True))
-    corner = next(distortion[plan] for plan, trial in plans.items() if trial.origin == "uniform static minmax")
-    return {
-        strategy: {
-            "trials": len(trials[strategy]),
-            "hypervolume": round(hypervolume([(latency[t.plan], distortion[t.plan]) for t in front], corner), 4),
-        }
-        for strategy, front in fronts.items()
-    }
+def compare(setup: Setup, rivals: list[str], most_seconds: float) -> None:
+    holdout = Holdout(setup.holdout())
+    auto = searched(setup, holdout, "auto", most_seconds)  # first, so that the others find its rounded weights cached
+    runs = {"auto": auto} | {strategy: searched(setup, holdout, strategy, auto.seconds) for strategy in rivals}
+    every = [trial for run in runs.values() for trial in run.outcome.ranking.trials]
+    pooled = auto.bench.ranking(every)
+    corner = min(BOX * pooled.distortion_limit(), max(trial.distortion for trial in pooled.complete))
+    fronts = {name: [trial for trial in run.front if trial.distortion < corner] for name, run in runs.items()}
+    timed = [run.outcome.delivered for run in runs.values()] + [trial for own in fronts.values() for trial in own]
+    models = {trial.plan: setup.builder.build(trial.plan, trial=True) for trial in timed}
+    eager_model = setup.builder.float_model
+    _, (eager, *timings) = setup.workload.race(eager_model, [eager_model, *models.values()], 10, (5, 40))
+    latency = {plan: timing.value / eager.value for plan, timing in zip(models, timings, strict=True)}
+    print(
+        "| Strategy | Seconds | Trials | Verdict | Holdout drop | Over eager float | Hypervolume |\n" + "|---" * 7 + "|"
+    )
+    for name, run in runs.items():
+        look, trials = run.outcome.chosen, len(run.outcome.ranking.trials)
+        verdict = f"{look.grade.verdict} | {look.grade.drop:.4f}" if look else "missed | "
+        volume = hypervolume([(latency[trial.plan], trial.distortion) for trial in fronts[name]], corner)
+        speedup = 1 / latency[run.outcome.delivered.plan]
+        print(f"| {name} | {run.seconds:.0f} | {trials} | {verdict} | {speedup:.2f}× | {volume:.3f} |", flush=True)
 
 
 if __name__ == "__main__":
-    parser = setups.arguments(__doc__)
-    parser.add_argument("models", nargs="*", default=["sst2", "distilgpt2"])
+    parser = arguments(__doc__)
+    parser.add_argument("models", nargs="*", default=["sst2", "mobilenetv3_small"], help="or another config's folder")
+    parser.add_argument("--against", nargs="+", default=["tpe", "random"])
+    parser.add_argument("--seconds", type=float, default=60, help="the most that auto may take")
     args = parser.parse_args()
     for model in args.models:
-        print(model, json.dumps(compare(model, args.data, args.cache)))
+        print(model, flush=True)
+        with setups.setup_for(setups.config(model, args.data, *args.overrides)) as setup, quiet_optuna():
+            compare(setup, args.against, args.seconds)
