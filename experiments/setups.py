@@ -12,7 +12,8 @@ from autoq.tasks.job import problem_for
 
 HERE = Path(__file__).parent
 DATA = {"sst2": "sst2", "minilm": "sst2", "distilgpt2": "wikitext2", "resnet50": "photos", "vit": "photos"}
-DATA |= {"smollm2": "wikitext2"}
+DATA |= {"smollm2": "wikitext2", "modernbert": "sst2"}
+DATA |= dict.fromkeys(["mobilenetv3_small", "mobilenetv3_large", "efficientnet_b0"], "photos")
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:

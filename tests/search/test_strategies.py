@@ -72,7 +72,7 @@ def test_the_profile_counts_the_rounding_of_a_residual():
     block, batches = small.Block(16, 16), [torch.randn(8, 16, 8, 8) for _ in range(8)]
     block.second.weight.data *= 1e-3  # so what `first` computes hardly matters, but its codes do
     model = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 1), block).eval()
-    space = [{"mode": "static", "observer": "minmax", "reduce_range": True}]
+    space = [{"mode": "static", "observer": "minmax", "reduce_range": True, "smooth": None}]
     rows = (
         small.tuner(model, calibration=batches[:4], validation=batches[4:], holdout=None, space=space, trials=2)
         .tune()
