@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 SOURCES = Path(__file__).parent / "c"
 FLAGS = ["-O3", "-g0", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-fvisibility=hidden"]
+FLAGS += ["-Werror=implicit-function-declaration"]  # such as the check of a job that has none
 
 
 class InstructionSet(NamedTuple):
@@ -59,7 +60,7 @@ def buildable(machine: str | None = None) -> dict[str, Build]:
     flags = [*FLAGS, build_flag()]
     builds = {name: Build(f"targets/{name}.c", [*flags, *INSTRUCTION_SETS[name].flags]) for name in names}
     fastest, base = names[0], INSTRUCTION_SETS[names[-1]]
-    builds[f"{fastest}_packer"] = Build(f"packers/{fastest}_packer.c", [*flags, *base.flags, "-O1", "-Wno-psabi"])
+    builds[f"{fastest}_packer"] = Build(f"packers/{fastest}_packer.c", [*flags, *base.flags, "-Og", "-Wno-psabi"])
     checksum = "-msse4.2" if base.machines == _X86 else "-march=armv8-a+crc"
     builds["runtime"] = Build("runtime/runtime.c", [*FLAGS, checksum, "-O2", "-pthread"])
     return builds

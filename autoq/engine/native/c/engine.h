@@ -104,7 +104,8 @@ int64_t run_instance(Instance *instance, const Binding *binding, char *const *ad
                      Parallel *parallel, ThreadNumber *thread_number, double *seconds) {
     place_jobs(instance, binding, addresses);
     guard_slots(instance, true);
-    const int64_t status = run_on_team(instance->words, instance->counts.words, threads, parallel, thread_number, seconds);
+    const int64_t status =
+        run_on_team(instance->words, instance->counts.words, threads, parallel, thread_number, seconds);
     guard_slots(instance, false);
     return status;
 }

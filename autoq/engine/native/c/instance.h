@@ -144,7 +144,8 @@ __attribute__((cold)) int64_t new_instance(const int64_t *block, int64_t words, 
     memcpy(self->words, self->stored_words, counts->words * sizeof(int64_t));
     for (int64_t i = 0; i < counts->relocations; i++) {
         const Relocation relocation = self->relocations[i];
-        if (relocation.size || relocation.region >= self->first_input) self->varying[self->varying_count++] = relocation;
+        const bool varies = relocation.size || relocation.region >= self->first_input;
+        if (varies) self->varying[self->varying_count++] = relocation;
         else relocate(self, relocation, 0);
     }
     *instance = self;

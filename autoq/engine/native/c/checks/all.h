@@ -16,8 +16,9 @@ static const Relocation *copy_job(Check *check, int64_t length, const Relocation
         CheckedWord word = {.value = instance->stored_words[check->first_word + i]};
         if (relocation < end && relocation->word == check->first_word + i) {
             word.value = (uint64_t)word.value + sizes[relocation->size];
-            const bool is_missing = relocation->region < instance->first_input && !instance->regions[relocation->region].start;
-            word.region = is_missing ? NO_REGION : relocation->region; /* an excess that a packing lacks is NULL */
+            const int64_t region = relocation->region;
+            const bool is_null = region < instance->first_input && !instance->regions[region].start;
+            word.region = is_null ? NO_REGION : region; /* as an excess is that a packing lacks */
             word.varies = relocation->size;
             relocation++;
         }

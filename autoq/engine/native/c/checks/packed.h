@@ -10,8 +10,10 @@ const char *fault_in_packed(const Packed *packed, const PackedBytes *bytes) {
     if (!is_below(group, MOST_NUMBER) || group % NIBBLE_SPAN || !is_below(packed->qmax, 256))
         return "have a group or a range of codes that no tile takes";
     const Tile *tile = tile_for(group);
-    const int64_t depth = round_up(packed->inputs, tile->depth_step), panels = divide_up(packed->outputs, tile->columns);
-    if (packed->depth != depth || packed->bytes != tile->panel_bytes(depth, group)) return "are not packed for this tile";
+    const int64_t depth = round_up(packed->inputs, tile->depth_step);
+    const int64_t panels = divide_up(packed->outputs, tile->columns);
+    if (packed->depth != depth || packed->bytes != tile->panel_bytes(depth, group))
+        return "are not packed for this tile";
     if (times(panels, packed->bytes) > bytes->data || (panels + 1) * (int64_t)sizeof(int64_t) > bytes->first_excess)
         return "are cut short";
     const uintptr_t vectors = (uintptr_t)packed->data | (uintptr_t)packed->excess;

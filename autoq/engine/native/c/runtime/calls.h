@@ -81,38 +81,39 @@ static bool instantiate(const Engine *engine, const Branch *branch, BoundBranch 
     return bound->instance && bound->binding && bound->checked;
 }
 
-static autoq_status check_views(const Attempt *attempt, const StoredView *views, const autoq_tensor *tensors, int count,
-                                int64_t *bytes_left) {
-    const BoundBranch *bound = attempt->bound;
-    for (int i = 0; i < count; i++) {
-        const Layout layout = layout_of(views + i, tensors + i, bound->binding->sizes);
-        const int64_t bytes = attempt->model->engine.region_bytes(bound->instance, views[i].region);
+/* An input that is not flat is copied to its buffer, and any output may be copied from its own. */
+static autoq_status check_views(const Attempt *attempt, int64_t memory_limit) {
+    const autoq_info *info = &attempt->model->info;
+    const Branch *branch = attempt->branch;
+    int64_t copied = 0;
+    for (int i = 0; i < info->input_count + info->output_count; i++) {
+        const int output = i - info->input_count;
+        const StoredView *view = output < 0 ? branch->inputs + i : branch->outputs + output;
+        const autoq_tensor *tensor = output < 0 ? info->inputs + i : info->outputs + output;
+        const Layout layout = layout_of(view, tensor, attempt->bound->binding->sizes);
+        const int64_t bytes = attempt->model->engine.region_bytes(attempt->bound->instance, view->region);
         if (layout.values >= 0 && !stays_within(&layout, bytes))
             return report(attempt->error, AUTOQ_BAD_FILE, "the file is damaged: \"%s\" reaches outside its buffer",
-                          tensors[i].name);
-        /* What is not flat is copied: an input to its buffer, and an output from it. */
-        if (layout.values >= 0 && !is_flat(&layout, bytes)) *bytes_left -= MAX(layout.values * layout.item_bytes, bytes);
-        if (layout.values < 0 || *bytes_left < 0)
-            return report(attempt->error, AUTOQ_TOO_LARGE, "\"%s\" of the shape %s is past the limit on memory or on "
-                          "values", tensors[i].name, shape_text(layout.shape, layout.rank).text);
+                          tensor->name);
+        if (output >= 0) copied += layout.values * layout.item_bytes;
+        else if (layout.values >= 0 && !is_flat(&layout, bytes)) copied += bytes;
+        if (layout.values < 0 || copied > memory_limit)
+            return report(attempt->error, AUTOQ_TOO_LARGE, "the sizes are past a limit: \"%s\" has the shape %s",
+                          tensor->name, shape_text(layout.shape, layout.rank).text);
     }
     return AUTOQ_OK;
 }
 
 /* For the sizes that are bound. */
 static autoq_status check_program(const Attempt *attempt, const CheckLimits *limits) {
-    const autoq_info *info = &attempt->model->info;
     const BoundBranch *bound = attempt->bound;
     char reason[REASON_BYTES];
     switch (attempt->model->engine.check_instance(bound->instance, bound->binding, limits, reason)) {
-        case DONE: break;
+        case DONE: return check_views(attempt, limits->memory);
         case NO_MEMORY: return out_of_memory(attempt->error);
-        case TOO_LARGE: return report(attempt->error, AUTOQ_TOO_LARGE, "the inputs are too large: %s", reason);
+        case TOO_LARGE: return report(attempt->error, AUTOQ_TOO_LARGE, "the sizes are past a limit: %s", reason);
         default: return report(attempt->error, AUTOQ_BAD_FILE, "the file is damaged: %s", reason);
     }
-    int64_t bytes_left = limits->memory;
-    const autoq_status status = check_views(attempt, attempt->branch->inputs, info->inputs, info->input_count, &bytes_left);
-    return status ? status : check_views(attempt, attempt->branch->outputs, info->outputs, info->output_count, &bytes_left);
 }
 
 static autoq_status check_unless_checked(const Attempt *attempt) {
@@ -141,9 +142,10 @@ static autoq_status check_examples(autoq_model *model, autoq_error *error) {
             break;
         }
         for (int64_t i = 0; i < branch->counts.symbols; i++) bound->binding->sizes[1 + i] = branch->symbols[i].example;
+        const Attempt attempt = {.model = model, .branch = branch, .bound = bound, .error = error};
         if (model->engine.bind_sizes(bound->instance, bound->binding))
             status = report(error, AUTOQ_BAD_FILE, "the file is damaged: a program does not take its own example");
-        else status = check_program(&(Attempt){.model = model, .branch = branch, .bound = bound, .error = error}, &limits);
+        else status = check_program(&attempt, &limits);
     }
     return_caller(model, caller);
     return status;
@@ -155,8 +157,8 @@ static autoq_status refuse_shapes(const Attempt *attempt, const char *need) {
     report(error, AUTOQ_BAD_INPUT, "the model needs %s, and was given", need);
     for (int i = 0; i < info->input_count; i++) {
         const size_t length = strlen(error->message);
-        snprintf(error->message + length, sizeof error->message - length, "%s %s %s", i ? "," : "", info->inputs[i].name,
-                 shape_text(attempt->inputs[i]->shape, attempt->inputs[i]->rank).text);
+        snprintf(error->message + length, sizeof error->message - length, "%s %s %s", i ? "," : "",
+                 info->inputs[i].name, shape_text(attempt->inputs[i]->shape, attempt->inputs[i]->rank).text);
     }
     return AUTOQ_BAD_INPUT;
 }
@@ -169,7 +171,8 @@ static autoq_status bind_inputs(const Attempt *attempt) {
         binding->sizes[1 + i] = attempt->inputs[branch->symbols[i].input]->shape[branch->symbols[i].axis];
     const int64_t status = attempt->model->engine.bind_sizes(attempt->bound->instance, binding);
     if (status == TOO_LARGE) return report(attempt->error, AUTOQ_TOO_LARGE, "the inputs are too large for any memory");
-    if (status) return refuse_shapes(attempt, binding->failed_guard < 0 ? "larger inputs" : branch->guard_texts[binding->failed_guard]);
+    if (status && binding->failed_guard < 0) return refuse_shapes(attempt, "larger inputs");
+    if (status) return refuse_shapes(attempt, branch->guard_texts[binding->failed_guard]);
 
     for (int i = 0; i < info->input_count; i++) {
         const autoq_tensor *input = attempt->inputs[i];
@@ -250,7 +253,8 @@ static autoq_status collect_outputs(const Attempt *attempt, autoq_tensor *output
         }
         output->data = malloc(MAX(layout.values * layout.item_bytes, 1));
         if (!output->data) return out_of_memory(attempt->error);
-        const char *from = place > 0 ? attempt->addresses[place] : branch->weights[view->region - FIRST_WEIGHT_REGION].start;
+        const int64_t weight = view->region - FIRST_WEIGHT_REGION;
+        const char *from = place > 0 ? attempt->addresses[place] : branch->weights[weight].start;
         copy_values(model, from, &layout, output->data, &dense);
     }
     return AUTOQ_OK;

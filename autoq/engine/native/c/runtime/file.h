@@ -1,6 +1,7 @@
 /* Reads model.autoq, and trusts none of it. docs/engine-file.md has the format and the limits. */
 #pragma once
 #include <setjmp.h>
+#include <sys/mman.h>
 
 #include "model.h"
 
@@ -136,12 +137,31 @@ static void read_arrays(Reader *reader) {
     }
 }
 
-/* Only an array that is used is summed, so the other instruction sets' weights never leave the disk. */
-static Memory take_array(Reader *reader) {
+/* They stay in the system's cache, and come back when they are read. */
+static void unmap_pages(const Reader *reader, Memory memory) {
+    if (!reader->model->mapping.start) return; /* the caller's own memory would be lost */
+    const int64_t into_page = (uintptr_t)memory.start % sysconf(_SC_PAGESIZE);
+    madvise(memory.start - into_page, memory.bytes + into_page, MADV_DONTNEED);
+}
+
+/* Calls read few rows of a large table, so the process does not hold on to such an array for its checksum's sake. */
+static uint32_t checksum_of(const Reader *reader, Memory memory, bool may_be_a_table) {
+    enum { PIECE_BYTES = 4 << 20 };
+    uint32_t checksum = 0;
+    for (int64_t at = 0; at < memory.bytes; at += PIECE_BYTES) {
+        const Memory piece = {memory.start + at, MIN(PIECE_BYTES, memory.bytes - at)};
+        checksum = autoq_checksum(checksum, piece.start, piece.bytes);
+        if (may_be_a_table && memory.bytes > PIECE_BYTES) unmap_pages(reader, piece);
+    }
+    return checksum;
+}
+
+/* Only an array that is used is summed, so the other instruction sets' weights are never read. */
+static Memory take_array(Reader *reader, bool may_be_a_table) {
     const int64_t number = take_number(reader, 0, reader->array_count - 1, "an array's number");
     const StoredArray array = reader->arrays[number];
     const Memory memory = {(char *)reader->file + array.start, array.bytes};
-    if (!reader->is_summed[number] && autoq_checksum(0, memory.start, memory.bytes) != array.checksum)
+    if (!reader->is_summed[number] && checksum_of(reader, memory, may_be_a_table) != array.checksum)
         DAMAGED(reader, "the weights from byte %lld do not match their checksum", (long long)array.start);
     reader->is_summed[number] = true;
     return memory;
@@ -178,6 +198,7 @@ static void repack(Reader *reader, const Engine *source, PackedMatrix *matrix) {
     int8_t *rows = reader->scratch = malloc(arrays[PACKED_DATA].bytes + 1); /* packing makes nothing smaller */
     if (!rows) refuse_file(reader, AUTOQ_NO_MEMORY, "out of memory");
     source->unpack(packed, rows, packed->inputs);
+    unmap_pages(reader, arrays[PACKED_DATA]);
 
     const int64_t columns = engine->panel_outputs(packed->group), panels = divide_up(packed->outputs, columns);
     const int64_t depth = engine->packed_depth(packed->inputs, packed->group);
@@ -219,7 +240,7 @@ static void read_matrices(Reader *reader) {
         matrix->packed.group = take_number(reader, 0, MOST_MATRIX_INPUTS, "a matrix's group");
         matrix->packed.qmax = take_number(reader, 0, 255, "a matrix's highest code");
         take_words(reader, chosen * PACKED_ARRAYS, "a matrix");
-        for (int i = 0; i < PACKED_ARRAYS; i++) matrix->arrays[i] = take_array(reader);
+        for (int i = 0; i < PACKED_ARRAYS; i++) matrix->arrays[i] = take_array(reader, false);
         take_words(reader, (packings - chosen - 1) * PACKED_ARRAYS, "a matrix");
         lay_out_matrix(&source, matrix);
         if (!model->info.shares_weights) repack(reader, &source, matrix);
@@ -252,7 +273,8 @@ static void read_block(Reader *reader, Branch *branch) {
     branch->words = take_count(reader, WORDS_OF(Program), MOST_PROGRAM_WORDS, "a program's length");
     int64_t *block = take_words(reader, branch->words, "a program");
     for (int64_t left = take_count(reader, 0, MOST_ARRAYS, "the number of packed matrices"); left > 0; left--) {
-        Packed *place = (Packed *)(block + take_number(reader, 0, branch->words - WORDS_OF(Packed), "a matrix's place"));
+        const int64_t word = take_number(reader, 0, branch->words - WORDS_OF(Packed), "a matrix's place");
+        Packed *place = (Packed *)(block + word);
         const Packed *packed = &reader->matrices[take_number(reader, 0, reader->matrix_count - 1, "a matrix")].packed;
         place->depth = packed->depth;
         place->bytes = packed->bytes;
@@ -267,13 +289,14 @@ static void read_weights(Reader *reader, Branch *branch) {
     branch->weights = allocate(reader, count, sizeof(Memory));
     for (int64_t i = 0; i < count; i++) {
         const int64_t matrix = take_number(reader, -1, reader->matrix_count - 1, "a weight's matrix");
-        if (matrix < 0) branch->weights[i] = take_array(reader);
+        if (matrix < 0) branch->weights[i] = take_array(reader, true);
         else branch->weights[i] = reader->matrices[matrix].arrays[take_number(reader, 0, PACKED_ARRAYS - 1, "a part")];
     }
     const Engine *engine = &reader->model->engine;
     Instance *instance = NULL;
     char reason[REASON_BYTES];
-    const int64_t status = engine->new_instance(branch->block, branch->words, branch->weights, count, &instance, reason);
+    const int64_t status =
+        engine->new_instance(branch->block, branch->words, branch->weights, count, &instance, reason);
     engine->free_instance(instance);
     if (status == NO_MEMORY) refuse_file(reader, AUTOQ_NO_MEMORY, "out of memory");
     if (status) DAMAGED(reader, "in a program, %s", reason);

@@ -23,7 +23,8 @@ static int read_numbers(const char *folder, const char *name, long long numbers[
 static int quota_of_group(const char *folder) {
     long long quota[2], period[2];
     if (read_numbers(folder, "cpu.max", quota) == 2) period[0] = quota[1];
-    else if (read_numbers(folder, "cpu.cfs_quota_us", quota) < 1 || read_numbers(folder, "cpu.cfs_period_us", period) < 1)
+    else if (read_numbers(folder, "cpu.cfs_quota_us", quota) < 1 ||
+             read_numbers(folder, "cpu.cfs_period_us", period) < 1)
         return NO_QUOTA;
     if (quota[0] <= 0 || period[0] <= 0 || quota[0] / period[0] >= NO_QUOTA) return NO_QUOTA;
     return quota[0] < period[0] ? 1 : quota[0] / period[0];

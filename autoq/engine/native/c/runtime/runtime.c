@@ -10,19 +10,24 @@
 #include "checksum.h"
 #include "file.h"
 
-static autoq_status open_bytes(const char *bytes, int64_t size, const autoq_options *given, autoq_model **opened,
+/* A file that `is_mapped` is the model's to unmap, even if it fails to open. */
+static autoq_status open_bytes(Memory file, bool is_mapped, const autoq_options *given, autoq_model **opened,
                                autoq_error *error) {
     const autoq_options options = given ? *given : (autoq_options){0};
-    if (options.threads < 0 || options.memory_limit < 0)
-        return report(error, AUTOQ_BAD_INPUT, "threads and memory_limit must not be negative");
     autoq_model *model = calloc(1, sizeof *model);
-    if (!model) return out_of_memory(error);
+    if (!model) {
+        if (is_mapped) munmap(file.start, file.bytes);
+        return out_of_memory(error);
+    }
     join_pool();
+    if (is_mapped) model->mapping = file;
     model->threads = options.threads;
     model->limits.memory = options.memory_limit ? options.memory_limit : DEFAULT_MEMORY_LIMIT;
     autoq_status status = load_engine(options.instruction_set, &model->engine, error);
     model->info.instruction_set = model->engine.name;
-    if (!status) status = read_file(model, bytes, size, error);
+    if (options.threads < 0 || options.memory_limit < 0)
+        status = report(error, AUTOQ_BAD_INPUT, "threads and memory_limit must not be negative");
+    if (!status) status = read_file(model, file.start, file.bytes, error);
     if (!status) status = check_examples(model, error);
     if (status) autoq_close(model);
     else *opened = model;
@@ -36,7 +41,7 @@ autoq_status autoq_open_memory(const void *bytes, size_t size, const autoq_optio
     if (model) *model = NULL;
     if (!model || !bytes || (uintptr_t)bytes % CACHE_LINE || size > INT64_MAX)
         return report(error, AUTOQ_BAD_INPUT, "it needs bytes that are aligned to 64, and a place for the model");
-    return open_bytes(bytes, size, options, model, error);
+    return open_bytes((Memory){(char *)bytes, size}, false, options, model, error);
 }
 
 /* Returns what went wrong, or NULL. Opening must not wait, as it would for a pipe. */
@@ -50,7 +55,7 @@ static const char *map_file(const char *path, Memory *mapping) {
     } else if (!S_ISREG(facts.st_mode)) {
         fault = "it is not a file";
     } else if (facts.st_size) {
-        void *start = mmap(NULL, facts.st_size, PROT_READ, MAP_SHARED, file, 0);
+        void *start = mmap(NULL, facts.st_size, PROT_READ, MAP_PRIVATE, file, 0);
         if (start == MAP_FAILED) fault = strerror(errno);
         else *mapping = (Memory){start, facts.st_size};
     }
@@ -66,13 +71,8 @@ autoq_status autoq_open(const char *path, const autoq_options *options, autoq_mo
     Memory mapping = {0};
     const char *fault = map_file(path, &mapping);
     if (fault) return report(error, AUTOQ_CANNOT_READ, "cannot read %.300s: %s", path, fault);
-    const autoq_status status = open_bytes(mapping.start, mapping.bytes, options, model, &cause);
-    if (status) {
-        if (mapping.start) munmap(mapping.start, mapping.bytes);
-        return report(error, status, "cannot open %.200s: %s", path, cause.message);
-    }
-    (*model)->mapping = mapping;
-    return AUTOQ_OK;
+    const autoq_status status = open_bytes(mapping, mapping.bytes > 0, options, model, &cause);
+    return status ? report(error, status, "cannot open %.200s: %s", path, cause.message) : AUTOQ_OK;
 }
 
 const autoq_info *autoq_describe(const autoq_model *model) { return model ? &model->info : NULL; }

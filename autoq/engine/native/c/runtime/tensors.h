@@ -150,6 +150,7 @@ static autoq_status match_inputs(const autoq_model *model, const autoq_tensor *g
         ordered[place] = input;
     }
     for (int place = 0; place < info->input_count; place++)
-        if (!ordered[place]) return report(error, AUTOQ_BAD_INPUT, "the input \"%s\" is missing", info->inputs[place].name);
+        if (!ordered[place])
+            return report(error, AUTOQ_BAD_INPUT, "the input \"%s\" is missing", info->inputs[place].name);
     return AUTOQ_OK;
 }

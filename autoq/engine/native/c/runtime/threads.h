@@ -122,7 +122,8 @@ static void *serve_crews(void *generation) {
         crew->work(crew->argument);
         __atomic_sub_fetch(&crew->working, 1, __ATOMIC_RELEASE);
         const int64_t end = nanoseconds() + SPIN_NANOSECONDS;
-        while (!others_wait && __atomic_load_n(&pool.offers, __ATOMIC_RELAXED) == offers && nanoseconds() < end) relax();
+        while (!others_wait && __atomic_load_n(&pool.offers, __ATOMIC_RELAXED) == offers && nanoseconds() < end)
+            relax();
         lock_pool();
     }
     unlock_pool();
