@@ -1,7 +1,7 @@
 """Reads a mask's file into a value for each pixel, and finds the class that each value stands for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -35,6 +35,21 @@ def values_in(mask: Row, by_colour: bool) -> np.ndarray:
     if values.ndim != 2 or (values != values.astype(np.int32)).any():
         raise InputError(f"{mask.where}: the mask{media.name_of(mask)} ({image.mode}) holds neither ids nor colours")
     return values.astype(np.int32)
+
+
+def check_palette(mask: Row, indices: Sequence[int], colours: dict[int, list[int]]) -> None:
+    """Optimizers give each file a palette of its own, whose indices are no ids. `colours` gathers those of a split."""
+    with pictures.opened(mask) as image:
+        palette = image.getpalette() if image.mode in ("P", "PA") else None
+    if not palette:
+        return
+    for index in indices:
+        colour = palette[3 * index : 3 * index + 3]
+        if colours.setdefault(index, colour) != colour:
+            raise InputError(
+                f"{mask.where}: the mask's palette gives index {index} another colour than an earlier mask's, "
+                'so the indices are no ids. Give the class of each colour in data.classes, as in {"#800000": NAME}'
+            )
 
 
 def _value_of(label: str) -> int:

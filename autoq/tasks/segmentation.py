@@ -61,10 +61,13 @@ class SemanticSegmentation(WholeImageTask):
             )
         rows = self.image_rows(split, self.table(split, labelled=True))
         files = [media.located(path, Row(row.where, (row.label,))) for row in rows]
-        drawings, seen = [], dict[int, str]()
+        drawings, seen, colours = [], dict[int, str](), dict[int, list[int]]()
         for row, file in zip(rows, files, strict=True):
             values, image = mask_files.values_in(file, self._legend.by_colour), pictures.frame_of(row)
-            seen = dict.fromkeys(np.unique(values).tolist(), row.where) | seen
+            distinct = np.unique(values).tolist()
+            seen = dict.fromkeys(distinct, row.where) | seen
+            if not self._legend.by_colour:
+                mask_files.check_palette(file, distinct, colours)
             if pictures.frame_of(file).is_turned:  # by its own tag, so it is upright already
                 image = Frame(image.shown, 1)
             drawings.append(Drawing(row.where, image, (values.shape[1], values.shape[0])))

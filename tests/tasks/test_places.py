@@ -181,6 +181,18 @@ def test_a_mask_is_the_same_in_every_form():
         assert ImageOps.exif_transpose(Image.open("a.png")).size == (24, 16)
 
 
+def test_indices_are_no_ids_where_each_mask_has_its_own_palette():
+    (
+        segmenter(),
+        photo("a.png"),
+        with_palette(MASK, COLOURS).save("1.png"),
+        with_palette(MASK, COLOURS[::-1]).save("2.png"),
+    )
+    pd.DataFrame({"image": "a.png", "label": ["1.png", "2.png"]}).to_csv("a.csv", index=False)
+    with pytest.raises(autoq.InputError, match="another colour than an earlier mask's"):
+        task_for("semantic-segmentation", "a.csv").rows("holdout")
+
+
 def test_what_255_and_0_stand_for_depends_on_the_model():
     segmenter()
     voided = np.where(MASK == 2, 255, MASK).astype("uint8")
