@@ -24,6 +24,7 @@ from autoq.measure.slices import Slicer
 from autoq.measure.splits import Batches, Entry, Shelf
 from autoq.models.batches import target_of
 from autoq.models.caller import Caller
+from autoq.models.padding import answered_tokens
 
 _STOP_RISK = 0.005  # for each of the few looks at which a trial may be stopped
 
@@ -127,7 +128,8 @@ class Reference:
                 targets.append(goal.scoring.target(own, output))
                 rows[goal].append(slicer.float_rows(entry, own, output, targets[-1]))
                 self.sanity.see(goal, output, targets[-1])
-            self._kept.add((targets, self.distortion.sketch(outputs[0]) if self._calls else None))
+            tokens = answered_tokens(batch, caller.decoder is not None)
+            self._kept.add((targets, self.distortion.sketch(outputs[0], tokens) if self._calls else None))
         self._tallies = {goal: _Tally(goal, slicers[goal], batches.entries, rows[goal], used) for goal in slicers}
         self._boxes = {goal: float(goal.scoring.evaluate(model)) for goal in goals if goal.scoring.evaluate}
         self.unchanged = self._findings(None, model)  # what a model that changed no row would score
