@@ -21,6 +21,7 @@ from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibrator import first_input
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.linear_handler import LinearHandler
+from autoq.runtimes.onnx.failures import failing_module
 from autoq.runtimes.onnx.model import Signature
 from autoq.runtimes.onnx.rows import keep_read_tokens
 from autoq.runtimes.onnx.shape_bounds import ShapeBounds
@@ -129,7 +130,8 @@ def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, S
             )
     except Exception as error:
         cause = one_line(error.__cause__ or error)
-        raise InputError(f"the model cannot be exported to ONNX ({cause}); use runtime: torch") from error
+        where = f' at "{module}"' if (module := failing_module(error, flat.model)) else ""
+        raise InputError(f"the model cannot be exported to ONNX{where} ({cause}); use runtime: torch") from error
     finally:
         logging.disable(disabled)
     model = program.model_proto

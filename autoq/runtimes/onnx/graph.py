@@ -1,5 +1,6 @@
 """The exported float graph, indexed for editing, with batch norms taken into the layers before them."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from autoq.runtimes.onnx.export import DOMAIN, layer_at
+
+_UNBOUNDED = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,12 @@ class Site:
     rank: int = 2  # the input's
     gain: np.ndarray | None = None
     shift: np.ndarray | None = None
+    writes_int8: bool = False  # its output is rounded, after any ReLU
 
 
 class Graph:
     def __init__(self, model: onnx.ModelProto, convolutions: set[str]) -> None:
-        self.model = model
+        self.model, self.convolutions = model, convolutions
         self.outputs = {output.name for output in model.graph.output}
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in model.graph.node:
@@ -75,8 +79,28 @@ class Graph:
 
     def after_relu(self, name: str) -> str:
         """A runtime fuses a ReLU into the operator before it, so that is where the result is quantized."""
-        relu = self.only_reader(name, "Relu")
-        return relu.output[0] if relu else name
+        return name if self.clamp_after(name) == _UNBOUNDED else self.readers[name][0].output[0]
+
+    def clamp_after(self, name: str) -> tuple[float, float]:
+        """The bounds of a ReLU or ReLU6 that alone reads this tensor."""
+        if self.only_reader(name, "Relu"):
+            return 0.0, math.inf
+        clip = self.only_reader(name, "Clip")
+        if clip and len(clip.input) == 3 and self._constants.keys() >= set(clip.input[1:]):
+            low, high = (numpy_helper.to_array(self._constants[bound]).item() for bound in clip.input[1:])
+            if low == 0 < high:
+                return low, high
+        return _UNBOUNDED
+
+    def distinguished(self, name: str) -> tuple[float, float]:
+        """The range outside which the tensor's only reader gives the same result as at its ends."""
+        if self.only_reader(name, "HardSwish"):
+            return -3.0, math.inf
+        if gate := self.only_reader(name, "HardSigmoid"):
+            settings = {"alpha": 0.2, "beta": 0.5} | {attribute.name: attribute.f for attribute in gate.attribute}
+            if settings["alpha"] > 0:
+                return -settings["beta"] / settings["alpha"], (1 - settings["beta"]) / settings["alpha"]
+        return _UNBOUNDED
 
     def _site(self, node: onnx.NodeProto, convolutions: set[str]) -> Site:
         layer = layer_at(node)

@@ -1,9 +1,10 @@
 """ONNX Runtime and OpenVINO: the same plan, with autoq's own scales, as a standard ONNX file."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -23,10 +24,12 @@ from autoq.quant.layers.base import Layer
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.ranges import fit_range
 from autoq.runtimes.base import Runtime
-from autoq.runtimes.onnx import guards
+from autoq.runtimes.onnx import differences, guards
+from autoq.runtimes.onnx.encoding import Encoder
 from autoq.runtimes.onnx.export import DOMAIN, OPSET, export, has_onnx_form
 from autoq.runtimes.onnx.graph import Graph, Site
 from autoq.runtimes.onnx.model import SESSIONS, OnnxModel, Signature, saturates
+from autoq.runtimes.onnx.noise import Samples
 from autoq.runtimes.onnx.shape_bounds import ShapeBounds
 from autoq.runtimes.onnx.writer import MICROSOFT, Grid, Writer, grid_of
 from autoq.runtimes.tracing import Flat
@@ -75,8 +78,12 @@ class OnnxBased(Runtime):
             self.options["int8_residuals"] = True
         if self.graph.attention_products:
             self.options["int8_attention"] = False
+        if self.graph.convolutions and self.encodes_convolutions:
+            self.options["int8_outputs"] = False
+        self._flat = Flat(builder.prepared, builder.caller, example)
+        self._samples = cache(partial(Samples, builder, batches or [example]))
         try:
-            self._ranges = self._calibrate(Flat(builder.prepared, builder.caller, example), [*batches, example], traced)
+            self._ranges = self._calibrate(self._flat, [*batches, example], traced)
         except InputError:
             raise
         except Exception as error:
@@ -115,10 +122,48 @@ class OnnxBased(Runtime):
             if place in (0, len(batches) - 1):
                 expected = named_tensors(self.builder.caller(self.builder.prepared, batch))
                 if relative_error([torch.from_numpy(array) for array in found[:count]], expected) > 1e-3:
-                    raise InputError("the exported graph computes something else than the model; use runtime: torch")
+                    raise InputError(
+                        f"the exported graph computes something else than the model{self._where_float_parts(batch)}; "
+                        "use runtime: torch"
+                    )
             seen.append(np.array(found[count:]).reshape(-1, 2))
         low, high = np.min(seen, 0)[:, 0], np.max(seen, 0)[:, 1]
         return {name: (float(a), float(b)) for name, a, b in zip(watched, low, high, strict=True)}
+
+    def _tensors(self, plan: Plan, batch: Any) -> dict[str, np.ndarray]:
+        """The input and the output of each layer, as the plan's graph computes them."""
+        graph, writer = self.graph, self._write(plan)
+        names = sorted({name for site in graph.sites for name in (site.input, graph.after_relu(site.output))})
+        outputs = [onnx.ValueInfoProto(name=writer.op("Identity", name)) for name in names]
+        session = SESSIONS[self.name](
+            _serialized(writer, graph.model.graph.input, outputs, graph.model), torch.get_num_threads(), False
+        )
+        inputs = zip(self._flat.names, self._flat.tensors(batch), strict=True)
+        return dict(zip(names, session({name: t.contiguous().numpy() for name, t in inputs}), strict=True))
+
+    def _where_float_parts(self, batch: Any) -> str:
+        layers = self.builder.layers
+        inputs: dict[str, list[torch.Tensor]] = {site.layer: [] for site in self.graph.sites}
+
+        def keep(name: str, module: nn.Module, args: tuple, kwargs: dict) -> None:
+            inputs[name].append(first_input(args, kwargs).clone())
+
+        with ExitStack() as hooks:
+            for name in inputs:
+                hooks.enter_context(
+                    layers[name].module.register_forward_pre_hook(partial(keep, name), with_kwargs=True)
+                )
+            self.builder.caller(self.builder.prepared, batch)
+        layer = differences.first_wrong_input(
+            self.graph, self._tensors(Plan(dict.fromkeys(layers, SKIP)), batch), inputs
+        )
+        return f', first in the input of layer "{layer}"' if layer else ", after its last layer"
+
+    def difference_from_torch(self, plan: Plan, batch: Any) -> str:
+        """For the error of an export that is too far from the same plan on torch."""
+        built = {site.layer: self._layer(site.layer, plan[site.layer]) for site in self.graph.sites}
+        layer, error = differences.furthest_layer(self.graph, self._tensors(plan, batch), built)
+        return f'On the same input, layer "{layer}" ({plan[layer]}) differs most, by {error:.1%}'
 
     def offers(self, layer: Layer, choice: Choice) -> bool:
         if not has_onnx_form(layer) or choice.reduce_range is True:  # ONNX has no 7-bit type
@@ -137,27 +182,11 @@ class OnnxBased(Runtime):
         if signed:
             qmax = 63 if saturates() else 127
             return Grid(max(-low, high, 1e-20) / qmax, 0, qmax, True)
-        scale, zero = fit_range(torch.tensor(low), torch.tensor(high), 255, False)
+        ends = torch.tensor([low, high])
+        lowest, highest = self.graph.distinguished(name)
+        margin = (min(high, highest) - max(low, lowest)) / 255  # fitting the zero moves each end by under a step
+        scale, zero = fit_range(*ends.clamp(lowest - abs(margin), highest + abs(margin)).unbind(), 255, False)
         return Grid(max(scale.item(), 1e-20), int(zero))
-
-    def _encoded(self, plan: Plan, built: Mapping[str, nn.Module]) -> dict[str, Grid]:
-        """The tensors that are made in int8, each on the grid of a convolution that reads it where there is one."""
-        graph, made = self.graph, []
-        wanted: dict[str, Grid] = {}
-        for site in graph.sites:
-            layer = built[site.layer]
-            if isinstance(layer, Int8Linear) and layer.geometry.dims and layer.choice.mode == "static":
-                made.append(graph.after_relu(site.output))
-                if layer.factor is None:
-                    wanted.setdefault(site.input, grid_of(layer))
-        sums = [graph.after_relu(node.output[0]) for node in graph.residual_adds if plan.options.get("int8_residuals")]
-        grids = {}
-        for name in made * self.encodes_convolutions + [
-            name for name in sums if name in wanted or (made and self.encodes_convolutions)
-        ]:
-            pool = graph.only_reader(name, "MaxPool")
-            grids[name] = wanted.get(pool.output[0] if pool else name) or self._range_grid(name)
-        return {name: grid for name, grid in grids.items() if name not in graph.outputs or name in made}
 
     def _layer(self, name: str, choice: Choice) -> nn.Module:
         return self.builder.layer(name, choice, "portable")  # which leaves the weight unpacked
@@ -168,13 +197,15 @@ class OnnxBased(Runtime):
     def _write(self, plan: Plan) -> Writer:
         writer, layers = self._writer(), self.builder.layers
         built = {site.layer: self._layer(site.layer, plan[site.layer]) for site in self.graph.sites}
-        encoded = self._encoded(plan, built)
+        encoder = Encoder(self.graph, built, plan.options, self._range_grid, self._samples)
+        encoded = encoder.grids(self.encodes_convolutions)
         attention = {node.output[0] for node in self.graph.attention_products if plan.options.get("int8_attention")}
         for step in self.graph.steps:
             output = step.output if isinstance(step, Site) else step.output[0]
             raw = f"{output}_float" if output in encoded else output
             if isinstance(step, Site):
-                writer.layer(replace(step, output=raw), layers[step.layer].source, built[step.layer])
+                site = replace(step, output=raw, writes_int8=self.graph.after_relu(output) in encoded)
+                writer.layer(site, layers[step.layer].source, built[step.layer])
             else:
                 node = onnx.NodeProto()
                 node.CopyFrom(step)
@@ -206,13 +237,14 @@ class OnnxBased(Runtime):
             return partial(layer.module.forward, *args, **kwargs)
         x, built = first_input(args, kwargs).contiguous().numpy(), self._layer(name, choice)
         source, result, kind = "x", "y", onnx.TensorProto.FLOAT
-        if isinstance(built, Int8Linear) and built.geometry.dims and built.factor is None:
-            # Between convolutions tensors stay in int8, so the conversions are not this layer's cost.
-            grid, x, kind = grid_of(built), np.zeros(x.shape, np.uint8), onnx.TensorProto.UINT8
+        if isinstance(built, Int8Linear) and built.geometry.dims:
+            # Between convolutions tensors stay in int8, so only a layer that smooths pays for converting them.
+            grid, kind = grid_of(built) if built.factor is None else Grid(1.0, 0), onnx.TensorProto.UINT8
             ends = writer.constant(grid.scale), writer.constant(grid.zero, np.uint8)
-            source = writer.op("DequantizeLinear", "x", *ends)
-            writer.grids[source] = grid
-        writer.layer(Site(name, source, result), layer.source, built)
+            if built.factor is None:
+                x, source = np.zeros(x.shape, np.uint8), writer.op("DequantizeLinear", "x", *ends)
+                writer.grids[source] = grid
+        writer.layer(Site(name, source, result, writes_int8=kind == onnx.TensorProto.UINT8), layer.source, built)
         if kind == onnx.TensorProto.UINT8:
             result = writer.op("QuantizeLinear", result, *ends)
         inputs = [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)]

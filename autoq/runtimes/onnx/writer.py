@@ -20,6 +20,7 @@ from autoq.runtimes.onnx.graph import Site
 from autoq.runtimes.onnx.model import BAD_INDEX
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
+_MOVES = {"Flatten", "Identity", "MaxPool", "Pad", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -32,9 +33,24 @@ class Grid(NamedTuple):
     signed: bool = False
 
 
+class _Operands(NamedTuple):
+    """Of a convolution, with any batch norm taken in."""
+
+    x: str
+    weight: np.ndarray  # its codes
+    scale: np.ndarray
+    bias: np.ndarray
+    pads: list[int]
+
+
 def grid_of(layer: Int8Linear) -> Grid:
     assert layer.input_scale is not None and layer.input_zero is not None
     return Grid(layer.input_scale.item(), int(layer.input_zero), input_qmax(layer.choice))
+
+
+def is_pointwise(g: Geometry) -> bool:
+    """Whether a convolution is a matrix product over the channels."""
+    return g.groups == 1 and max(g.size) == 1 and not any((*g.before, *g.after))
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -79,6 +95,19 @@ class Writer:
             self._known[x, grid] = self.op("DequantizeLinear", codes, scale, zero, output=output)
             self.grids[self._known[x, grid]] = grid
         return self._known[x, grid]
+
+    def _as_float(self, x: str) -> str:
+        """The input of a layer whose weights are float.
+
+        ONNX Runtime would quantize those itself, with one scale, if the layer stood between a dequantizing and a
+        quantizing. It sees through operators that only move values, but not through a sum of one term.
+        """
+        makers = {node.output[0]: node for node in self.nodes}
+        maker = makers.get(x)
+        while maker is not None and maker.op_type in _MOVES:
+            maker = makers.get(maker.input[0])
+        is_dequantized = maker is not None and maker.op_type == "DequantizeLinear"
+        return self.op("Sum", x) if self.integer_bias and is_dequantized else x
 
     def checked_index(self, index: str, rows: int, lowest: int = 0) -> str:
         """The same index, by way of a node that fails if it is outside the table.
@@ -164,7 +193,7 @@ class Writer:
                 if weight.is_contiguous()
                 else self._float_weight(weight.t())
             )
-            y = self.op("MatMul", site.input, stored)
+            y = self.op("MatMul", self._as_float(site.input), stored)
         if bias is None:
             self.op("Identity", y, output=site.output)
         elif self.integer_bias and isinstance(built, Int8Linear) and site.rank == 2:
@@ -210,6 +239,79 @@ class Writer:
         raw = self.op("MatMul", values, self._int8_weight(codes, scale, 1, built, key))
         return self.op("Mul", self.op("Sub", raw, self.op("Mul", zero, self.constant(codes.sum(0) * scale))), x_scale)
 
+    def _channel_codes(self, x: str, built: Int8Linear) -> str:
+        """Rounds a smoothed input on a unit grid with a zero for each channel. The result has its zeros taken off."""
+        assert built.input_zero is not None
+        zeros, qmax = _array(built.input_zero), input_qmax(built.choice)
+        if qmax < 255:
+            x = self.op("Min", x, self.constant((qmax - zeros).reshape(-1, *[1] * built.geometry.dims)))
+        grid = self.constant(np.ones(len(zeros))), self.constant(zeros, np.uint8)
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid, axis=1), *grid, axis=1)
+
+    def _static_convolution(self, site: Site, built: Int8Linear, operands: _Operands) -> None:
+        g, x = built.geometry, self._smoothed(operands.x, built)
+        column = (-1, *[1] * (g.dims + 1))
+        codes, scale, bias, pads = operands.weight, operands.scale, operands.bias, operands.pads
+        key = (site.layer, "codes") if site.gain is None else None
+        writes_float = self.integer_bias and not site.writes_int8
+        if writes_float and is_pointwise(g):
+            self._pointwise(site, built, operands._replace(x=x))
+            return
+        assert built.input_zero is not None
+        if not built.has_channel_zeros:
+            grid = grid_of(built)
+            x = self.on_grid(x, grid)
+        elif self.integer_bias and site.writes_int8:
+            # ONNX Runtime's kernel takes one zero. So each channel's own is added, to padding too, and its share of
+            # the sum is taken from the bias.
+            grid, zeros = Grid(1.0, 0, input_qmax(built.choice)), _array(built.input_zero)
+            if any(pads):
+                x, pads = self._padded(x, pads, "constant"), [0] * len(pads)
+            x = self.on_grid(self.op("Add", x, self.constant(zeros.reshape(column[:-1]))), grid)
+            bias = bias - zeros.repeat(g.outputs // g.inputs) * codes.reshape(g.outputs, -1).sum(1) * scale.astype(
+                float
+            )
+        else:
+            grid, x = Grid(1.0, 0), self._channel_codes(x, built)
+        if writes_float:  # no int8 kernel does, so the same values are multiplied in float
+            stored = self.op("Cast", self.constant(codes, np.int8, key), to=onnx.TensorProto.FLOAT)
+            weight = self.op("Mul", stored, self.constant(scale.reshape(column)))
+            self._conv(site, g, self._as_float(x), weight, self.constant(bias), pads)
+            return
+        # The bias is added in 32 bits, so tiny weights get a coarser scale than they would like.
+        coarser = np.maximum(scale, np.maximum(np.abs(bias) / grid.scale / 2**30, 1e-20)).astype(np.float32)
+        codes, scale = np.round(codes * (scale / coarser).reshape(column)), coarser
+        if self.integer_bias:
+            unit = scale * np.float32(grid.scale)
+            whole, nought = self.constant(np.round(bias / unit), np.int32), self.constant(np.zeros(g.outputs), np.int32)
+            stored_bias = self.op("DequantizeLinear", whole, self.constant(unit), nought, axis=0)
+        else:
+            stored_bias = self.constant(bias)
+        key = (site.layer, "weight") if site.gain is None else None
+        self._conv(site, g, x, self._int8_weight(codes.astype(np.int8), scale, 0, built, key), stored_bias, pads)
+
+    def _pointwise(self, site: Site, built: Int8Linear, operands: _Operands) -> None:
+        """As a matrix product over the channels, for which ONNX Runtime has an int8 kernel that writes float."""
+        g, x = built.geometry, operands.x
+        axes = list(range(2, g.dims + 2))
+        if max(g.stride) > 1:
+            bounds = [0] * g.dims, [2**62] * g.dims, axes, g.stride
+            x = self.op("Slice", x, *(self.constant(bound, np.int64) for bound in bounds))
+        x = self.on_grid(self.op("Transpose", x, perm=[0, *axes, 1]), grid_of(built))
+        codes = operands.weight.reshape(g.outputs, g.inputs).T.astype(np.int8)
+        key = (site.layer, "matrix") if site.gain is None else None
+        product = self.op("MatMul", x, self._int8_weight(codes, np.maximum(operands.scale, 1e-30), 1, built, key))
+        y = self.op("Add", product, self.constant(operands.bias))
+        self.op("Transpose", y, perm=[0, g.dims + 1, *range(1, g.dims + 1)], output=site.output)
+
+    def _padded(self, x: str, pads: list[int], mode: str) -> str:
+        before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+        return self.op("Pad", x, self.constant([0, 0, *before, 0, 0, *after], np.int64), mode=mode)
+
+    def _conv(self, site: Site, g: Geometry, x: str, weight: str, bias: str, pads: list[int]) -> None:
+        window = {"kernel_shape": g.size, "strides": g.stride, "dilations": g.dilation}
+        self.op("Conv", x, weight, bias, output=site.output, pads=pads, group=g.groups, **window)
+
     def _convolution(self, site: Site, source: Any, built: nn.Module) -> None:
         g, x = Geometry.of(source), site.input
         gain = np.ones(g.outputs, np.float32) if site.gain is None else site.gain
@@ -217,42 +319,20 @@ class Writer:
         bias = (0 if own is None else _array(own)) * gain + (0 if site.shift is None else site.shift)
         pads, column = [*g.before, *g.after], (-1, *[1] * (g.dims + 1))
         if g.padding_mode != "zeros":
-            widths = self.constant([0, 0, *g.before, 0, 0, *g.after], np.int64)
-            x, pads = self.op("Pad", x, widths, mode=_PAD_MODES[g.padding_mode]), [0] * len(pads)
+            x, pads = self._padded(x, pads, _PAD_MODES[g.padding_mode]), [0] * len(pads)
         key = (site.layer, "weight") if site.gain is None else None
-        stored_bias = None
-        if isinstance(built, IntWeightLinear):
-            codes, scale = _array(built.qweight) * np.sign(gain).reshape(column), _array(built.scale) * np.abs(gain)
-            if isinstance(built, Int8Linear) and built.choice.mode == "static":
-                grid = grid_of(built)
-                x = self.on_grid(self._smoothed(x, built), grid)
-                # The bias is added in 32 bits, so tiny weights get a coarser scale than they would like.
-                coarser = np.maximum(scale, np.maximum(np.abs(bias) / grid.scale / 2**30, 1e-20)).astype(np.float32)
-                codes, scale = np.round(codes * (scale / coarser).reshape(column)), coarser
-                if self.integer_bias:
-                    unit = scale * np.float32(grid.scale)
-                    whole, zeros = (
-                        self.constant(np.round(bias / unit), np.int32),
-                        self.constant(np.zeros(g.outputs), np.int32),
-                    )
-                    stored_bias = self.op("DequantizeLinear", whole, self.constant(unit), zeros, axis=0)
-            elif isinstance(built, Int8Linear):
-                axes = list(range(1, g.dims + 2)) if built.choice.per_token else None
-                values, x_scale, zero = self._measured(self._smoothed(x, built), built, axes)
-                x = self.op("Mul", self.op("Sub", values, zero), x_scale)
-            weight = self._int8_weight(codes.astype(np.int8), scale, 0, built, key)
-        else:
+        if not isinstance(built, IntWeightLinear):
             floats = built.float_weight() if isinstance(built, Bf16Linear) else source.weight
             weight = self.constant(_array(floats) * gain.reshape(column), key=key)
-        self.op(
-            "Conv",
-            x,
-            weight,
-            stored_bias or self.constant(bias),
-            output=site.output,
-            kernel_shape=g.size,
-            strides=g.stride,
-            dilations=g.dilation,
-            pads=pads,
-            group=g.groups,
-        )
+            self._conv(site, g, self._as_float(x), weight, self.constant(bias), pads)
+            return
+        codes, scale = _array(built.qweight) * np.sign(gain).reshape(column), _array(built.scale) * np.abs(gain)
+        if isinstance(built, Int8Linear) and built.choice.mode == "static":
+            self._static_convolution(site, built, _Operands(x, codes, scale, bias, pads))
+            return
+        if isinstance(built, Int8Linear):
+            axes = list(range(1, g.dims + 2)) if built.choice.per_token else None
+            values, x_scale, zero = self._measured(self._smoothed(x, built), built, axes)
+            x = self.op("Mul", self.op("Sub", values, zero), x_scale)
+        weight = self._int8_weight(codes.astype(np.int8), scale, 0, built, key)
+        self._conv(site, g, x, weight, self.constant(bias), pads)
