@@ -59,9 +59,12 @@ def buildable(machine: str | None = None) -> dict[str, Build]:
         return {}
     flags = [*FLAGS, build_flag()]
     builds = {name: Build(f"targets/{name}.c", [*flags, *INSTRUCTION_SETS[name].flags]) for name in names}
-    fastest, base = names[0], INSTRUCTION_SETS[names[-1]]
-    builds[f"{fastest}_packer"] = Build(f"packers/{fastest}_packer.c", [*flags, *base.flags, "-Og", "-Wno-psabi"])
-    checksum = "-msse4.2" if base.machines == _X86 else "-march=armv8-a+crc"
+    fastest, base = names[0], names[-1]
+    is_x86 = INSTRUCTION_SETS[base].machines == _X86
+    # Arm's tiles assemble only with their own flags. Packing is plain C, in which -Og uses none of their instructions.
+    packer_flags = [*flags, *INSTRUCTION_SETS[base if is_x86 else fastest].flags, "-Og", "-Wno-psabi"]
+    builds[f"{fastest}_packer"] = Build(f"packers/{fastest}_packer.c", packer_flags)
+    checksum = "-msse4.2" if is_x86 else "-march=armv8-a+crc"
     builds["runtime"] = Build("runtime/runtime.c", [*FLAGS, checksum, "-O2", "-pthread"])
     return builds
 
