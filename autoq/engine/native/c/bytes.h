@@ -27,8 +27,7 @@ INLINE Ints narrow(const Ints x[QUAD]) {
 #endif
 }
 
-/* `widen_bytes` makes one lane of several vectors' bytes, and wants each vector like this, since x86 unpacks 128 bits at a
- * time. */
+/* The order in which `widen_bytes` wants a vector's bytes, since x86 unpacks 128 bits at a time. */
 INLINE Ints ready_to_widen(Ints bytes) {
 #if defined(ZMM)
     const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
@@ -47,7 +46,8 @@ INLINE Ints zip(const int size, const int half, Ints a, Ints b) {
     if (size == 1) return (Ints)(half ? X86(unpackhi_epi8)(x, y) : X86(unpacklo_epi8)(x, y));
     return (Ints)(half ? X86(unpackhi_epi16)(x, y) : X86(unpacklo_epi16)(x, y));
 #elif defined(NEON)
-    if (size == 1) return (Ints)(half ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b) : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
+    const uint8x16_t x = (uint8x16_t)a, y = (uint8x16_t)b;
+    if (size == 1) return (Ints)(half ? vzip2q_u8(x, y) : vzip1q_u8(x, y));
     return (Ints)(half ? vzip2q_u16((uint16x8_t)a, (uint16x8_t)b) : vzip1q_u16((uint16x8_t)a, (uint16x8_t)b));
 #else
     uint8_t zipped[VECTOR_BYTES];

@@ -145,7 +145,7 @@ NOINLINE int64_t gather_run(const Windows *windows, const Gathering *gathering, 
     if (width == windows->kernel[2]) {
         const int64_t room = windows->input[2] - start[2] - extent(windows, 2, 1);
         count = MIN(most, windows->output[2] - position->at[2]);
-        if ((count - 1) * windows->stride[2] > room) count = (windows->stride[2] > 1 ? room / windows->stride[2] : room) + 1;
+        if ((count - 1) * windows->stride[2] > room) count = room / windows->stride[2] + 1;
     }
     advance(windows, position, count);
 

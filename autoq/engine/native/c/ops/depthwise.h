@@ -80,7 +80,8 @@ typedef struct {
 
 INLINE bool begin_depthwise(const Depthwise *job, const Patches *patches, Worker *worker, ChannelBlock *block) {
     const Windows *windows = &job->windows;
-    const int64_t lines = windows->kernel[1], pieces = lines * patches->pieces, rows = DEPTHWISE_ROWS + patches->stretch;
+    const int64_t lines = windows->kernel[1], pieces = lines * patches->pieces;
+    const int64_t rows = DEPTHWISE_ROWS + patches->stretch;
     const int64_t ring = patches->ring_lines * QUAD * patches->plane;
     const int64_t staged = extent(windows, 2, patches->stretch) + LANE_TAPS * windows->dilation[2];
     const int64_t vectors = ring + staged + (pieces + lines + 1 + rows) * QUAD;
@@ -210,8 +211,10 @@ NOINLINE void widen_line(const Depthwise *job, const Patches *patches, const Cha
     const int64_t step = windows->stride[2], dilation = windows->dilation[2], vectors = divide_up(block->count, LANES);
     const int64_t runs = patches->shares_pieces ? 1 : patches->pieces, gap = patches->piece_gap;
     const int64_t length = stretch->count + (patches->pieces - runs) * gap;
-    for (int64_t run = 0; run < runs; run++)
-        widen_pixels(block->staged + run * LANE_TAPS * dilation, length, step, dilation, vectors, to + run * gap, patches->plane);
+    for (int64_t run = 0; run < runs; run++) {
+        const Ints *pixels = block->staged + run * LANE_TAPS * dilation;
+        widen_pixels(pixels, length, step, dilation, vectors, to + run * gap, patches->plane);
+    }
 }
 
 /* The line of the ring that is `down` lines after `slot`, which is less than once around. */
@@ -234,7 +237,8 @@ INLINE void sum_line(const Windows *windows, const Patches *patches, const Chann
         }
     }
     Bits first_sums[QUAD];
-    UNROLLED(v, QUAD) first_sums[v] = block->zero_sums[lines.first * QUAD + v] - block->zero_sums[lines.last * QUAD + v];
+    const Bits *before = block->zero_sums + lines.first * QUAD, *after = block->zero_sums + lines.last * QUAD;
+    UNROLLED(v, QUAD) first_sums[v] = before[v] - after[v];
     const Ints *weights = block->weights + lines.first * patches->pieces * QUAD;
     sum_pieces(block->codes, weights, pieces, first_sums, count, divide_up(block->count, LANES), patches->plane, sums);
 }
@@ -256,7 +260,8 @@ INLINE void convolve_patch(const Depthwise *job, const Patches *patches, Worker 
     for (int64_t y = top; y < bottom; y++) {
         const int64_t first_row = (image * windows->output[1] + y) * windows->output[2] + stretch->left;
         int64_t *restrict row = block->row + sums.rows;
-        for (int64_t i = 0; i < count; i += DEPTHWISE_PIXELS) UNROLLED(p, DEPTHWISE_PIXELS) row[i + p] = first_row + i + p;
+        for (int64_t i = 0; i < count; i += DEPTHWISE_PIXELS)
+            UNROLLED(p, DEPTHWISE_PIXELS) row[i + p] = first_row + i + p;
         prefetch_rows(&job->then.out, first_row, count, columns);
 
         const int64_t start = window_start(windows, 1, y), stop = MIN(start + patches->ring_lines, windows->input[1]);
@@ -292,6 +297,7 @@ NOINLINE void depthwise(const Depthwise *job, Worker *worker) {
         enter_block(job, &patches, first, image, &block);
         set_columns(&columns, &job->then, first, block.count, job->x.group ? 1 : *job->x.scale);
         const Stretch stretch = enter_stretch(windows, left, MIN(patches.stretch, width - left), &block);
-        convolve_patch(job, &patches, worker, &block, &columns, &stretch, image, top, MIN(top + patches.band_lines, height));
+        const int64_t bottom = MIN(top + patches.band_lines, height);
+        convolve_patch(job, &patches, worker, &block, &columns, &stretch, image, top, bottom);
     }
 }

@@ -13,7 +13,8 @@ enum {
 };
 
 /* The channels from `first` of one line of an image, as [width][WINDOW_CHANNELS] from the padding's left edge. */
-INLINE void copy_padded_line(const FloatDepthwise *job, int64_t image, int64_t y, int64_t first, int64_t width, float *to) {
+INLINE void copy_padded_line(const FloatDepthwise *job, int64_t image, int64_t y, int64_t first, int64_t width,
+                             float *to) {
     const Windows *windows = &job->windows;
     const int64_t count = MIN(WINDOW_CHANNELS, job->channels - first), stride = job->x.stride;
     const int64_t left = is_inside(windows, 1, y) ? MIN(windows->before[2], width) : width;

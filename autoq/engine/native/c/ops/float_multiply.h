@@ -98,7 +98,8 @@ static void float_multiply(const FloatMultiply *job, Worker *worker) {
     clear_columns(&columns);
     FOR_EACH_TASK(task, worker) {
         const int64_t top = task / tasks.strips * tasks.band_rows, strip = task % tasks.strips;
-        const int64_t group = strip / group_strips, first = group * group_outputs + strip % group_strips * FLOAT_COLUMNS;
+        const int64_t group = strip / group_strips;
+        const int64_t first = group * group_outputs + strip % group_strips * FLOAT_COLUMNS;
         if (band.top < 0) find_offsets(job->channels, taps, offset);
         if (band.top != top || band.group != group)
             prepare_float_band(job, group, top, MIN(tasks.band_rows, rows - top), &band, gathered);

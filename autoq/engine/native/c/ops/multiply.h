@@ -39,8 +39,10 @@ INLINE Band begin_multiply(const Multiply *job, const Tile *tile, Worker *worker
     band.zero = (int32_t *)(band.row + rows);
     band.scale = (float *)(band.zero + rows);
     /* What follows a window meets weights of zero, but stray values there would slow a tile that measures its codes. */
-    if (has_kernel(&job->windows) && job->weights.inputs < depth)
-        for (int64_t r = 1; r <= rows; r++) memset(band.copies + r * band.copy_bytes - CACHE_LINE, *job->x.zero, CACHE_LINE);
+    if (has_kernel(&job->windows) && job->weights.inputs < depth) {
+        for (int64_t r = 1; r <= rows; r++)
+            memset(band.copies + r * band.copy_bytes - CACHE_LINE, *job->x.zero, CACHE_LINE);
+    }
     return band;
 }
 
@@ -69,7 +71,7 @@ INLINE void gather_band(const Multiply *job, const uint8_t *codes, const uint8_t
     }
 }
 
-/* A row is read up to the weights' depth. Past its inputs, 8-bit weights are zero, so only the last rows need a copy. */
+/* A row is read up to the weights' depth. Past its inputs 8-bit weights are zero, so only the last need a copy. */
 INLINE void point_at_rows(const Multiply *job, const uint8_t *codes, const uint8_t *end, int64_t rows,
                           const Band *band) {
     const Matrix x = job->x;
@@ -155,7 +157,7 @@ NOINLINE Prefetch prefetch_of_later_job(const Worker *worker, const Tile *tile, 
         words = (const int64_t *)job + header->words;
         if (header->kind != KIND_Multiply) continue;
         const Packed *packed = &job->weights;
-        if (packed->group != group || job->groups > 1 || job->rows.count == 0 || packed->outputs == 0) break;
+        if (packed->group != group || job->groups > 1 || job->rows.count < 1 || packed->outputs == 0) break;
         const Split split = split_multiply(job, tile, job->rows.count, threads);
         const int64_t tasks = split.bands * split.strips, task = worker->number * tasks / MIN(threads, tasks);
         const int64_t first = task % split.strips * split.strip_panels;

@@ -367,7 +367,8 @@ NOINLINE int64_t multiply_single_runs(const Packed *packed, int64_t first, int64
     const int64_t totals = (const int8_t *)(lane_totals_of(packed, panel) + spans * PAIRS) - panel;
     const uint8_t *x[ROWS];
     UNROLLED(r, ROWS) x[r] = block->x[r];
-    for (; first < last && slack + *(const uint16_t *)(panel + limit) >= 32768; first++, panel += bytes, sums += COLUMNS) {
+    for (; first < last; first++, panel += bytes, sums += COLUMNS) {
+        if (slack + *(const uint16_t *)(panel + limit) < 32768) break;
         Register start[2], minus_centre;
         __asm__ volatile("vpbroadcastd %1, %0" : "=x"(minus_centre) : "m"(minus_centre_twice));
         UNROLLED(v, 2) start[v] = TILE_X86(mullo_epi16)(((const Register *)(panel + totals))[v], minus_centre);
