@@ -1,5 +1,6 @@
 """Finds a model's layers."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -80,16 +81,20 @@ def _refusal(handler: LayerHandler, source: nn.Module) -> str | None:
     return handler.refusal(source)
 
 
-def prepare(model: nn.Module, grafts: bool = True) -> nn.Module:
-    """A copy on the same tensors, in which all that can be quantized is a layer of its own. It computes the same."""
+def prepare(model: nn.Module, grafts: bool = True, whole: Container[str] = ()) -> nn.Module:
+    """A copy on the same tensors, in which all that can be quantized is a layer of its own. It computes the same.
+
+    The modules named in `whole` get no layers inside.
+    """
     model, replacements = copy_of(model, share=True), {}
     for name, module in list(model.named_modules()):
         if isinstance(module, QuantLayer):
             raise InputError(f'model: layer "{name}" is already quantized; pass the float model')
         _settle_weights(module)
-    for module in list(model.modules()):
+    for name, module in list(model.named_modules()):
         handler, changed = _lookup(module)
-        for graft in _GRAFTS if grafts and (changed or not handler) and "forward" not in vars(module) else ():
+        may_graft = grafts and name not in whole
+        for graft in _GRAFTS if may_graft and (changed or not handler) and "forward" not in vars(module) else ():
             if not isinstance(module, Graft) and graft.fits(module):
                 graft.onto(module)
         if handler and not changed and not isinstance(handler, LayerHandler):

@@ -150,7 +150,8 @@ def _load_torch(manifest: Manifest, path: Path, architecture: nn.Module, fuse: b
     tensors |= {name: unsigned(tensors[head]) for name, head in manifest["tables"].items() if head in tensors}
     tensors |= {name: tensors[first] for name, first in manifest["aliases"].items() if first in tensors}
     held, plan, rewrites = manifest["state"], Plan.from_dict(manifest["plan"]), Rewrites(**manifest["rewrites"])
-    prepared = prepare(architecture, rewrites.grafts)
+    childless = {name for name, settings in manifest["architecture"].items() if "class" in settings}
+    prepared = prepare(architecture, rewrites.grafts, whole=childless)
     _check_architecture(manifest["architecture"], architecture_of(prepared), state.regrow(prepared, held, tensors))
     layers, built, wanted = find_layers(prepared), {}, plan.kernels
     for name, choice in plan.items():

@@ -1,7 +1,7 @@
 """A transposed convolution as an ordinary one, with an output for each phase of the stride, and then a shuffle."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -21,21 +21,46 @@ def _pairs(first: Any, second: Any) -> list[Any]:
     return [item for pair in zip(first, second, strict=True) for item in pair]
 
 
+class _Axis(NamedTuple):
+    """How the ordinary convolution lays out the kernel along one axis."""
+
+    spread: int  # the kernel is spread out with zeros, so that its weights lie this far apart
+    length: int  # of the spread kernel
+    taps: int
+    dilation: int
+
+
+def _axes(module: Any) -> list[_Axis]:
+    """A dilation that is a multiple of the stride keeps to one phase, and stays a dilation. Any other becomes zeros."""
+    axes = []
+    for size, stride, dilation in zip(module.kernel_size, module.stride, module.dilation, strict=True):
+        kept = dilation // stride if dilation % stride == 0 else 1
+        spread = dilation // kept
+        length = (size - 1) * spread + 1
+        axes.append(_Axis(spread, length, math.ceil(length / stride), kept))
+    return axes
+
+
+def _spread_places(axes: list[_Axis]) -> tuple[Any, ...]:
+    return (..., *(slice(0, axis.length, axis.spread) for axis in axes))
+
+
 class Transposed(Graft):
     @classmethod
     def fits(cls, module: Any) -> bool:
-        return type(module) in _PLAIN and set(module.dilation) == {1} and module.weight.is_floating_point()
+        return type(module) in _PLAIN and module.weight.is_floating_point()
 
     @classmethod
     def take_layers(cls, module: Any) -> dict[str, Any]:
         weight, bias = (module._parameters.pop(name) for name in ("weight", "bias"))
-        size, stride, groups, phases = module.kernel_size, module.stride, module.groups, math.prod(module.stride)
-        taps = [math.ceil(k / s) for k, s in zip(size, stride, strict=True)]
-        spare = [t * s - k for t, s, k in zip(taps, stride, size, strict=True)]
-        own = F.pad(weight.detach(), _pairs([0] * len(size), spare[::-1]))
-        own = own.reshape(groups, -1, weight.shape[1], *_pairs(taps, stride)).permute(_order(len(size)))
+        axes, stride, groups, phases = _axes(module), module.stride, module.groups, math.prod(module.stride)
+        taps, dilation = [axis.taps for axis in axes], [axis.dilation for axis in axes]
+        own = weight.new_zeros(*weight.shape[:2], *(t * s for t, s in zip(taps, stride, strict=True)))
+        own[_spread_places(axes)] = weight.detach()
+        own = own.reshape(groups, -1, weight.shape[1], *_pairs(taps, stride)).permute(_order(len(axes)))
+        padding = [(axis.taps - 1) * axis.dilation for axis in axes]
         conv = _PLAIN[type(module)](
-            len(weight), module.out_channels * phases, taps, 1, [t - 1 for t in taps], 1, groups, False, device="meta"
+            len(weight), module.out_channels * phases, taps, 1, padding, dilation, groups, False, device="meta"
         )
         conv.weight = nn.Parameter(own.reshape(conv.weight.shape).flip(list(range(2, weight.dim()))), False)
         conv.bias = None if bias is None else nn.Parameter(bias.detach().repeat_interleave(phases), False)
@@ -48,7 +73,7 @@ class Transposed(Graft):
         own = own.reshape(
             self.in_channels, own.shape[2], *map(math.prod, zip(own.shape[3::2], self.stride, strict=True))
         )
-        return own[(..., *map(slice, self.kernel_size))]
+        return own[_spread_places(_axes(self))]
 
     @property
     def weight(self: Any) -> Tensor:
@@ -64,10 +89,13 @@ class Transposed(Graft):
         stride, padding, size, dims = self.stride, self.padding, self.kernel_size, len(self.stride)
         extra = self._output_padding(input, output_size, stride, padding, size, dims, self.dilation)
         x = input if input.dim() == dims + 2 else input[None]
-        tails = [k + e - p for k, e, p in zip(size, extra, padding, strict=True)]  # beyond the last input's place
-        crop = [slice(p, (n - 1) * s + t) for p, n, s, t in zip(padding, x.shape[2:], stride, tails, strict=True)]
-        if any(t > math.ceil(k / s) * s for t, k, s in zip(tails, size, stride, strict=True)):
-            x = F.pad(x, (0, 1) * dims)
+        crop, shortfall = [], 0
+        for n, axis, s, p, e in zip(x.shape[2:], _axes(self), stride, padding, extra, strict=True):
+            tail = (axis.length - 1) * axis.dilation + 1 + e - p  # the outputs from the last input's place on
+            crop.append(slice(p, (n - 1) * s + tail))
+            shortfall = max(shortfall, math.ceil(tail / s) - (axis.taps - 1) * axis.dilation - 1)
+        if shortfall:
+            x = F.pad(x, (0, shortfall) * dims)
         y = self.conv(x)
         lengths = [n * s for n, s in zip(y.shape[2:], stride, strict=True)]
         y = y.unflatten(1, (-1, *stride)).permute(0, 1, *_pairs(range(2 + dims, 2 + 2 * dims), range(2, 2 + dims)))
