@@ -12,7 +12,7 @@ from autoq.capture.rules.registry import Context, rule
 from autoq.capture.rules.reshaping import reshaped
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.ops import Function, MatMul, Softmax
-from autoq.engine.ir.sizes import product
+from autoq.engine.ir.sizes import hint, product
 from autoq.engine.ir.views import Shape, View, broadcast_shape
 
 _HEADS_SIDE_BY_SIDE = (0, 2, 1, 3)  # as the layer after attention takes them
@@ -95,8 +95,20 @@ def _summed_to(context: Context, term: _Term, needed: Sequence[str]) -> _Term:
     return _Term(reduced(context, "sum", term.view, axes).permuted(kept), [term.labels[axis] for axis in kept])
 
 
+def _without_broadcast(context: Context, term: _Term, other: _Term) -> _Term:
+    """Without the axes of size 1 that are longer in the other term, which can then be summed by itself, as in torch."""
+    longer = [label for label, size in zip(other.labels, other.view.shape, strict=True) if hint(size) > 1]
+    kept = [
+        axis
+        for axis, (label, size) in enumerate(zip(term.labels, term.view.shape, strict=True))
+        if not (label in longer and context.guards.match([size], [1]))
+    ]
+    return _Term(term.view.permuted(kept), [term.labels[axis] for axis in kept])
+
+
 def _contracted(context: Context, a: _Term, b: _Term, needed: Sequence[str]) -> _Term:
     """Their product, summed over the labels that are not needed."""
+    a, b = _without_broadcast(context, a, b), _without_broadcast(context, b, a)
     a, b = _summed_to(context, a, [*needed, *b.labels]), _summed_to(context, b, [*needed, *a.labels])
     batch = [label for label in needed if label in a.labels and label in b.labels]
     rows = [label for label in needed if label in a.labels and label not in b.labels]

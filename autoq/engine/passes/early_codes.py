@@ -6,10 +6,11 @@ from dataclasses import replace
 from autoq.engine.ir.dtypes import UINT8
 from autoq.engine.ir.graph import Graph, pruned
 from autoq.engine.ir.native_ops import Normalize, matrix_shape
-from autoq.engine.ir.native_tensors import Map, Move
+from autoq.engine.ir.native_tensors import Map, MapOperation, Move, Piece
 from autoq.engine.ir.ops import Op
 from autoq.engine.ir.sizes import hint, product
 from autoq.engine.ir.views import View
+from autoq.engine.passes.emitter import moving
 from autoq.engine.passes.target import Target
 
 _LEAST_WIDTH = 16  # a shorter line wastes most of the vectors that quantize it
@@ -40,7 +41,13 @@ def _earlier(graph: Graph, op: Op) -> list[Op] | None:
     writer = graph.writer.get(op.x.buffer)
     if isinstance(writer, Move):
         return _before_move(graph, op, writer)
-    if isinstance(writer, Map) and matrix_shape(writer.out) == op.x.shape and hint(op.x.shape[1]) >= _LEAST_WIDTH:
+    if not isinstance(writer, Map) or not isinstance(writer.out, View):
+        return None
+    if writer.operation is MapOperation.COPY and not writer.activation:
+        move = moving([Piece(writer.operands[0])], [writer.out])
+        if move and (swapped := _before_move(graph, op, move)):
+            return swapped
+    if matrix_shape(writer.out) == op.x.shape and hint(op.x.shape[1]) >= _LEAST_WIDTH:
         return [replace(writer, out=op.codes[0])]
     return None
 

@@ -65,7 +65,7 @@ def _map(op: Map) -> list[Job]:
         "size": op.shape,
         "operation": op.operation,
         "activation": activation_fields(op.activation),
-        "out": result_fields(op.out),
+        "out": {"data": op.out, "stride": op.shape[-1]} if isinstance(op.out, View) else result_fields(op.out),
     }
     return [Job("Map", fields, 8 * product(op.shape))]
 

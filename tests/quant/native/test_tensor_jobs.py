@@ -5,12 +5,16 @@ import math
 import pytest
 import torch
 from quant.native.test_jobs import in_float
-from quant.programs import kinds_in, steps_of, unfused
+from quant.programs import Around, kinds_in, steps_of, unfused
+from torch import nn
 from torch.nn import functional as F
 
+import autoq
+from autoq.engine.ir.dtypes import UINT8
 from autoq.engine.ir.native_tensors import Attention
 from autoq.engine.ir.ops import Op
 from autoq.measure.latency import threads
+from autoq.models.batches import relative_error
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +98,7 @@ def test_products(engine):
             *(a @ b, b.mT @ a.mT, a @ b[0], a[0, 0] @ b, a[:, None] @ b, a[..., ::2] @ b[:, ::2, ::2]),
             torch.baddbmm(b[:, :1], a, b, beta=0.5, alpha=2),
             torch.einsum("bik,ckj,bil->jcl", a, b / 10, a / 10),
-            torch.einsum("...k,...k", a, a),
+            *(torch.einsum("...k,...k", a, a), torch.einsum("bik,bkj->bj", a[:1, :, :1], b)),
         ]
 
     sizes = (2, 31, 21, 150), (3, 2, 700, 5), (2, 7, 3, 9)
@@ -119,10 +123,31 @@ def test_extra_scores_join_the_attention(engine):
     assert isinstance(steps_of(model)[-1], Attention)
 
 
+def test_a_sum_reads_windows_where_they_are():
+    def add_windows(x):
+        return [x + x.view(-1, 2, 2, 3, 3, x.shape[2]).transpose(2, 3).reshape(x.shape)]
+
+    assert kinds_in(check(add_windows, *of_shapes((2, 36, 20), (3, 36, 20)))) == {"Map": 1}
+
+
+def test_codes_are_made_before_a_move_and_within_a_gate():
+    def run(self, x):
+        windows = self.norm(x).roll(-2, 1).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        gate, value = self.up(windows).chunk(2, -1)
+        return self.down(F.gelu(gate) * value)
+
+    x = torch.randn(2, 6, 16)
+    model = Around(run, norm=nn.LayerNorm(16), up=nn.Linear(16, 64), down=nn.Linear(32, 8))
+    model = autoq.quantize(model, autoq.Choice("static", "minmax"), [x])
+    assert relative_error(model(x), unfused(model, x)) < 1e-2
+    assert [view.dtype for step in steps_of(model)[:-3] for view in step.results[:1]] == [UINT8] * 3
+    assert kinds_in(model)["Normalize"] == 0
+
+
 def test_reductions_over_any_axes(engine):
     def summaries(x):
         return [
-            *(x.sum(-1), x.mean((0, 2)), x.sum(), x.var(1, correction=0), x.std(2, correction=0)),
+            *(x.sum(-1), x.mean((0, 2)), x.sum(), x.var(1, correction=0), x.std(2)),
             *(x.amax((0, 1)), *x.max(2), *x.min(1), x.argmax(), x.norm(dim=1), x.norm(3, -1)),
             *(F.normalize(x, 1), x.softmax(0), x.softmax(-1), x.log_softmax(1)),
         ]
