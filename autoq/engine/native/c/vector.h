@@ -62,10 +62,10 @@ INLINE Ints lane_numbers(void) {
     return load_ints(numbers);
 }
 
-/* Fewer than 16 bytes, without a call, which would cost the caller all its vector registers. */
+/* Fewer than LANES bytes, without a call, which would cost the caller all its vector registers. */
 INLINE void copy_few_bytes(uint8_t *to, const uint8_t *from, int64_t count) {
-    UNROLLED(step, 4) {
-        const int size = 8 >> step;
+    UNROLLED(step, __builtin_ctz(LANES)) {
+        const int size = LANES / 2 >> step;
         if (count & size) {
             memcpy(to, from, size);
             to += size;
