@@ -28,6 +28,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 class Format(StrEnum):
     autoq = "autoq"
+    engine = "engine"
     onnx = "onnx"
     torch_export = "torch.export"
     torchscript = "torchscript"
@@ -194,7 +195,7 @@ def export(
 
 @app.command()
 def verify(
-    saved: Annotated[Path, typer.Argument(help="A saved model's folder.")],
+    saved: Annotated[Path, typer.Argument(help="The folder of a saved model or an exported engine.")],
     config: ConfigFile,
     overrides: Overrides = None,
     min_speedup: Annotated[

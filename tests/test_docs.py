@@ -19,7 +19,10 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+IN_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "serving.md"]  # which has its own test
+
+
+@pytest.mark.parametrize("page", IN_PYTHON, ids=lambda page: page.name)
 def test_python_examples_run(page):
     """The examples take `model` and the three splits as the reader's own."""
     names = {"__name__": "example", "model": small.mlp(), **small.data()}

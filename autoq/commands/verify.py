@@ -1,19 +1,20 @@
 """`autoq verify`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from autoq.config import Config
-from autoq.errors import require
+from autoq.errors import InputError, require
 from autoq.measure.goals import MOST_FINALISTS
 from autoq.measure.grading import Grade, Holdout
 from autoq.quant import machine
 from autoq.quant.builder import record_of, size_of
 from autoq.quant.provenance import could_be_made_from
 from autoq.report.terminal import listening
+from autoq.runtimes.engine.model import EngineModel, is_engine_folder
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup, measuring
 from autoq.search.study import open_storage, quiet_optuna, rows_looked_at
@@ -67,26 +68,48 @@ def _has_other_weights(setup: Setup, model: nn.Module, evidence: Mapping[str, An
     return not could_be_made_from(model, setup.builder)
 
 
-def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, Any]:
+class _Saved(NamedTuple):
+    model: nn.Module
+    evidence: Mapping[str, Any]
+    bytes: int
+    machine: Mapping[str, Any]
+    on_torch: bool  # otherwise it has threads of its own
+
+
+def _reader(saved: Path) -> Callable[[nn.Module], _Saved]:
+    """Refuses a wrong folder at once. What it returns takes the float model."""
+    if is_engine_folder(saved):
+        with EngineModel(saved) as engine:
+            notes, size = engine.notes, engine.file.stat().st_size
+        if not (notes.evidence or {}).get("weights"):
+            raise InputError(f"{saved} does not say which weights it was made from; verify the run's model folder")
+        return lambda eager: _Saved(EngineModel(saved), notes.evidence or {}, size, notes.machine, False)
     manifest, _ = folder.read(saved)
+
+    def read(eager: nn.Module) -> _Saved:
+        model, on_torch = load(saved, eager), manifest["runtime"] == "torch"
+        size = size_of(model) if on_torch else manifest["data"]["bytes"]
+        return _Saved(model, record_of(model).evidence or {}, size, manifest["machine"], on_torch)
+
+    return read
+
+
+def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, Any]:
+    read = _reader(saved)
     problem = problem_for(config.model_copy(update={"runtime": "torch"}))
-    terms, on_torch = problem.terms, manifest["runtime"] == "torch"
+    terms = problem.terms
     if min_speedup is None:
         min_speedup = 1.0 if terms.objective == "latency" and not terms.limits.given else 0.0
     with measuring(problem), listening(True, terms.budget) as listener:
         setup = Setup(problem)
-        model = load(saved, eager := setup.builder.float_model)
+        model, evidence, size, tuned_on, on_torch = read(eager := setup.builder.float_model)
         listener.phase("Scoring both models on the holdout")
-        evidence = record_of(model).evidence or {}
         other_weights = _has_other_weights(setup, model, evidence)
         holdout, grade = _graded(setup, model, evidence, config.storage)
         listener.phase("Timing them side by side")
         ms, (floats, timing) = setup.workload.race(eager, [eager, model], 6.0, (7, 101), settle=not on_torch)
     main, budget, speedup = grade.findings[0], terms.budget, floats.value / timing.value
-    costs = {
-        "latency_ms": ms * timing.value,
-        "size_mb": (size_of(model) if on_torch else manifest["data"]["bytes"]) / 1e6,
-    }
+    costs = {"latency_ms": ms * timing.value, "size_mb": size / 1e6}
     leeway = {"latency_ms": 1 + max(_LEAST_NOISE, 2 * timing.noise), "size_mb": 1}
     accurate = grade.verdict == "certified" or (grade.verdict == "observed" and not terms.strict)
     problems = []
@@ -127,6 +150,6 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
         "speedup": speedup,
         "rows_per_second": 1e3 * setup.workload.rows / (ms * (timing.mean or timing.median)),
         "machine": machine.describe(),
-        "tuned_on": manifest["machine"],
+        "tuned_on": tuned_on,
         "summary": " ".join([summary, *remarks]),
     }

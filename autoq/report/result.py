@@ -44,10 +44,15 @@ class Result:
     _plans: dict[int, Plan]
     _sentences: list[str]
     _deliver: Callable[[int], "Result"] = field(compare=False)
+    _export: Callable[[str | os.PathLike[str], str], dict[str, Any]] = field(compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the delivered model, for `autoq.load`."""
         save(self.model, path)
+
+    def export(self, path: str | os.PathLike[str], format: str = "autoq") -> dict[str, Any]:
+        """Writes the delivered model as `autoq export` does, and returns what that prints with `--json`."""
+        return self._export(path, format)
 
     def deliver(self, trial: int) -> "Result":
         """Another trial's model, without searching again, with a verdict of its own."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ from autoq.quant import machine
 from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import INT8_MODES, SKIP, Plan
 from autoq.report.card import card
+from autoq.report.exports import export_delivered
 from autoq.report.result import BEST_FLOAT, Result
 from autoq.report.sentences import sentences_for
 from autoq.runtimes.onnx.model import OnnxModel
@@ -209,4 +211,5 @@ def summarize(
         _plans={t.number: t.plan for t in ranking.trials},
         _sentences=sentences,
         _deliver=deliver,
+        _export=partial(export_delivered, setup.problem, model, facts | {"summary": sentences}),
     )

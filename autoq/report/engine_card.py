@@ -1,0 +1,162 @@
+"""The card in an exported engine's folder: its verdict, its inputs, and an example in each language."""
+
+import json
+import keyword
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from autoq.models.sentence_transformers import sentence_models
+from autoq.problem import Problem
+from autoq.report.description import in_markdown
+from autoq.report.text import markdown
+from autoq.runtimes.engine.model import EngineModel
+from autoq.runtimes.engine.writer import ProgramBounds, WrittenEngine
+
+_FROM_TOKENIZER = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+_C_TYPES = {"float32": "float", "bool": "uint8_t"}  # the others are named as in stdint.h
+_NO_VERDICT = (
+    "This export has no verdict of its own: the run judged another trial, or judged it on another runtime. "
+    "`autoq verify` scores it."
+)
+
+
+def _verdict(facts: Mapping[str, Any] | None) -> str:
+    if facts is None:
+        return _NO_VERDICT
+    return (
+        f"{in_markdown(*facts['summary'][:2])}\n\nThe verdict is `{facts['verdict']}`. The speed was measured in "
+        f"Python, on {markdown(facts['machine']['cpu'])}; `autoq verify` checks this folder on another machine."
+    )
+
+
+def _table(role: str, tensors: Sequence[Any]) -> str:
+    rows = [
+        f"| {markdown(name)} | {dtype} | {' × '.join('any' if size is None else str(size) for size in shape) or '1'} |"
+        for name, dtype, shape in tensors
+    ]
+    return "\n".join([f"| {role} | Type | Shape |", "|---|---|---|", *rows])
+
+
+def _bounds(programs: Sequence[ProgramBounds], gaps: Mapping[str, str]) -> str:
+    lines = ["A call must fit one of these programs, and is an error otherwise.", ""]
+    for number, program in enumerate(programs, 1):
+        sizes = ", ".join(f"`{bound}`" for bound in program.sizes) or "Any sizes"
+        values = ", for one side of a branch on values, such as a mask with padding" if program.reads_values else ""
+        lines.append(f"{number}. {sizes}{values}")
+    for why, inputs in gaps.items():
+        lines += ["", markdown(f"There is none for {inputs}, where {why}.")]
+    return "\n".join(lines)
+
+
+def _text_settings(problem: Problem) -> tuple[Any, str, int | None, bool]:
+    """The tokenizer, and the prefix, the greatest length and the lower case with which the run read texts."""
+    model = problem.model
+    if sentence_models.is_one(model):
+        whole: Any = model
+        prefix = whole.prompts.get(whole.default_prompt_name) or ""
+        return whole.tokenizer, prefix, whole.max_seq_length, bool(getattr(whole[0], "do_lower_case", False))
+    data, conventions = ((problem.serving or {}).get(key) or {} for key in ("data", "conventions"))
+    return problem.processor, data.get("prefix") or "", data.get("max_length"), bool(conventions.get("lower_case"))
+
+
+def _tokenizing(names: Sequence[str], problem: Problem) -> list[str] | None:
+    tokenizer, prefix, longest, lowers = _text_settings(problem)
+    if getattr(tokenizer, "pad_token_id", None) is None:
+        return None
+    longest = longest or tokenizer.model_max_length
+    side = "" if tokenizer.padding_side == "right" else ', direction="left"'
+    text = f"{prefix!r} + text" if prefix else "text"
+    text = f"({text}).lower()" if lowers else text
+    return [
+        'tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")',
+        f"tokenizer.enable_padding(pad_id={tokenizer.pad_token_id}{side})",
+        f"tokenizer.enable_truncation({longest})" if longest < 2**31 else "tokenizer.no_truncation()",
+        'texts = ["A first text.", "A second text, which is longer."]',
+        f"rows = tokenizer.encode_batch({'texts' if text == 'text' else f'[{text} for text in texts]'})",
+        "outputs = model(",
+        *(f"    {name}=np.array([row.{_FROM_TOKENIZER[name]} for row in rows])," for name in names),
+        ")",
+    ]
+
+
+def _python(engine: EngineModel, shapes: Sequence[tuple[int, ...]], problem: Problem, files: Collection[str]) -> str:
+    names = [name for name, _, _ in engine.inputs]
+    takes_text = "tokenizer.json" in files and _FROM_TOKENIZER.keys() >= set(names)
+    tokenizing = _tokenizing(names, problem) if takes_text else None
+    by_name = all(name.isidentifier() and not keyword.iskeyword(name) for name in names)
+    arrays = [
+        f'    {f"{name}=" if by_name else ""}np.ones({shape}, "{dtype}"),'
+        for (name, dtype, _), shape in zip(engine.inputs, shapes, strict=True)
+    ]
+    lines = [
+        "import sys",
+        "",
+        "import numpy as np",
+        *(["from tokenizers import Tokenizer"] if tokenizing else []),
+        "",
+        'folder = "path/to/this/folder"',
+        "sys.path.insert(0, folder)",
+        "import autoq_runtime",
+        "",
+        "model = autoq_runtime.load(folder)",
+        *(tokenizing or ["outputs = model(", *arrays, ")"]),
+        "print({name: array.shape for name, array in outputs.items()})",
+    ]
+    return "\n".join(["```python", *lines, "```"])
+
+
+def _c(engine: EngineModel, shapes: Sequence[tuple[int, ...]]) -> str:
+    arrays, tensors = [], []
+    for place, ((name, dtype, _), shape) in enumerate(zip(engine.inputs, shapes, strict=True)):
+        dtype = dtype.name
+        count, sizes = math.prod(shape), ", ".join(map(str, shape or [0]))
+        arrays += [
+            f"    static {_C_TYPES.get(dtype, f'{dtype}_t')} values_{place}[{count}];",
+            f"    for (int i = 0; i < {count}; i++) values_{place}[i] = 1;",
+        ]
+        fields = f".type = AUTOQ_{dtype.upper()}, .rank = {len(shape)}, .shape = {{{sizes}}}, .data = values_{place}"
+        tensors.append(f"        {{.name = {json.dumps(name, ensure_ascii=False)}, {fields}}},")
+    lines = [
+        "#include <stdio.h>",
+        "",
+        '#include "autoq.h"',
+        "",
+        "int main(void) {",
+        *arrays,
+        "    autoq_tensor inputs[] = {",
+        *tensors,
+        "    };",
+        "    autoq_model *model;",
+        "    autoq_tensor *outputs;",
+        "    autoq_error error;",
+        '    if (autoq_open("model.autoq", NULL, &model, &error) ||',
+        f"        autoq_run(model, inputs, {len(tensors)}, &outputs, &error)) {{",
+        '        fprintf(stderr, "%s\\n", error.message);',
+        "        return 1;",
+        "    }",
+        '    printf("%s has %d axes\\n", outputs[0].name, (int)outputs[0].rank);',
+        "    autoq_release(outputs);",
+        "    autoq_close(model);",
+        "}",
+    ]
+    build = 'cc main.c -Iinclude -Llib -lautoq -Wl,-rpath,"$PWD/lib" -o main && ./main'
+    return "\n".join(["```c", *lines, "```", "", "In this folder:", "", "```sh", build, "```"])
+
+
+def engine_card(
+    engine: EngineModel,
+    written: WrittenEngine,
+    facts: Mapping[str, Any] | None,
+    problem: Problem,
+    files: Collection[str],
+) -> str:
+    sections = {
+        "Verdict": _verdict(facts),
+        "Inputs and outputs": f"{_table('Input', engine.inputs)}\n\n{_table('Output', engine.outputs)}",
+        "Bounds": _bounds(written.bounds, written.gaps),
+        "Python": _python(engine, written.example_shapes, problem, files),
+        "C": _c(engine, written.example_shapes),
+    }
+    text = "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
+    return f"# A model quantized by autoq\n\nThis folder has its own runtime, and needs no torch.\n{text}"
