@@ -66,6 +66,8 @@ IMAGES = [
     f"w = <<nn.Parameter(torch.randn(2 * M))>>[:, None, None]; {_read(2)}({{n|w * n + w}})",
     _IMAGE + "w = (<<torch.rand(M)>> + 1).rsqrt().reshape(1, -1, 1, 1); "
     f"b = {_read(2)}(a) * w + (1 - w); F.relu(b{{|| + a[:, :M]}})",
+    _IMAGE + f"b = {_read(2)}(a).flatten(2); c = {_read(2)}(F.max_pool2d(a, 2, ceil_mode=True)).flatten(2); "
+    "d = torch.cat({[b, c]|[b, c, b]|[b, b * 2]}, {2|2|1}); {d|ACTIVATION(d)|ACTIVATION(d).mT.contiguous()}",
     _IMAGE + "b = F.max_pool2d(a, 3, 1, 1); c = {F.max_pool2d|F.avg_pool2d}(b, 3, 1, 1); "
     f"{_read(6)}(torch.cat([a, b, c], 1))",
     _IMAGE + "b = F.interpolate(F.max_pool2d(a, 2, ceil_mode=True), a.shape[2:]); c = torch.cat([b, a], 1); "

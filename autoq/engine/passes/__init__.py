@@ -10,6 +10,7 @@ from autoq.engine.ir.sizes import Guards
 from autoq.engine.ir.text import as_text
 from autoq.engine.ir.verify import Verifier
 from autoq.engine.passes.attention import lower_attention
+from autoq.engine.passes.concatenations import concatenate_last
 from autoq.engine.passes.early_codes import quantize_early
 from autoq.engine.passes.elementwise import lower_activations, lower_elementwise
 from autoq.engine.passes.epilogues import fold_epilogues
@@ -32,6 +33,7 @@ PASSES: tuple[Pass, ...] = (
     lower_attention,
     lower_indices,
     lower_recurrent,
+    concatenate_last,
     lower_layers,
     fold_epilogues,
     lower_channelwise,

@@ -168,3 +168,13 @@ def test_a_layer_norm_of_channels_is_found_where_it_is_written_out():
     model = in_float(run, conv=nn.Conv2d(4, 20, 1))
     torch.testing.assert_close(model(x), unfused(model, x))
     assert [getattr(step, "kind", "layer") for step in steps_of(model)][:2] == ["layer", "layer_norm"]
+
+
+def test_a_detectors_heads_are_activated_in_their_layers_and_moved_once():
+    def run(m, x):
+        return torch.cat([m.fine(x).flatten(2), m.coarse(x).flatten(2)], 2).sigmoid().contiguous()
+
+    x = image(2, 4, 6, 6)
+    model = in_float(run, fine=nn.Conv2d(4, 9, 1), coarse=nn.Conv2d(4, 9, 2, 2))
+    torch.testing.assert_close(model(x), unfused(model, x))
+    assert kinds_in(model) == Counter(Linear=2, Move=1)
