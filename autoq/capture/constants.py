@@ -143,13 +143,15 @@ class _BySizes:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         key = tuple(inputs[place].shape[axis] for place, axis in self._axes)
-        if (entry := self._kept.get(key)) is None:
+        known = self._kept
+        if (entry := known.get(key)) is None:
             results = self._compute([inputs[place].shape[axis] for place, axis in self._all_axes])
             entry = [result.as_strided((), ()) for result in results], sum(result.nbytes for result in results)
-            kept = self._kept | {key: entry}  # a new one, since other threads may be reading
+            kept = known | {key: entry}  # a new one, since other threads may be reading
             while sum(size for _, size in kept.values()) > _MOST_BYTES_BY_SIZES:
                 del kept[next(iter(kept))]
-            self._kept = kept
+            if self._kept is known:  # or else a weight may have changed meanwhile
+                self._kept = kept
         return self._run([*inputs, *entry[0]])
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from quant.native.engines import using
 from quant.native.test_jobs import in_float
 from quant.programs import Around, kinds_in, steps_of, unfused
 from torch import nn
@@ -15,6 +16,13 @@ from autoq.engine.ir.native_tensors import Attention
 from autoq.engine.ir.ops import Op
 from autoq.measure.latency import threads
 from autoq.models.batches import relative_error
+
+
+@pytest.fixture(scope="module", params=["avx512_vnni", "avx2", "neon_dot"])
+def engine(request):
+    """One for each width of vector, since these jobs multiply no integers."""
+    with using(request.param) as library:
+        yield library
 
 
 @pytest.fixture(autouse=True)
