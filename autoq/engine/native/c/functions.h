@@ -79,7 +79,8 @@ INLINE Floats raised(Floats x, Floats exponent) {
     const Doubles rounded = wide * (1 / LN_2) + ROUNDER, rest = wide - (rounded - ROUNDER) * LN_2;
     sum_series(LENGTH(series), series, &rest, &wide);
     Floats y = __builtin_convertvector((Doubles)((DoubleBits)wide + ((DoubleBits)rounded << 52)), Floats);
-    y = (Floats)((Ints)zero_where(is_zero, y) | ((Ints)x & is_whole & (Ints)((Bits)whole << 31))); /* an odd power's sign */
+    const Ints sign = (Ints)x & is_whole & (Ints)((Bits)whole << 31); /* an odd power keeps it */
+    y = (Floats)((Ints)zero_where(is_zero, y) | sign);
     if (any_lane(~is_usual)) {
         for (int i = 0; i < LANES; i++)
             if (!is_usual[i]) y[i] = powf(x[i], exponent[i]);

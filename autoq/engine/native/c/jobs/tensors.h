@@ -20,8 +20,8 @@ STRUCT(Attention,
 
 /* Elementwise, over five axes. `rows` counts through the first three. FILL puts `c` where `b` is true, MASK multiplies
  * without looking at what is multiplied by zero, and ROTATE is a rotary embedding with cosines `b` and sines `c`.
- * GATED multiplies the activation of `a` by `b`, and CLAMPED keeps `a` between `b` and `c`. The last strides are 0 or 1.
- * `out` has a row for each place in the first four axes, and all its codes share one scale. */
+ * GATED multiplies the activation of `a` by `b`, and CLAMPED keeps `a` between `b` and `c`.
+ * The last strides are 0 or 1. `out` has a row for each place in the first four axes, with one scale for all codes. */
 ENUM(Operation,
      COPY, ADD, SUBTRACT, TIMES, DIVIDE, FILL, MASK, ROTATE, GATED, POWER, LOWER, HIGHER, CLAMPED,
      ABSOLUTE, ROOT, INVERSE_ROOT, EXPONENTIAL, LOGARITHM, LOGARITHM_1P, ERROR_FUNCTION, SINE, COSINE,
@@ -30,11 +30,13 @@ STRUCT(Strided, const void *data; int64_t stride[5];)
 STRUCT(Map, Rows rows; int64_t size[5]; Operation operation; Activation activation; Strided a, b, c; Matrix out;)
 
 /* Copies values of 1, 2, 4 or 8 `bytes`. An axis that `flips` is read from its end. To transpose is quickest with the
- * source's adjacent values along the last axis but one. A copy onto its own source, as of a growing cache, does nothing. */
+ * source's adjacent values along the last axis but one. A copy onto its own source, as of a growing cache, does
+ * nothing. */
 STRUCT(Move, const void *from; void *to; int64_t bytes, size[8], from_stride[8], to_stride[8], flips[8];)
 
-/* Gathers values of 1, 2, 4 or 8 `bytes` into a dense `out` of this `size`. A value's place in `x` is its position times
- * `stride`, plus each of its indices times that one's `step`. With `wraps`, a negative index counts from its `limit`. */
+/* Gathers values of 1, 2, 4 or 8 `bytes` into a dense `out` of this `size`. A value's place in `x` is its position
+ * times `stride`, plus each of its indices times that one's `step`. With `wraps`, a negative index counts from its
+ * `limit`. */
 STRUCT(Index, const void *data; Type type; int64_t stride[6], limit, step;)
 STRUCT(Take, const void *x; int64_t bytes, size[6], stride[6]; Index indices[3]; int64_t wraps; void *out;)
 

@@ -1,6 +1,6 @@
 /* Products of two matrices of floats, on attention's tile. A task is one band of a matrix's rows by one strip of its
- * columns, and packs each panel of the strip when a tile first needs it. With picks, the strip is the whole matrix, and a
- * tile computes only the columns from the least to the greatest that its rows pick. */
+ * columns, and packs each panel of the strip when a tile first needs it. With picks, the strip is the whole matrix,
+ * and a tile computes only the columns from the least to the greatest that its rows pick. */
 #pragma once
 #include "../odometer.h"
 #include "../tiles/attention.h"
@@ -90,7 +90,8 @@ NOINLINE void matmul(const Matmul *job, Worker *worker) {
     const int64_t matrices = positions_in(MATMUL_AXES, job->batch);
     if (!matrices || !job->rows || !job->columns || (job->picks.data && !job->picked)) return;
     const int64_t depth = round_up(MAX(job->depth, 1), 8), panels = divide_up(job->columns, HEAD_COLUMNS);
-    const int64_t wanted = divide_up(worker->team->threads > 1 ? TASKS_PER_THREAD * worker->team->threads : 1, matrices);
+    const int64_t threads = worker->team->threads;
+    const int64_t wanted = divide_up(threads > 1 ? TASKS_PER_THREAD * threads : 1, matrices);
     const int64_t in_cache = STRIP_FLOATS / (depth * HEAD_COLUMNS);
     const int64_t strip_panels = job->picks.data ? panels : MAX(1, MIN(in_cache, panels / wanted));
     const int64_t strips = divide_up(panels, strip_panels), strip_columns = strip_panels * HEAD_COLUMNS;
