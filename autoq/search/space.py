@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from autoq.quant import machine
 from autoq.quant.builder import NO_SMALLER, UNREACHED
 from autoq.quant.calibration.channels import has_huge_channels
+from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import CHANNEL_INPUTS, FIELDS, INT8_MODES, SKIP, Choice, to_gather
 from autoq.quant.kernels.registry import safe_range
 from autoq.quant.layers.base import Layer
@@ -24,6 +23,7 @@ _FOUR_BITS: dict[str, list[Any]] = {
     "group_size": [32],
     "rounding": ["gptq"],
 }
+_FOR_HUGE_CHANNELS: dict[str, list[Any]] = {"mode": ["dynamic"], "smooth": [0.5], "smooth_by": ["share"]}
 # Neighbouring pixels are much alike, so GPTQ takes away most of a window's error, and on so few weights it is quick.
 _SMALL_WINDOW = 160
 _APPLY = {
@@ -39,7 +39,6 @@ def _has_small_window(layer: Layer) -> bool:
 
 
 def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, generates: bool) -> dict[str, list[Any]]:
-    linear = isinstance(layer.source, nn.Linear)
     # Weight-only saves memory and costs time. So does bf16, without hardware for it; it is never the smallest.
     extra = ["weight_only"] * sized + ["bf16"] * (machine.has_bf16() or limited)
     return {
@@ -47,9 +46,10 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
         "observer": ["minmax", "histogram", "percentile"],
         "reduce_range": runtime.ranges(),
         "symmetric": [False],
+        # Unset, it gives a depthwise input a range for each channel. Where that costs time, one range is tried too.
         "per_channel": [None, True] if runtime.smoothing_costs else [None],
         "per_token": [True],  # one range for a whole batch would make a row's answer depend on the others
-        "smooth": [None, 0.5, 0.75] if linear else [None, 0.5],
+        "smooth": [None, 0.5, 0.75],
         "smooth_by": ["peak"],
         "weight_bits": [8, 4] if sized or generates else [8],
         "rounding": ["gptq" if _has_small_window(layer) else "nearest"],
@@ -57,7 +57,7 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
 
 
 def _choices(
-    layer: Layer, defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]], has_outliers: bool
+    layer: Layer, statistics: Statistics | None, defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]]
 ) -> Iterator[Choice]:
     # Rules that list the modes or the 8-bit formats get no others, unless they ask for them.
     listed: dict[str, list[Any]] = (
@@ -65,10 +65,11 @@ def _choices(
     )
     values = {**defaults, **listed, **ruled}
     modes = [mode for mode in values["mode"] if 8 in values["weight_bits"] or mode not in _APPLY]
-    yield from _product(values | {"mode": modes, "weight_bits": [8], "group_size": [None]})
-    if "dynamic" in modes and not ruled.keys() & {"smooth", "smooth_by"} and has_outliers:
-        by_share = {"mode": ["dynamic"], "smooth": [0.5], "smooth_by": ["share"]}
-        yield from _product(values | by_share | {"weight_bits": [8], "group_size": [None]})
+    eight_bits = values | {"mode": modes, "weight_bits": [8], "group_size": [None]}
+    yield from _product(eight_bits)
+    rules_smoothing = ruled.keys() & {"smooth", "smooth_by"}
+    if "dynamic" in modes and not rules_smoothing and statistics and has_huge_channels(statistics):
+        yield from _product(eight_bits | _FOR_HUGE_CHANNELS)
     if 4 in values["weight_bits"]:
         modes = ruled.get("mode", ["dynamic"])
         # A convolution stays in 8 bits, and so keeps its own rounding.
@@ -111,9 +112,8 @@ class Space:
             if layer.handler is None or not builder.is_reached(name):
                 reason = layer.reason or UNREACHED
             else:
-                statistics = builder.calibration.statistics.get(name)
-                has_outliers = bool(statistics and has_huge_channels(statistics))
-                wanted = _choices(layer, _defaults(layer, runtime, sized, limited, generates), values, has_outliers)
+                defaults = _defaults(layer, runtime, sized, limited, generates)
+                wanted = _choices(layer, builder.calibration.statistics.get(name), defaults, values)
                 resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in wanted)
                 if list(resolved) == [SKIP]:
                     reason = reason or NO_SMALLER

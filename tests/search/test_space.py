@@ -1,5 +1,6 @@
 import pytest
 import small
+import torch
 from torch import nn
 
 import autoq
@@ -7,7 +8,7 @@ from autoq.models.caller import Caller
 from autoq.quant.builder import Builder
 from autoq.quant.rules import parse_rules
 from autoq.runtimes.eager import Torch
-from autoq.search.space import Space
+from autoq.search.space import Space, closest
 
 
 def space(model, *rules):
@@ -47,3 +48,40 @@ def test_a_rule_can_skip_a_type():
 def test_a_bad_rule_is_named(rule, message):
     with pytest.raises(autoq.InputError, match=message):
         space(small.bert(), rule)
+
+
+def mobile():
+    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 32, 1))
+
+
+def test_convolutions_are_offered_smoothing_and_a_depthwise_one_its_own_ranges():
+    stem, depthwise, pointwise = (
+        {(c.per_channel, c.smooth, c.rounding) for c in choices if c.mode == "static"}
+        for choices in space(mobile()).choices.values()
+    )
+    assert stem == {(True, smooth, "gptq") for smooth in (None, 0.5, 0.75)}
+    assert depthwise == {("inputs", None, "gptq")}
+    assert pointwise == {(True, smooth, None) for smooth in (None, 0.5, 0.75)}
+
+
+def test_a_recipe_takes_a_range_for_each_channel_before_its_observer():
+    choices = space(mobile(), {"per_channel": [False, True, "inputs"]}).choices
+    assert [closest(own, autoq.Choice("static", "histogram")).per_channel for own in choices.values()] == [
+        True,
+        "inputs",
+        True,
+    ]
+    assert closest(choices["1"], autoq.Choice("static", "histogram", per_channel=True)).observer == "histogram"
+
+
+def test_only_a_layer_with_huge_channels_is_offered_smoothing_by_share():
+    builder, x = Builder(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8)), Caller()), torch.randn(256, 64)
+    x[:, 0] *= 100
+    builder.calibrate([x], [])
+
+    def by_share(*rules):
+        found = Space.of(Torch(builder), parse_rules(rules)).choices
+        return [name for name, choices in found.items() if any(choice.smooth_by for choice in choices)]
+
+    assert by_share() == ["0"]
+    assert by_share({"smooth": 0.5}) == []

@@ -9,7 +9,7 @@ from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import CHANNEL_INPUTS, Choice, input_qmax
 from autoq.quant.ranges import fit_range
 
-_HUGE = 8  # times the median channel's peak, which leaves that one five of its eight bits
+_HUGE = 8  # times the median channel's share, which leaves that one five of its eight bits
 _LEAST_SIZE = 0.05  # of the median channel's: one that was quiet in calibration may not stay so
 
 
@@ -35,8 +35,8 @@ def has_huge_channels(statistics: Statistics) -> bool:
     """Whether a few channels of a linear layer's input dwarf the others."""
     if statistics.geometry.dims or not statistics.count:
         return False
-    peaks = torch.maximum(-statistics.low, statistics.high)
-    return bool(peaks.max() > _HUGE * peaks.median())
+    shares = _shares(statistics)
+    return bool(shares.max() > _HUGE * shares.median())
 
 
 def _smoothing(weight: Tensor, choice: Choice, statistics: Statistics) -> Tensor:

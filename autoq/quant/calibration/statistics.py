@@ -19,7 +19,7 @@ from autoq.quant.ranges import OBSERVERS, HistogramObserver, MinMaxObserver
 _SAMPLE_TOKENS = 384
 _SAMPLE_VALUES = 2**20  # an image fills this, since an error in its correction adds up over all of its pixels
 _ORDINARY_PEAK = 3  # times the median token's
-_WINDOWS_A_ROW = 256  # that GPTQ takes of an image, or more if a window is larger: neighbours are much alike
+_WINDOWS_A_ROW = 64  # that GPTQ takes of an image, or more if a window is larger: neighbours are much alike
 
 
 def _token_weights(tokens: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def _quantizer(choice: Choice, statistics: Statistics, factor: Tensor | None, ze
     return Quantizer(qmax, symmetric, False, factor, *observer.qparams(qmax, symmetric))
 
 
-def _rounding(quantizer: Quantizer, values: Tensor) -> Tensor:
+def rounding_error(quantizer: Quantizer, values: Tensor) -> Tensor:
     """What encoding adds to these positions, in the float input's units."""
     decoded = quantizer(values).decode()
     return (decoded if quantizer.factor is None else decoded.div_(quantizer.factor)).sub_(values)
@@ -53,7 +53,7 @@ def _correction(layer: Layer, statistics: Statistics, weight: Weight, quantizer:
     if quantizer and (quantizer.scale is not None or quantizer.per_token):
         sample = statistics.sample
         by_fold = (sample.folds == torch.arange(FOLDS)[:, None]) * sample.weights
-        drift = confirmed_mean(by_fold @ _rounding(quantizer, sample.values), by_fold.sum(1))
+        drift = confirmed_mean(by_fold @ rounding_error(quantizer, sample.values), by_fold.sum(1))
         correction -= _times(effective, (drift[:, None] * statistics.share_inside)[None])[0]
     fold_weights = statistics.fold_weights
     means = (statistics.fold_totals / fold_weights.clamp(min=1e-300)[:, None, None]).float()
@@ -117,7 +117,7 @@ class LinearHandler(LayerHandler):
             return Choice(mode, per_channel=per_channel, **weights)
         reduce_range = not four and (kernels.safe_range() if choice.reduce_range is None else choice.reduce_range)
         shared = Choice(mode, None, reduce_range, bool(choice.symmetric), per_channel, **weights)
-        wants_own_ranges = mode == "static" and choice.per_channel == CHANNEL_INPUTS
+        wants_own_ranges = mode == "static" and choice.per_channel in (None, CHANNEL_INPUTS)
         if wants_own_ranges and Geometry.of(layer.source).is_depthwise:
             # These ranges clip nothing that was seen, and leave nothing to smooth.
             return replace(shared, observer="minmax", per_channel=CHANNEL_INPUTS)
@@ -192,6 +192,6 @@ class LinearHandler(LayerHandler):
             known[key] = float(errors @ known["variance"]), weight.factor, weight.channel_zeros
         error, factor, zeros = known[key]
         if choice.mode in INT8_MODES:
-            rounding = _rounding(_quantizer(choice, statistics, factor, zeros), values)
+            rounding = rounding_error(_quantizer(choice, statistics, factor, zeros), values)
             error += float(rounding.square_().mean(0) @ known["power"])
         return error

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,11 +20,10 @@ from autoq.measure.distortion import Distortion
 from autoq.models.batches import cloned, map_tensors, tensors_in
 from autoq.models.padding import answered_tokens
 from autoq.quant.builder import Builder, size_of
-from autoq.quant.calibration.channels import scales_channels
-from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.calibrator import watching
-from autoq.quant.choice import SKIP, Choice, input_qmax
-from autoq.quant.kernels.quantizer import Quantizer
+from autoq.quant.choice import SKIP, Choice
+from autoq.quant.layers.int8 import Int8Linear
+from autoq.quant.layers.linear_handler import rounding_error
 from autoq.search.quick_float import linears_on_onednn
 from autoq.search.space import cost_class
 
@@ -126,22 +125,16 @@ def _weighed(error: Tensor, gradient: Tensor, channel: int) -> float:
     return float(tokens.square().sum() + tokens.reshape(len(tokens), -1).sum(1).square().sum()) / 2
 
 
-def _residual_effects(statistics: Statistics, choices: Sequence[Choice], calls: Sequence[_Call]) -> dict[Choice, float]:
+def _residual_effects(
+    builder: Builder, name: str, choices: Sequence[Choice], calls: Sequence[_Call]
+) -> dict[Choice, float]:
     """A residual is kept in the codes of the static layer that reads it, so their rounding also bypasses it."""
     pairs = [(c.args[0].movedim(1, -1), c.input_gradient.movedim(1, -1)) for c in calls if c.input_gradient is not None]
-
-    @cache
-    def effect(observer: str, qmax: int, symmetric: bool) -> float:
-        quantizer = Quantizer(
-            qmax, symmetric, False, None, *statistics.observer(observer, None, None).qparams(qmax, symmetric)
-        )
-        return sum(_weighed(quantizer(x).decode() - x, gradient, -1) for x, gradient in pairs)
-
-    return {
-        c: effect(c.observer, input_qmax(c), bool(c.symmetric))
-        for c in choices
-        if pairs and c.observer and not scales_channels(c)
-    }
+    effects = {}
+    for choice in choices if pairs else ():
+        if choice.mode == "static" and isinstance(built := builder.layer(name, choice), Int8Linear):
+            effects[choice] = sum(_weighed(rounding_error(built.quantizer, x), gradient, -1) for x, gradient in pairs)
+    return effects
 
 
 def _kind(choice: Choice) -> tuple[Any, ...]:
@@ -186,7 +179,7 @@ def measure_harm(
             if choice != leader:
                 effect, _, stored = harm[name][str(leader)]
                 harm[name][str(choice)] = effect * max(1.001, own[choice] / max(own[leader], 1e-30)), False, stored
-        for choice, effect in (_residual_effects(statistics, choices, traced) if statistics else {}).items():
+        for choice, effect in _residual_effects(builder, name, choices, traced).items():
             own_effect, measured, stored = harm[name][str(choice)]
             harm[name][str(choice)] = own_effect + effect / size, measured, stored
         kept.pop("weights", None)

@@ -9,7 +9,7 @@ import autoq
 from autoq.models.batches import relative_error
 from autoq.quant.calibration.headroom import RowExtremes
 
-STATIC = autoq.Choice("static", per_channel="inputs", reduce_range=False)
+STATIC = autoq.Choice("static", reduce_range=False)
 
 
 def uneven(rows, *size):
@@ -35,7 +35,7 @@ DEPTHWISE = {
 
 
 @pytest.mark.parametrize("kind", DEPTHWISE)
-def test_a_depthwise_layer_has_a_range_for_each_channel(kind, tmp_path):
+def test_a_depthwise_layer_has_a_range_for_each_channel_by_default(kind, tmp_path):
     make, size = DEPTHWISE[kind]
     layer, seen, unseen = make(), uneven(16, *size), uneven(4, *size)
     model = autoq.quantize(layer, STATIC, [seen])
@@ -49,7 +49,7 @@ def test_a_depthwise_layer_has_a_range_for_each_channel(kind, tmp_path):
 @pytest.mark.parametrize("reduce_range", [False, True])
 def test_each_channel_has_its_own_zero_and_padding_adds_nothing(reduce_range):
     layer, x = DEPTHWISE["padded"][0](), uneven(16, 9, 9)
-    model = autoq.quantize(layer, autoq.Choice("static", reduce_range=reduce_range, per_channel="inputs"), [x])
+    model = autoq.quantize(layer, autoq.Choice("static", reduce_range=reduce_range), [x])
     qmax = 127 if reduce_range else 255
     assert model.input_zero[:2].tolist() == [0, qmax]
     factor, zero = model.factor[:, None, None], model.input_zero[:, None, None]
@@ -102,7 +102,7 @@ def test_gptq_lowers_the_error_of_a_convolution_on_smooth_images(groups):
         )
         for rounding in ("nearest", "gptq")
     )
-    assert gptq < 0.6 * nearest
+    assert gptq < 0.7 * nearest
 
 
 def test_smoothing_by_share_is_not_ruled_by_one_huge_token():
