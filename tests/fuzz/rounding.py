@@ -90,11 +90,14 @@ class _Noise(TorchFunctionMode):
         name = full_name.strip("_")
         if _EXACT.fullmatch(name):
             return function(*args, **kwargs)
+        sums_finite_terms = _SUMS.fullmatch(name) and all(x.isfinite().all() for x in args if _is_float(x))
         if _SUMS.fullmatch(name):
             args = [*(self._term(x, name) if _is_float(x) else x for x in args[:3]), *args[3:]]
         result = function(*args, **kwargs)
         if not _is_float(result):
             return result
+        if sums_finite_terms:  # then NaN is an overflow, where a fused multiply-add or another order gives infinity
+            result.masked_fill_(result.isnan(), math.inf)
         if name in ("gelu", "hardswish"):  # of a vast value, torch's give infinity or NaN as its layout has it
             result.copy_(result.where(~(args[0] > _LARGEST_TERM), torch.where(result.isnan(), math.inf, math.nan)))
         if name == "erf":  # in a GELU that the engine takes over, its error is alike in all values and so adds up
