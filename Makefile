@@ -8,8 +8,8 @@ ARM_CC ?= aarch64-linux-gnu-gcc
 COMMA := ,
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Werror
 
-.PHONY: demo test fuzz test-sanitized test-clang test-oldest test-newest test-arm test-servers test-ui test-install \
-	test-checkpoint lint lint-python lint-c lint-arm setup
+.PHONY: demo test fuzz fuzz-files test-sanitized test-clang test-oldest test-newest test-arm test-servers test-ui \
+	test-install test-checkpoint lint lint-python lint-c lint-arm setup
 
 demo: setup
 	rm -rf out/demo
@@ -24,6 +24,11 @@ START ?= 0
 fuzz: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz --count $(COUNT) --start $(START)
 	FULL_SWEEP=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/fuzz/test_architectures.py
+
+# Damaged model files, under the sanitizers. `make fuzz-files FILES=1 START=4711` repeats a case.
+FILES ?= 100000
+fuzz-files: setup
+	cd tests && OMP_NUM_THREADS=1 ../$(BIN)/python -m engine.runtime.fuzzing --count $(FILES) --start $(START) $(if $(SETS),--sets $(SETS))
 
 test-sanitized: setup
 	SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \

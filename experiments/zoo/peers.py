@@ -25,7 +25,7 @@ class Peers:
 
     def entrants(self) -> dict[str, Entrant]:
         makers = {
-            "ONNX Runtime float": self._prepared,
+            "ONNX Runtime float": self._exported,
             "ONNX Runtime static": partial(self._file, "static.onnx", self._quantize_static),
             "OpenVINO": self._exported,
             "NNCF": partial(self._file, "nncf.xml", partial(self._quantize_with_nncf, as_transformer=False)),
