@@ -43,7 +43,7 @@ class Convolutional(nn.Module):
         super().__init__()
         self.stem, self.norm = nn.Conv2d(3, 10, 3, padding=1), nn.BatchNorm2d(10)
         self.depthwise, self.mix = nn.Conv2d(10, 10, 3, padding=1, groups=10), nn.Conv2d(10, 10, 1)
-        self.groups, self.slopes, self.head = nn.GroupNorm(2, 10), nn.PReLU(10), nn.Linear(10, 4)
+        self.slopes, self.head = nn.PReLU(10), nn.Linear(10, 4)
 
     def forward(self, image):
         x = F.max_pool2d(self.norm(self.stem(image)).relu(), 3, 2, 1)
@@ -51,10 +51,16 @@ class Convolutional(nn.Module):
         return x, self.head(x.mean((2, 3)))
 
 
-class Decoder(Convolutional):
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(3, 10, 3, padding=1), nn.GroupNorm(2, 10)
+        self.grouped, self.mix = nn.Conv2d(10, 6, 3, padding=2, dilation=2, groups=2), nn.Conv2d(16, 5, 1)
+
     def forward(self, image):
         x = self.stem(image)
-        wide = F.interpolate(self.groups(x), scale_factor=2, mode="bilinear")
+        joined = torch.cat([self.grouped(x).relu(), self.norm(x)], 1)
+        wide = F.interpolate(joined, scale_factor=2, mode="bilinear")
         return self.mix(wide), F.adaptive_avg_pool2d(F.pad(x, (1, 1, 1, 1), mode="reflect"), 3)
 
 
@@ -67,16 +73,19 @@ class Arithmetic(nn.Module):
         y = self.layer(x)
         scores = (y @ y.transpose(1, 2)).log_softmax(-1).flip(1)
         picked = y.gather(2, (ids % 8)[..., None]).exp()
-        return scores, picked, y.argmax(-1), ids.cumsum(1)
+        heads = y.unflatten(2, (2, 4)).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return scores, picked, attended, y.argmax(-1), ids.cumsum(1)
 
 
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm = nn.LSTM(8, 6, batch_first=True, bidirectional=True)
+        self.lstm = nn.LSTM(8, 6, batch_first=True, bidirectional=True, proj_size=4)
+        self.gru = nn.GRU(8, 5, batch_first=True)
 
     def forward(self, x):
-        return self.lstm(x)[0]
+        return self.gru(self.lstm(x)[0])
 
 
 class Branching(nn.Module):
@@ -135,6 +144,7 @@ CASES = {
     "dynamic": (Convolutional, autoq.Choice("dynamic"), images),
     "weight_only": (Convolutional, autoq.Choice("weight_only"), images),
     "decoder": (Decoder, BY_TOKEN, images),
+    "static_decoder": (Decoder, STATIC, images),
     "arithmetic": (Arithmetic, BY_TOKEN, lambda *sizes: sequences(*sizes) | {"ids": text(*sizes)["ids"]}),
     "recurrent": (Recurrent, BY_TOKEN, sequences),
     "branching": (Branching, BY_TOKEN, partial(masked, 0), partial(masked, 1)),

@@ -14,7 +14,11 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { HEADER_WORDS = 7, FILE_BYTES = 3, DESCRIPTION_START = 4, DESCRIPTION_WORDS = 5, CHECKSUM = 6 };
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+enum { DESCRIPTION_START = 4, CHECKSUM = 6 }; /* words of the header */
 enum { MEMORY_LIMIT = 1 << 18, MOST_SECONDS = 20, MOST_INPUT_VALUES = 1 << 14 };
 #define LENGTH(array) ((int64_t)(sizeof(array) / sizeof((array)[0])))
 
@@ -115,6 +119,19 @@ static void change_under_right_checksums(int64_t *words, const Original *origina
     words[CHECKSUM] = autoq_checksum(of_header, words + original->description, bytes);
 }
 
+/* So that the sanitizer sees a read past a weight's end, which would still be within the file. */
+static void poison_padding(const int64_t *words, const Original *original) {
+#ifdef __SANITIZE_ADDRESS__
+    const bool has_same_table = !memcmp(words + original->description, original->words + original->description, 8) &&
+                                !memcmp(words, original->words, 8 * CHECKSUM);
+    const int64_t *table = original->words + original->arrays, *own = words + original->arrays;
+    for (int64_t i = 0; i < 3 * original->array_count; i += 3)
+        if (!has_same_table || own[i] != table[i] || own[i + 1] != table[i + 1]) return;
+    for (int64_t i = 0; i < 3 * original->array_count; i += 3)
+        __asan_poison_memory_region((const char *)words + table[i] + table[i + 1], -table[i + 1] & 63);
+#endif
+}
+
 /* Inputs that the model most likely takes. Returns its status, and a checksum of its outputs. */
 static autoq_status run_once(autoq_model *model, uint32_t *checksum) {
     static const int item_bytes[] = {4, 8, 4, 1, 1, 1};
@@ -193,6 +210,7 @@ int main(int count, char **arguments) {
         memcpy(words, original->words, bytes);
         if (has_right_checksums) change_under_right_checksums(words, original);
         else if (kind) ((char *)words)[below(bytes)] ^= 1 << below(8);
+        if (kind) poison_padding(words, original);
 
         autoq_model *model;
         autoq_error error;
