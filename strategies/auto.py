@@ -12,7 +12,7 @@ from autoq_strategies.knapsack import fastest, for_the_budget, for_the_front, is
 _BEFORE_SWITCHES = 2  # trials, which come near enough to the budget to show what a switch does there
 _DRAWS = 24  # of the curve. Most give a plan that is measured already, or no better.
 _DRAWN_TRIALS, _DRAWN_WHERE_SLACK = 6, 1  # the most that they lead to; and where the budget does not bind
-_FRONT_TRIALS = 3
+_FRONT_TRIALS, _FRONT_WHERE_SLACK = 3, 1
 
 
 def _best(search: Search) -> Trial | None:
@@ -56,6 +56,7 @@ class Auto(Strategy):
             if best := _best(search):
                 yield search.plan(best.plan, {**best.plan.options, name: not best.plan.options[name]})
         yield from for_the_budget(search)
-        yield from islice(_drawn(search), _DRAWN_TRIALS if _binds(search) else _DRAWN_WHERE_SLACK)
+        binds = _binds(search)
+        yield from islice(_drawn(search), _DRAWN_TRIALS if binds else _DRAWN_WHERE_SLACK)
         yield from for_the_budget(search)
-        yield from islice(for_the_front(search), _FRONT_TRIALS)
+        yield from islice(for_the_front(search), _FRONT_TRIALS if binds else _FRONT_WHERE_SLACK)

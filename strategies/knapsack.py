@@ -1,6 +1,7 @@
 """Measures along the curve of least distortion at each cost, and corrects the curve from what it finds."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ _WORTH_A_TRIAL = 0.004  # of the area between the front and its corner
 # The verdict falls back on a plan with half of the best one's distortion. Aiming lower allows for a poor estimate.
 _FALLBACK_AIM, _FALLBACK = 0.4, 0.5
 _SLIGHTLY_OVER = 1.1  # times the budget's distortion, which is only an estimate, so that such a plan is worth a trial
+_FAR_OVER = 4  # times that distortion doubles even a drop that goes by its root
 
 
 def is_feasible(search: Search, trial: Trial) -> bool:
@@ -25,20 +27,28 @@ def fastest(points: list[Point]) -> Point:
     return [point for point in points if point.cost <= points[0].cost * (1 + Search.negligible / 3)][-1]
 
 
-def _at_the_budget(search: Search, curve: Curve) -> Point | None:
-    """The next point to try between the cheapest plan that keeps the budget and those that break it."""
+def _open_points(search: Search, curve: Curve) -> list[Point]:
+    """Those between the cheapest plan that keeps the budget and the plans that break it."""
     own = [t for t in search.trials if t.status != "failed"]
     kept = min((curve.estimate(t.plan)[0] for t in own if is_feasible(search, t)), default=np.inf)
     broken = [curve.estimate(t.plan) for t in own if not search.within_budget(t)]
     ceiling = 0.999 * min((distortion for cost, distortion in broken if cost < kept), default=np.inf)
-    between = [p for p in curve.points if p.cost * (1 + search.negligible / 2) < kept and 0 < p.distortion < ceiling]
-    if not between:
-        return None
-    for reach in 1, _SLIGHTLY_OVER:
-        if expected := [point for point in between if point.distortion <= reach * search.distortion_limit()]:
-            return fastest(expected)
-    # Sooner or later this finds any plan that the budget's estimate is wrong about.
-    return between[len(between) // 2]
+    return [p for p in curve.points if p.cost * (1 + search.negligible / 2) < kept and 0 < p.distortion < ceiling]
+
+
+def _decisive(search: Search, curve: Curve) -> Iterator[Point]:
+    """The points that the verdict may deliver, the likeliest first."""
+    points, limit = _open_points(search, curve), search.distortion_limit()
+    if expected := [point for point in points if point.distortion <= limit]:
+        yield fastest(expected)
+    yield from _fallbacks(search, curve)
+    if near := [point for point in points if point.distortion <= _SLIGHTLY_OVER * limit]:
+        yield fastest(near)
+    # Halving finds the plans that the budget's estimate is wrong about. Far ones are for when there is no other hope.
+    if any(is_feasible(search, trial) and trial.origin != "float" for trial in search.trials):
+        points = [point for point in points if point.distortion <= _FAR_OVER * limit]
+    if points:
+        yield points[len(points) // 2]
 
 
 def _fallbacks(search: Search, curve: Curve) -> Iterator[Point]:
@@ -94,7 +104,7 @@ def for_the_budget(search: Search) -> Iterator[Plan]:
     """The plans that the verdict may deliver."""
     if search.objective == "accuracy":
         return _at_the_limits(search)
-    return _measuring(search, lambda curve: [_at_the_budget(search, curve), *_fallbacks(search, curve)])
+    return _measuring(search, partial(_decisive, search))
 
 
 def for_the_front(search: Search) -> Iterator[Plan]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from autoq.measure import noise
 from autoq.measure.budget import Budget, Limits
 from autoq.measure.goals import MOST_FINALISTS
@@ -18,6 +20,8 @@ _LEAST_RIVALS = 4  # so that a lucky timing stands out from the median of the ot
 _PREDICTION_DOUBT = 0.5
 # A drop over the budget by less than this share of it, and within its own error, is worth one look at the holdout.
 _LONG_SHOT = 0.05
+# A drop follows its power of the distortion only so far. Past this many times the budget's, a trial says ever less.
+_NEAR_THE_BUDGET = 4
 _GENTLER = 0.5  # a fallback's share of the distortion, which lowers even a drop that goes by its root by 30%
 _SECOND_TIE = 0.03  # in the resource that only breaks ties. It is not raced, so a tie is twice the negligible share.
 _NEW_DISTORTION = 0.8  # a trial has less distortion than another, in a way that a user would notice, at this share
@@ -35,6 +39,18 @@ def pareto(trials: Sequence[Trial], *losses: Callable[[Trial], float]) -> list[T
 def drops_of(trial: Trial) -> list[tuple[float, float]]:
     """Each goal's drop and its standard error. A stopped trial has only the first."""
     return [(trial.drop, trial.drop_error), *((drop, error) for _, drop, error in trial.checks)]
+
+
+def _slope(distortions: np.ndarray, drops: np.ndarray, exponent: float, budget: float) -> float:
+    """Each fit says where the budget runs out, and so which trials the next should go by. Three are enough."""
+    root, weights = distortions ** (exponent / 2), np.ones(len(drops))
+    for _ in range(3):
+        slope = float(weights @ (drops / root) / (weights @ root))
+        if not slope > 0:
+            return 0.0
+        near = max(_NEAR_THE_BUDGET * (budget / slope) ** (1 / exponent), distortions.min())
+        weights = np.minimum(1, near / distortions)
+    return slope
 
 
 @dataclass(frozen=True)
@@ -96,12 +112,13 @@ class Ranking:
     def _slopes(self) -> list[float]:
         """Of each goal's drop against distortion ** exponent, pooled over the trials."""
         slopes = []
-        for place, (_, exponent) in enumerate(self.budgets):
+        for place, (budget, exponent) in enumerate(self.budgets):
             known = [t for t in self.trials if t.distortion > 0 and place < len(drops_of(t))]
-            points = [(t.distortion**exponent, drops_of(t)[place][0]) for t in known]
-            slopes.append(
-                max(0.0, sum(drop / x**0.5 for x, drop in points) / sum(x**0.5 for x, _ in points)) if points else 0.0
+            distortions, drops = (
+                np.array([t.distortion for t in known]),
+                np.array([drops_of(t)[place][0] for t in known]),
             )
+            slopes.append(_slope(distortions, drops, exponent, budget.limit) if known else 0.0)
         return slopes
 
     def expected_drop(self, trial: Trial, place: int) -> float:

@@ -69,3 +69,9 @@ def test_a_drop_just_over_the_budget_and_within_its_error_gets_a_look_before_one
     found = ranking((8, 25, 0.0102, 1.02), (9, 25, 0.0099, 0.99), (9.5, 25, 0.009, 0.9), (7, 25, 0.0115, 1.15))
     found = replace(found, trials=[replace(trial, drop_error=0.0002) for trial in found.trials])
     assert numbers(found.finalists()) == [1, 2, 3]
+
+
+def test_ruined_trials_hardly_move_the_distortion_that_the_budget_allows():
+    near, ruined = [(9, 25, 0.03, 0.0036), (8, 25, 0.04, 0.0064)], [(5, 25, 1.0, 0.5)] * 3
+    found = ranking(*near, *ruined, budgets=((autoq.Budget(absolute=0.05), 0.5),))
+    assert 0.006 < found.distortion_limit() < 0.01  # the near ones alone give 0.01, and all alike 0.0017

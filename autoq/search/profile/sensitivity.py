@@ -21,7 +21,7 @@ from autoq.models.batches import cloned, map_tensors, tensors_in
 from autoq.models.padding import answered_tokens
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibrator import watching
-from autoq.quant.choice import SKIP, Choice
+from autoq.quant.choice import INT8_MODES, SKIP, Choice
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear_handler import rounding_error
 from autoq.search.quick_float import linears_on_onednn
@@ -170,7 +170,9 @@ def measure_harm(
             built = builder.layer(name, choice)
             effect = sum(_effect(built, call, y, channel) for call, y in zip(traced, expected, strict=True))
             harm[name][str(choice)] = effect / (1 if failure else size), True, size_of(built)
-        if (weight_only := layer.handler.resolve(layer, Choice("weight_only"))).mode == "weight_only":
+        gentlest = min(best.values(), key=lambda choice: (choice.mode not in INT8_MODES, harm[name][str(choice)]))
+        weight_only = layer.handler.resolve(layer, Choice("weight_only", rounding=gentlest.rounding))
+        if weight_only.mode == "weight_only":
             built = builder.layer(name, weight_only)
             effect = sum(_effect(built, call, y, channel) for call, y in zip(traced, expected, strict=True))
             harm[name][WEIGHTS_ALONE] = effect / (1 if failure else size), True, 0
