@@ -26,6 +26,8 @@ _QUIET_SHARE = 1 / 3  # of the rounds count. A neighbour may then spoil the othe
 _AS_QUIET = 1.1  # so do those within this factor of them, in the product of two times: on a quiet machine, nearly all
 _LEAST_QUIET = 3  # rounds: the fewest with a median that survives one that is spoilt
 _INTERRUPTED = 1.5  # times a call's fastest run. Clock speed and a shared core explain up to about this much.
+_ENOUGH_FOR_QUARTILES = 12
+_NORMAL_IQR = 1.349  # in standard deviations
 _MEDIAN_ERROR = math.sqrt(math.pi / 2)  # the standard error of a median of normal values, over that of their mean
 
 
@@ -48,6 +50,14 @@ def quiet_time(seconds: np.ndarray) -> float:
     return float(np.median(np.sort(seconds)[: _quiet_count(len(seconds))]))
 
 
+def _deviation(values: np.ndarray) -> float:
+    """From the quartiles where there are enough values, since a median's error does not depend on the tails."""
+    if len(values) < _ENOUGH_FOR_QUARTILES:
+        return float(values.std(ddof=1))
+    low, high = np.quantile(values, [0.25, 0.75])
+    return float(high - low) / _NORMAL_IQR
+
+
 def ratio(seconds: np.ndarray, other: np.ndarray) -> Estimate:
     """One call's time over another's, from their times in each round."""
     both = seconds * other
@@ -56,7 +66,7 @@ def ratio(seconds: np.ndarray, other: np.ndarray) -> Estimate:
     count = len(logs)
     # A few rounds often understate their own spread. This factor is about what Student's t adds to SETTLED.
     few = 1 + 3 / count
-    return Estimate(math.exp(np.median(logs)), float(few * _MEDIAN_ERROR * logs.std(ddof=1) / math.sqrt(count)))
+    return Estimate(math.exp(np.median(logs)), few * _MEDIAN_ERROR * _deviation(logs) / math.sqrt(count))
 
 
 def pooled(first: Estimate, second: Estimate) -> Estimate:

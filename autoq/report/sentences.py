@@ -124,7 +124,7 @@ def _noise_sentences(outcome: Outcome) -> list[str]:
     doubt = noise.SETTLED * math.hypot(outcome.delivered.latency_noise, outcome.ranking.float_trial.latency_noise)
     if not doubt > _NOISY:
         return []
-    return [f"The timings were noisy, so the speed-up is known only to about {doubt:.0%}. A quiet machine does better."]
+    return [f"The timings were noisy, so the speed-up is known only to within a factor of {math.exp(doubt):.2f}."]
 
 
 def _listed(names: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -49,7 +49,7 @@ def _slope(distortions: np.ndarray, drops: np.ndarray, exponent: float, budget: 
         if not slope > 0:
             return 0.0
         near = max(_NEAR_THE_BUDGET * (budget / slope) ** (1 / exponent), distortions.min())
-        weights = np.minimum(1, near / distortions)
+        weights = np.minimum(1, near / distortions) ** 2
     return slope
 
 
@@ -77,6 +77,10 @@ class Ranking:
     @property
     def minimises_latency(self) -> bool:
         return self.objective == "latency"
+
+    def without(self, numbers: Collection[int]) -> "Ranking":
+        """Those trials are no finalists, though they still tell how a drop follows the distortion."""
+        return replace(self, barred={*self.barred, *numbers})
 
     def cost(self, trial: Trial) -> float:
         return getattr(trial, self.resource)

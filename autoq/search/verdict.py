@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -107,6 +107,20 @@ def _planned(bench: Bench) -> tuple[list[int], int]:
     return (finalists, max(1, len(finalists))) if first is None else ([first, *finalists], MOST_FINALISTS)
 
 
+def _fix_finalists(bench: Bench, finalists: Sequence[Trial]) -> None:
+    bench.study.set("finalists", [trial.number for trial in finalists])
+    bench.study.set("trials_when_judged", len(bench.study.trials()))
+
+
+def _too_rough(bench: Bench) -> set[int]:
+    """The trials with as much distortion as an earlier plan that failed on the holdout."""
+    trials, first = bench.study.trials(), bench.study.get(_FIRST_LOOK)
+    if first is None or bench.study.get("finalists") == [first]:
+        return set()
+    ceiling = next(trial.distortion for trial in trials if trial.number == first)
+    return {trial.number for trial in trials if trial.distortion >= ceiling}
+
+
 def _explained(bench: Bench, ranking: Ranking, trial: Trial) -> Trial:
     """With figures for each layer that it leaves in float."""
     if not bench.has_searched:
@@ -153,12 +167,12 @@ def _float_outcome(bench: Bench, ranking: Ranking, looks: list[Look], reason: st
     return Outcome(ranking, looks, None, model, bench.setup.origin | {"finalists": 1})
 
 
-def _raced(bench: Bench, trials: Sequence[Trial], decides: bool) -> Race:
-    """If the race `decides` between trials, it goes on until that is settled."""
+def _raced(bench: Bench, trials: Sequence[Trial], decides: bool, barred: Collection[int] = ()) -> Race:
+    """If the race `decides` between trials, it goes on until that is settled among those that are not `barred`."""
     bench.listener.phase("Timing the finalists side by side")
     numbers, seconds = [trial.number for trial in trials], _retiming(bench) if trials else _LEAST_RACE
     if decides:
-        return run_race(bench.timer(), bench.ranking_by, numbers, seconds)
+        return run_race(bench.timer(), lambda race: bench.ranking_by(race).without(barred), numbers, seconds)
     return first_heat(bench.timer(), numbers, seconds)
 
 
@@ -207,9 +221,11 @@ def _note_barred(bench: Bench, ranking: Ranking) -> None:
 
 def is_open_to(bench: Bench, trial: Trial, certifiable: bool) -> bool:
     """Whether an earlier plan's trial would be the study's first look at the holdout, or would repeat that."""
-    if bench.study.get("finalists"):
-        return False
-    first = bench.study.get(_FIRST_LOOK)
+    first, finalists = bench.study.get(_FIRST_LOOK), bench.study.get("finalists")
+    if finalists:
+        return finalists == [first] == [trial.number] and bench.study.get("trials_when_judged") == len(
+            bench.study.trials()
+        )
     return first == trial.number or (first is None and not (certifiable and bench.study.get("looks")))
 
 
@@ -235,43 +251,42 @@ def judge_earlier(
         chosen = _first_within_budget(bench, holdout, ranking, [trial], math.inf, looks, False)
         if chosen is None:
             return ranking
+        if certifiable:  # a search that is run later extends a finished study
+            _fix_finalists(bench, [trial])
         outcome = _outcome(bench, holdout, ranking, looks, *chosen)
     bench.keep(race)
     return replace(outcome, before_searching=True)
 
 
 def judge(bench: Bench, holdout: Holdout, deadline: float, failed: Sequence[Look] = ()) -> Outcome:
-    """Delivers the best finalist within the budgets. It is less distorted than an earlier plan that `failed`.
+    """Delivers the best finalist within the budgets. `failed` is any look at an earlier plan.
 
     The finalists are planned before the holdout is first scored, and only they can be certified. A trial that an
     extended search finds later can take the place of one that is observed, but not of one that is certified.
     """
     study, trials = bench.study, bench.study.trials()
     stored = bench.ranking(trials)
-    ceiling = min((look.trial.distortion for look in failed), default=math.inf)
-    gentler = {trial.number for trial in stored.complete if trial.distortion < ceiling}
+    too_rough = _too_rough(bench)
     _note_barred(bench, stored)
     numbers = study.get("finalists", [])
     earlier = [t for number in numbers for t in trials if t.number == number and number not in stored.barred]
     repeated = bool(earlier) and study.get("trials_when_judged") == len(trials)
-    shortlist = replace(stored, barred={trial.number for trial in trials} - gentler | {*stored.barred}).shortlist()
-    rivals = [] if repeated else [trial for trial in shortlist if trial not in earlier]
+    rivals = [] if repeated else [trial for trial in stored.without(too_rough).shortlist() if trial not in earlier]
     if (race := bench.kept_race()) is None:
-        bench.keep(race := _raced(bench, earlier + rivals, not repeated))
+        bench.keep(race := _raced(bench, earlier + rivals, not repeated, too_rough))
     ranking = bench.ranking_by(race)
     if ranking.float_is_best:
         return _float_outcome(bench, ranking, [], "the float model is within the limits")
 
     planned = [trial for trial in _as_ranked(ranking, earlier) if ranking.is_worthwhile(trial)]
-    candidates = [trial for trial in ranking.complete if trial.number in gentler]
+    candidates = [trial for trial in ranking.complete if trial.number not in too_rough]
     most = MOST_FINALISTS if study.get(_FIRST_LOOK) is None else MOST_FINALISTS - 1
     leaders = [] if repeated else ranking.finalists([t for t in candidates if t.number in race.trials], most)
     if not (planned or leaders):
         leaders = ranking.finalists(candidates, most)
     if leaders and not numbers:
         planned = leaders
-        study.set("finalists", [trial.number for trial in planned])
-        study.set("trials_when_judged", len(trials))
+        _fix_finalists(bench, planned)
 
     looks = [replace(look, trial=_as_ranked(ranking, [look.trial])[0]) for look in failed]
     chosen = _first_within_budget(bench, holdout, ranking, planned, deadline, looks, not holdout.obstacles)

@@ -3,11 +3,13 @@
 Each time is that of `tune`: from the model and data in memory to a saved and reloaded model with its verdict.
 """
 
+import csv
 import tempfile
 import time
 from dataclasses import replace
-from itertools import islice
+from pathlib import Path
 
+import pandas as pd
 import torch
 
 from autoq import Result
@@ -16,14 +18,19 @@ from autoq.tuner import Job, tune
 from experiments import setups
 from experiments.search.arguments import arguments
 
+BATCH = 16
 
-def train(job: Job, steps: int) -> None:
+
+def train(job: Job, file: Path, steps: int) -> None:
     """On calibration rows, which are from SST-2's training split."""
     torch.manual_seed(0)
     model = job.problem.model.train().requires_grad_()
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
-    for batch in islice(job.problem.splits.calibration, steps):
-        model(**batch).loss.backward()
+    table = pd.read_csv(file, sep="\t", quoting=csv.QUOTE_NONE).sample(steps * BATCH, random_state=0)
+    for step in range(steps):
+        rows = table[step * BATCH : (step + 1) * BATCH]
+        batch = job.problem.processor(list(rows["sentence"]), padding=True, return_tensors="pt")
+        model(batch["input_ids"], batch["attention_mask"], labels=torch.tensor(list(rows["label"]))).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.eval()
@@ -51,7 +58,7 @@ if __name__ == "__main__":
         if args.earlier is None:
             result, full = timed("A full run, on the first weights", job)
             result.save(folder)
-        train(job, args.steps)
+        train(job, args.data / "sst2/calibration.tsv", args.steps)
         _, started = timed("From the earlier plan, on the new weights", job, args.earlier or folder)
     if args.earlier:
         _, full = timed("A full run, on the new weights", job)

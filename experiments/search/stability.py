@@ -15,10 +15,12 @@ from autoq.tasks.job import job_for
 from autoq.tuner import tune
 from experiments import setups
 
+SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**6))"  # it ends with its parent
+
 
 @contextmanager
 def busy_neighbour() -> Iterator[None]:
-    process = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    process = subprocess.Popen([sys.executable, "-c", SPIN])
     try:
         yield
     finally:

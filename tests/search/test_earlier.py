@@ -32,11 +32,18 @@ def test_an_earlier_plan_that_passes_is_delivered_for_the_new_weights_without_a_
     earlier.save("earlier")
     monkeypatch.setattr("autoq.search.profile.profiler.time_layers", None)
     monkeypatch.setattr("autoq.search.profile.profiler.measure_harm", None)
-    result, again = (small.tuner(retrained(), start_from="earlier", storage="s.journal").tune() for _ in range(2))
+    model = retrained()
+    result, again = (small.tuner(model, start_from="earlier", storage="s.journal").tune() for _ in range(2))
     assert (result.verdict, result.plan, shares[-1]) == ("certified", earlier.plan, 3)
     assert list(result.trials["origin"]) == ["float", "earlier plan"] and "there was no search" in repr(result)
     assert not torch.equal(result.model(x := torch.randn(4, 16)), earlier.model(x))
     assert (again.verdict, len(again.trials)) == ("certified", 2)
+
+
+def test_a_search_after_an_earlier_plan_passed_cannot_replace_it():
+    small.tuner(start_from=autoq.Plan({"0": STATIC["0"]}), storage="s.journal").tune()
+    result = small.tuner(storage="s.journal", trials=3).tune()
+    assert (result.trial, result.verdict) == (1, "certified") and "Trial 2 looks better" in repr(result)
 
 
 def test_a_plan_that_fails_on_validation_never_sees_the_holdout_and_the_search_goes_on():

@@ -74,4 +74,4 @@ def test_a_drop_just_over_the_budget_and_within_its_error_gets_a_look_before_one
 def test_ruined_trials_hardly_move_the_distortion_that_the_budget_allows():
     near, ruined = [(9, 25, 0.03, 0.0036), (8, 25, 0.04, 0.0064)], [(5, 25, 1.0, 0.5)] * 3
     found = ranking(*near, *ruined, budgets=((autoq.Budget(absolute=0.05), 0.5),))
-    assert 0.006 < found.distortion_limit() < 0.01  # the near ones alone give 0.01, and all alike 0.0017
+    assert 0.008 < found.distortion_limit() < 0.01  # the near ones alone give 0.01, and all alike 0.0016
