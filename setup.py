@@ -32,7 +32,9 @@ class BuildEachForItsArchitecture(build_ext):
 
     def build_extensions(self) -> None:
         self.compiler.compiler_so = without_architectures(self.compiler.compiler_so)
-        self.compiler.linker_so = without_architectures(self.compiler.linker_so)
+        linker = without_architectures(self.compiler.linker_so)
+        # An export takes the libraries to other machines, where this Python's folders mean nothing.
+        self.compiler.linker_so = [word for word in linker if not re.match(r"-Wl,-rpath[,=]", word)]
         super().build_extensions()
 
 

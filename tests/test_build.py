@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 from small import ROOT
 
-from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
-from autoq.quant.kernels.engine import engine
+from autoq.engine.native.instruction_sets import INSTRUCTION_SETS, buildable
 
 
 @pytest.fixture
@@ -21,8 +20,8 @@ def sources():
         shutil.copytree(ROOT / name, name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in "setup.py", "pyproject.toml", "README.md", "MANIFEST.in":
         shutil.copy(ROOT / name, name)
-    for target in Path("autoq/engine/native/c/targets").iterdir():
-        target.write_text("")  # what is in the libraries is tested elsewhere
+    for source in Path("autoq/engine/native/c").rglob("*.c"):
+        source.write_text("")  # what is in the libraries is tested elsewhere
 
 
 @pytest.mark.parametrize("compiler", [True, False])
@@ -33,7 +32,7 @@ def test_a_wheel(sources, compiler):
     names = zipfile.ZipFile(next(Path("dist").glob("*.whl"))).namelist()
     files = [*ROOT.glob("autoq/**/*.py"), *ROOT.glob("autoq/**/*.[ch]")]
     assert {path.relative_to(ROOT).as_posix() for path in files} <= set(names)
-    assert not engine() or (f"autoq/engine/native/_{engine().name}.abi3.so" in names) == compiler
+    assert all((f"autoq/engine/native/_{name}.abi3.so" in names) == compiler for name in buildable())
 
 
 def test_with_a_universal_pythons_flags_each_library_is_built_for_its_own_architecture(sources):
