@@ -56,20 +56,36 @@ class _Outcome(NamedTuple):
     remarks: Sequence[str] = ()
 
 
-def built_on(setup: Setup, runtime: str, plan: Plan) -> nn.Module:
+class _Differs(InputError):
+    """The written outputs are too far from the model's on this batch."""
+
+    def __init__(self, difference: float, batch: Any) -> None:
+        super().__init__(f"the exported outputs differ from the trial's by {difference:.1%}, so nothing was kept")
+        self.batch = batch
+
+
+def _started(setup: Setup, runtime: str, plan: Plan) -> tuple[Any, Plan]:
+    """The runtime, and the plan with only the switches that it has."""
     setup.builder.calibrate(setup.splits.calibration, to_gather(plan.values()))
     plan = setup.builder.expand(plan)
     started = runtimes.runtime_class(runtime)(setup.builder)
     started.start(setup.splits.calibration, setup.workload.example)
-    return started.deliver(
-        replace(plan, options={key: on for key, on in plan.options.items() if key in started.options})
-    )
+    return started, replace(plan, options={key: on for key, on in plan.options.items() if key in started.options})
+
+
+def built_on(setup: Setup, runtime: str, plan: Plan) -> nn.Module:
+    started, plan = _started(setup, runtime, plan)
+    return started.deliver(plan)
+
+
+def _onnx_runtime() -> str:
+    """For a plan that was tuned on torch."""
+    return ([name for name in runtimes.installed() if name != "torch"] or runtimes.names_for("onnxruntime"))[0]
 
 
 def _onnx(setup: Setup, model: Any, file: Path, batches: Sequence[Any]) -> Written:
     if not hasattr(model, "graph"):
-        usable = [name for name in runtimes.installed() if name != "torch"] or runtimes.names_for("onnxruntime")
-        model = built_on(setup, usable[0], plan_of(model))
+        model = built_on(setup, _onnx_runtime(), plan_of(model))
     file.write_bytes(model.graph)
     reopened = type(model)(file.read_bytes(), model.runtime, model.signature, record_of(model))
     return lambda batch: setup.caller(reopened, batch), plan_of(model), model.signature.bounds
@@ -147,7 +163,7 @@ def _difference(
         if not found <= _ROUNDING:
             exact = named_tensors(call(setup.builder.float_model, batch))
             if not found <= 3 * relative_error(expected, exact) + _ROUNDING:
-                raise InputError(f"the exported outputs differ from the trial's by {found:.1%}, so nothing was kept")
+                raise _Differs(found, batch)
         worst = max(worst, found)
     return worst
 
@@ -180,6 +196,11 @@ def _as_file(setup: Setup, export: Export) -> _Outcome:
         try:
             reopened, written, bounds = _WRITERS[kind](setup, source, Path(scratch, output.name), batches)
             difference = _difference(setup, model, reopened, batches, setup.caller)
+        except _Differs as error:
+            if kind != "onnx":
+                raise
+            started, plan = _started(setup, str(model.runtime) if hasattr(model, "graph") else _onnx_runtime(), written)
+            raise InputError(f"{error}. {started.difference_from_torch(plan, error.batch)}") from None
         except (RuntimeError, torch.jit.Error) as error:
             raise InputError(f"this model cannot be exported as {kind} ({one_line(error)})") from error
         Path(scratch, output.name).replace(output)

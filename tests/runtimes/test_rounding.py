@@ -1,5 +1,7 @@
 """A plan is as accurate in ONNX as on torch, and an export that fails says where."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from runtimes.test_runtimes import ONNX, operators
@@ -9,10 +11,13 @@ import autoq
 from autoq import runtimes
 from autoq.models.batches import relative_error
 from autoq.models.caller import Caller
+from autoq.problem import Problem, Terms
 from autoq.quant.builder import Builder
+from autoq.report.exports import Export, write_export
+from autoq.search.setup import Setup
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-STATIC = autoq.Choice("static", "minmax", reduce_range="weights")
+STATIC = autoq.Choice("static", "minmax", reduce_range="weights", per_channel=True)
 BY_CHANNEL = autoq.Choice("static", "minmax", reduce_range="weights", per_channel="inputs")
 
 
@@ -20,11 +25,11 @@ def uneven_block():
     """A 1×1 and a 3×3 convolution with channels a thousand times apart, which a depthwise layer then evens out."""
     torch.manual_seed(0)
     layers, scale = [], torch.logspace(-1, 2, 16).view(-1, 1, 1, 1)
-    for size, stride in (1, 2), (3, 1):
+    for size, stride, activation in (1, 2, nn.LeakyReLU()), (3, 1, nn.ReLU()):
         wide, depthwise = nn.Conv2d(16, 16, size, stride, bias=False), nn.Conv2d(16, 16, 3, padding=1, groups=16)
         wide.weight.data *= scale
         depthwise.weight.data /= scale
-        layers += [wide, nn.LeakyReLU(), depthwise]
+        layers += [wide, activation, depthwise]
     return nn.Sequential(*layers, nn.ReLU6(), nn.Conv2d(16, 8, 1)).eval()
 
 
@@ -57,14 +62,11 @@ def test_uneven_channels_are_not_rounded_on_one_grid(block, runtime, depthwise):
 
 
 @torch.no_grad()
-def test_rounding_every_output_is_a_switch_and_its_harm_is_traced_to_a_layer(block):
+def test_rounding_every_output_is_a_switch(block):
     builder, started, x = block
     plan, found = plan_with(builder, autoq.Choice("skip"), int8_outputs=True), started["onnxruntime"]
     assert found.options["int8_outputs"] is False
     assert relative_error(found.build(plan)(x), builder.float_model(x)) > 0.05
-    assert found.difference_from_torch(plan, x).startswith(
-        ('On the same input, layer "0"', 'On the same input, layer "3"')
-    )
 
 
 @pytest.mark.parametrize(("runtime", "in_integers"), [("onnxruntime", 4), ("openvino", 5)])
@@ -74,13 +76,22 @@ def test_only_a_wide_kernel_that_must_write_float_leaves_the_integer_kernels(blo
     assert kinds.count(True) == in_integers
 
 
+def test_a_float_layer_between_int8_ones_keeps_its_float_weights(block):
+    builder, started, _ = block
+    plan = autoq.Plan(builder.expand({"": STATIC, "3": autoq.Choice("skip")}), {"int8_outputs": True})
+    assert operators("onnxruntime", started["onnxruntime"].build(plan).graph) == [True, True, False, True, True]
+
+
 @torch.no_grad()
-def test_a_float_layer_between_int8_ones_keeps_its_float_weights():
-    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 1)).eval()
-    builder, batches = Builder(model, Caller()), [torch.randn(4, 8, 6, 6)]
-    builder.calibrate(batches, ["minmax"])
-    plan = autoq.Plan(builder.expand({"0": STATIC, "2": STATIC}), {"int8_outputs": True})
-    assert operators("onnxruntime", started("onnxruntime", builder, batches).build(plan).graph) == [True, False, True]
+def test_an_export_that_differs_from_the_plan_is_not_kept_and_names_the_layer(block, monkeypatch):
+    builder, _, x = block
+    setup = Setup(Problem(builder.untouched, ([x], [x], [x]), Terms()))
+    setup.builder = builder  # whose float graph is exported already
+    monkeypatch.setattr("autoq.runtimes.onnx.encoding._EXTRA_NOISE", 1e9)
+    model = builder.build(plan_with(builder, autoq.Choice("skip")), fuse=False)
+    with pytest.raises(autoq.InputError, match=r'nothing was kept. On the same input, layer "[03]"'):
+        write_export(setup, Export(model, 1, None, "onnx", Path("model.onnx")))
+    assert not Path("model.onnx").exists()
 
 
 class Branching(nn.Module):
