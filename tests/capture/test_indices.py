@@ -52,7 +52,7 @@ def casts(ids):
 
 def tallies(ids):
     kept = ids > -5
-    whole = kept.all(), kept.any(), kept.sum(), ids.max(), ids.min()
+    whole = kept.all(), kept.any(), kept.sum(), ids.max(), ids.min(), *ids.max(1)
     return ids.cumsum(1), kept.cumsum(0), kept.all(1), ids.any(0, keepdim=True), ids.sum(0), ids.argmax(-1), *whole
 
 

@@ -23,7 +23,8 @@ _INTEGERS = [
     "i = {KEEP|~KEEP} {&|^|*|+} {True|False|KEEP|ids.new_ones((), dtype=torch.bool)|(torch.arange(ids.shape[1]) >= 0)}",
     "i = {KEEP|ids|ids.int()}.cumsum({1|-1|0}{||, dtype=torch.int32|, dtype=torch.float32})",
     "i = ids + {ids|KEEP}.{sum|amax|amin|any|all}({0|1|(0, 1)}, keepdim=True)",
-    "i = ids * {ids.max()|ids.min()|KEEP.sum()|ids.any()|ids.argmax()|(ids % 2).argmax(-1, keepdim=True)}",
+    "i = ids * {ids.max()|ids.min()|KEEP.sum()|ids.any()|ids.argmax()|"
+    "mask.flip(1).max(1, keepdim=True)[{0|1}]|(ids % 2).argmax(-1, keepdim=True)}",
     "i = torch.where(KEEP, {ids, 1|-1, ids|ids, torch.tensor(5)|ids.shape[0], ids|KEEP, ~KEEP|2, 7})",
     "i = {ids|KEEP|torch.ones_like(KEEP)|ids.new_full(ids.shape, 3)}.{tril|triu}({|1|-1|ids.shape[0] - 2})",
     "i = F.pad({ids|KEEP}, {(1, 0)|(0, 2)|(1, 1, 0, 1)}{|, value=1})[: ids.shape[0], : ids.shape[1]]",

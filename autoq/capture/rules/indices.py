@@ -243,11 +243,16 @@ rule("all")(partial(_all_or_any, "minimum"))
 rule("any")(partial(_all_or_any, "maximum"))
 
 
-def _extreme(function: Function, context: Context, x: View, /, other: Any = None) -> View | None:
-    """Of all values, or of each pair. With an axis it would give indices too."""
-    if other is None:
+def _extreme(function: Function, context: Context, x: View, /, dim: Any = None, keepdim: bool = False) -> Any:
+    """Of all values, of each pair with another tensor's, or along an axis and then with the places too."""
+    if isinstance(dim, View):
+        return _of_integers(function, context, x, dim)
+    if dim is None:
         return _reduce("minimum" if function is Function.MINIMUM else "maximum", context, x)
-    return _of_integers(function, context, x, other) if isinstance(other, View) else None
+    if function is Function.MINIMUM or x.dtype not in INTEGERS:
+        return None
+    places = _reduce("argmax", context._replace(dtype=INT64), x, dim, keepdim)
+    return [_reduce("maximum", context, x, dim, keepdim), places]
 
 
 rule("min", first=True)(partial(_extreme, Function.MINIMUM))

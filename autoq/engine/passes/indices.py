@@ -86,7 +86,7 @@ def _elementwise(emit: Emitter, op: Elementwise) -> Op | None:
         op = _with_float_sizes(emit, op)
         if op.function not in COMPARISONS:
             return op
-        op = replace(op, operands=tuple(x if isinstance(x, View) else float(x) for x in op.operands))  # type: ignore[arg-type]
+        op = replace(op, operands=tuple(x if isinstance(x, View) else float(x) for x in op.operands))
     elif dtype not in INTEGERS or not _fit(op.operands, dtype):
         return None
     function, operands = _as_native(op.function, op.operands, dtype)

@@ -198,6 +198,8 @@ class Branches:
 
     def explore(self, seed: Inputs) -> None:
         """Covers the seed, and then one row and many, with and without padding, at every size along each axis."""
+        with unfused():  # a model may set something up on its first call, as Swin does
+            self._whole(*(tensor.clone() for tensor in seed))
         all_axes, masks = probes.free_axes(seed), self._masks(seed)
         starts: list[tuple[Branch | None, Inputs, Sequence[bool]]] = []
         for rows in (1, _MANY) if all_axes else ():
