@@ -14,7 +14,7 @@ from autoq.engine.native.library import NO_OPENMP, Library, OpenMP, Unavailable
 from autoq.quant import machine
 from autoq.quant.kernels.memory import address, resolved
 
-_REVISION = 1  # raised when the engine's speed changes so much that stored timings mislead
+_REVISION = 2  # raised when the engine's speed changes so much that stored timings mislead
 _CPU = torch.device("cpu")
 _HUGE = 4 << 20  # the bytes from which a tensor asks for huge pages
 _SHARED_WORK = 200_000  # below this many multiplications, waking other threads costs more than it saves
