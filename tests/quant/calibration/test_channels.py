@@ -115,3 +115,12 @@ def test_smoothing_by_share_is_not_ruled_by_one_huge_token():
         for by in ("peak", "share")
     )
     assert by_share < by_peak / 5
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_ranges_for_each_channel_trace_and_export():
+    x = uneven(4, 9, 9)
+    model = autoq.quantize(nn.Sequential(nn.Conv2d(8, 8, 1), DEPTHWISE["padded"][0]()), STATIC, [x])
+    with torch.no_grad():
+        for twin in torch.jit.trace(model, x), torch.export.export(model, (x,)).module():
+            assert relative_error(twin(x), model(x)) < 1e-3
