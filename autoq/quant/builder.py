@@ -23,7 +23,7 @@ from autoq.models.sources import described
 from autoq.models.tensor_forms import dense_parts
 from autoq.models.transformers.companions import processor_of
 from autoq.quant.calibrator import Calibration
-from autoq.quant.choice import SKIP, Choice, Plan, is_float, to_gather
+from autoq.quant.choice import SKIP, Choice, Plan, is_float, to_gather_for
 from autoq.quant.discovery import find_layers, outside_layers, prepare
 from autoq.quant.layers.base import Layer, QuantLayer
 from autoq.quant.layers.grafts import Graft
@@ -258,7 +258,7 @@ def quantize(
         expanded = builder.expand(plan)
         if calibration is not None:
             batches = (caller.prepared(model, batch) for batch in calibration)
-            builder.calibrate(batches, to_gather(expanded.values()))
+            builder.calibrate(batches, to_gather_for(expanded))
         elif needing := [name for name, choice in expanded.items() if needs_calibration(choice)]:
             raise InputError(f'layer "{needing[0]}" is to be {expanded[needing[0]]}, which needs calibration batches')
         quantized = builder.build(expanded, fuse=fuse)

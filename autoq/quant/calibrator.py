@@ -16,7 +16,9 @@ from autoq.models.batches import cloned, is_empty, tensors_in
 from autoq.models.caller import Caller
 from autoq.models.padding import PaddingWatch
 from autoq.quant.calibration.statistics import Statistics
+from autoq.quant.choice import PRODUCTS, products_of
 from autoq.quant.layers.base import Layer
+from autoq.quant.ranges import OBSERVERS
 
 
 @contextmanager
@@ -76,8 +78,10 @@ class Calibration:
 
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Any], observers: Collection[str]) -> None:
+        for_all = [name for name in observers if name in OBSERVERS or name == PRODUCTS]
         for name, layer in self.layers.items():
-            if layer.handler and (statistics := layer.handler.statistics(layer, observers)):
+            gathered = [*for_all, PRODUCTS] if products_of(name) in observers else for_all
+            if layer.handler and (statistics := layer.handler.statistics(layer, gathered)):
                 self.statistics[name] = statistics
         number, calls, padding = 0, _CallWatch(), PaddingWatch(self.model)
 

@@ -147,9 +147,19 @@ def eight_bit(choice: Choice) -> Choice:
     return replace(choice, weight_bits=None, group_size=None, rounding=None)
 
 
-def to_gather(choices: Iterable[Choice]) -> set[str]:
-    """What calibration must keep for these choices."""
-    return {own for choice in choices for own in (choice.observer, choice.rounding == "gptq" and PRODUCTS) if own}
+def products_of(layer: str | None) -> str:
+    """They are costly, so a layer can ask for its own alone."""
+    return PRODUCTS if layer is None else f"{PRODUCTS} of {layer}"
+
+
+def to_gather(choices: Iterable[Choice], layer: str | None = None) -> set[str]:
+    """What calibration must keep for these choices: those of one layer, if it is named, or else of any."""
+    wanted = ((choice.observer, choice.rounding == "gptq" and products_of(layer)) for choice in choices)
+    return {name for names in wanted for name in names if name}
+
+
+def to_gather_for(plan: Mapping[str, Choice]) -> set[str]:
+    return {name for layer, choice in plan.items() for name in to_gather([choice], layer)}
 
 
 def input_qmax(choice: Choice) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -26,6 +26,7 @@ from autoq.search.quick_float import linears_on_onednn
 from autoq.search.racing import BEST_FLOAT, EAGER, Race, Timer
 from autoq.search.ranking import Ranking
 from autoq.search.setup import Setup
+from autoq.search.space import Space
 from autoq.search.study import Study
 from autoq.search.trial import EARLIER, Trial, rescaled
 
@@ -48,6 +49,10 @@ class Baseline:
     size_mb: float
 
 
+def _to_gather(spaces: Mapping[str, Space]) -> set[str]:
+    return set().union(*(space.to_gather() for space in spaces.values()))
+
+
 def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
     runtimes = {name: own for name, own in setup.runtimes.items() if own.generates or not setup.generates}
     if not runtimes:
@@ -56,9 +61,11 @@ def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
         if not runtime.generates and can_generate(setup.problem.model):
             listener.note(f"{'On ' + name if name in runtimes else name + ' is left out'}: {CANNOT_GENERATE}.")
     listener.phase("Calibrating")
-    gathered = set().union(*(space.to_gather() for space in setup.spaces.values()))
+    gathered = _to_gather(setup.spaces)
     with linears_on_onednn(setup.builder.prepared):
         setup.builder.calibrate(setup.splits.calibration, gathered)
+        if more := _to_gather(setup.spaces_for(runtimes)) - gathered:  # what it saw has added choices
+            setup.builder.calibrate(setup.splits.calibration, gathered | more)
     for name, runtime in list(runtimes.items()):
         listener.phase(f"Preparing the {name} runtime")
         try:

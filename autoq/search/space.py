@@ -8,7 +8,7 @@ from typing import Any
 
 from autoq.quant import machine
 from autoq.quant.builder import NO_SMALLER, UNREACHED
-from autoq.quant.calibration.channels import has_huge_channels
+from autoq.quant.calibration.channels import has_huge_channels, has_massive_values
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import CHANNEL_INPUTS, FIELDS, INT8_MODES, SKIP, Choice, to_gather
 from autoq.quant.kernels.registry import safe_range
@@ -23,7 +23,6 @@ _FOUR_BITS: dict[str, list[Any]] = {
     "group_size": [32],
     "rounding": ["gptq"],
 }
-_FOR_HUGE_CHANNELS: dict[str, list[Any]] = {"mode": ["dynamic"], "smooth": [0.5], "smooth_by": ["share"]}
 # Neighbouring pixels are much alike, so GPTQ takes away most of a window's error, and on so few weights it is quick.
 _SMALL_WINDOW = 160
 _APPLY = {
@@ -56,8 +55,21 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
     }
 
 
+def _dynamic_smoothing(statistics: Statistics | None, is_massive: bool) -> dict[str, list[Any]]:
+    """What takes the place of smoothing by peaks, which with huge channels fails on rows too rare for the profile.
+
+    It moves their error to the weights. In a model that has massive values, that is worth GPTQ's time.
+    """
+    if not (statistics and has_huge_channels(statistics)):
+        return {}
+    return {"smooth": [0.5], "smooth_by": ["share"], "rounding": ["gptq" if is_massive else "nearest"]}
+
+
 def _choices(
-    layer: Layer, statistics: Statistics | None, defaults: Mapping[str, list[Any]], ruled: Mapping[str, list[Any]]
+    layer: Layer,
+    defaults: Mapping[str, list[Any]],
+    dynamic_smoothing: Mapping[str, list[Any]],
+    ruled: Mapping[str, list[Any]],
 ) -> Iterator[Choice]:
     # Rules that list the modes or the 8-bit formats get no others, unless they ask for them.
     listed: dict[str, list[Any]] = (
@@ -66,10 +78,12 @@ def _choices(
     values = {**defaults, **listed, **ruled}
     modes = [mode for mode in values["mode"] if 8 in values["weight_bits"] or mode not in _APPLY]
     eight_bits = values | {"mode": modes, "weight_bits": [8], "group_size": [None]}
-    yield from _product(eight_bits)
-    rules_smoothing = ruled.keys() & {"smooth", "smooth_by"}
-    if "dynamic" in modes and not rules_smoothing and statistics and has_huge_channels(statistics):
-        yield from _product(eight_bits | _FOR_HUGE_CHANNELS)
+    if dynamic_smoothing and "dynamic" in modes and not ruled.keys() & {"smooth", "smooth_by"}:
+        yield from (choice for choice in _product(eight_bits) if choice.mode != "dynamic" or choice.smooth is None)
+        rounding = ruled.get("rounding", dynamic_smoothing["rounding"])
+        yield from _product({**eight_bits, **dynamic_smoothing, "mode": ["dynamic"], "rounding": rounding})
+    else:
+        yield from _product(eight_bits)
     if 4 in values["weight_bits"]:
         modes = ruled.get("mode", ["dynamic"])
         # A convolution stays in 8 bits, and so keeps its own rounding.
@@ -101,6 +115,8 @@ class Space:
         """`sized` if size is the objective or has a limit, and `limited` for the latter."""
         builder = runtime.builder
         selections = [(rule, rule.select(builder)) for rule in rules]
+        statistics = builder.calibration.statistics
+        is_massive = any(map(has_massive_values, statistics.values()))
         choices, reasons = {}, {}
         for name, layer in builder.layers.items():
             values, reason = dict[str, list[Any]](), None
@@ -113,7 +129,7 @@ class Space:
                 reason = layer.reason or UNREACHED
             else:
                 defaults = _defaults(layer, runtime, sized, limited, generates)
-                wanted = _choices(layer, builder.calibration.statistics.get(name), defaults, values)
+                wanted = _choices(layer, defaults, _dynamic_smoothing(statistics.get(name), is_massive), values)
                 resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in wanted)
                 if list(resolved) == [SKIP]:
                     reason = reason or NO_SMALLER
@@ -131,7 +147,7 @@ class Space:
         )
 
     def to_gather(self) -> set[str]:
-        return to_gather(choice for choices in self.choices.values() for choice in choices)
+        return {name for layer, choices in self.choices.items() for name in to_gather(choices, layer)}
 
 
 def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:

@@ -85,3 +85,22 @@ def test_only_a_layer_with_huge_channels_is_offered_smoothing_by_share():
 
     assert by_share() == ["0"]
     assert by_share({"smooth": 0.5}) == []
+
+
+def test_products_are_gathered_only_for_the_layers_that_may_use_gptq():
+    builder = Builder(mobile(), Caller())
+    builder.calibrate([torch.randn(2, 3, 8, 8)], Space.of(Torch(builder), []).to_gather())
+    statistics = builder.calibration.statistics
+    assert [statistics[name].covariance().shape for name in "01"] == [(1, 27, 27), (16, 9, 9)]
+    with pytest.raises(AssertionError):
+        statistics["2"].covariance()
+
+
+def test_a_search_rounds_by_gptq_where_calibration_finds_massive_values(untimed):
+    splits = {name: [torch.randn(64, 64)] for name in ("calibration", "validation", "holdout")}
+    for [x] in splits.values():
+        x[:, 0] *= 1000
+    model = nn.Sequential(nn.Linear(64, 8))
+    model[0].weight.data[:, 0] /= 1000
+    result = small.tuner(model, metric="cosine", space=[{"mode": ["skip", "dynamic"]}], trials=4, **splits).tune()
+    assert (result.plan["0"].smooth_by, result.plan["0"].rounding) == ("share", "gptq")

@@ -10,6 +10,7 @@ from autoq.quant.choice import CHANNEL_INPUTS, Choice, input_qmax
 from autoq.quant.ranges import fit_range
 
 _HUGE = 8  # times the median channel's share, which leaves that one five of its eight bits
+_MASSIVE = 128
 _LEAST_SIZE = 0.05  # of the median channel's: one that was quiet in calibration may not stay so
 
 
@@ -37,6 +38,12 @@ def has_huge_channels(statistics: Statistics) -> bool:
         return False
     shares = _shares(statistics)
     return bool(shares.max() > _HUGE * shares.median())
+
+
+def has_massive_values(statistics: Statistics) -> bool:
+    """Whether a linear layer's input has peaks beside which its median channel would get only a step or two."""
+    peaks = torch.maximum(-statistics.low, statistics.high)
+    return not statistics.geometry.dims and bool(peaks.max() > _MASSIVE * peaks.median() > 0)
 
 
 def _smoothing(weight: Tensor, choice: Choice, statistics: Statistics) -> Tensor:

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -172,6 +173,14 @@ class Int8Linear(IntWeightLinear):
     def run(self, x: QuantizedTensor, epilogue: Epilogue = NO_EPILOGUE) -> Tensor | QuantizedTensor:
         return KERNELS[self.kernel].run(self.packed, x, self.scale, self.offset, epilogue)
 
+    def _traceable_kernel(self) -> str:
+        if not torch.jit.is_tracing():
+            picked = pick(self.geometry, "int_mm")
+        else:  # the first pick probes oneDNN, which the tracer cannot record. It follows only its own thread.
+            with ThreadPoolExecutor(1) as untraced:
+                picked = untraced.submit(pick, self.geometry, "int_mm").result()
+        return picked if picked == "int_mm" else "portable"
+
     def _traceable(self, x: Tensor) -> Tensor:
         """The same sums from standard operators, so that an exported model needs no autoq."""
         g, quantizer = self.geometry, self.quantizer
@@ -181,7 +190,7 @@ class Int8Linear(IntWeightLinear):
             centred = (codes.values.double() - codes.zero[:, None]).reshape(x.shape).movedim(-1, 1)
             sums = g.apply(centred, self.qweight.double()).float().movedim(1, -1)
             return (sums * self.scale * codes.scale.reshape(-1, *[1] * (g.dims + 1)) + self.offset).movedim(-1, 1)
-        kernel = KERNELS["int_mm" if pick(g, "int_mm") == "int_mm" else "portable"]
+        kernel = KERNELS[self._traceable_kernel()]
         codes = quantizer.portable(x.movedim(1, -1) if g.dims else x)
         y: Any = kernel.run(kernel.pack(self.qweight, g, quantizer.qmax), codes, self.scale, self.offset)
         return y.movedim(-1, 1) if g.dims else y
