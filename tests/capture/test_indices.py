@@ -86,6 +86,15 @@ def test_integers_and_booleans_need_no_torch_and_are_exact_at_any_size(compute):
         assert left_to_torch(model) == [] and variants_of(model) == 1
 
 
+def test_a_size_that_outgrows_a_narrow_type_is_treated_as_in_torch():
+    def compared(ids):
+        return ids.int() < ids.shape[0] * 2**22
+
+    model = quantized(lambda m, x, ids: (m.fc(x), compared(ids)))
+    for length in 11, 700:
+        assert model(torch.randn(8), ids := torch.arange(length))[1].equal(compared(ids))
+
+
 def test_a_division_by_zero_is_still_an_error():
     model = quantized(lambda m, x, ids: (m.fc(x), 6 // ids, ids % ids))
     model(torch.randn(8), torch.tensor([1, 2]))

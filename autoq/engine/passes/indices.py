@@ -10,12 +10,12 @@ from autoq.engine.ir.index_ops import INTEGERS, Expect, Full, Tally
 from autoq.engine.ir.native_indices import EVALUATE_AXES, Evaluate, IntegerFunction, Require, Scan
 from autoq.engine.ir.nesting import leaves_in, mapped
 from autoq.engine.ir.ops import COMPARISONS, Arange, Cast, Elementwise, Function, Op, Operand, Where
-from autoq.engine.ir.sizes import Int, Size, hint, product
+from autoq.engine.ir.sizes import Int, Size, product
 from autoq.engine.ir.views import Buffer, View, merged_axes, views_in
 from autoq.engine.passes.emitter import Emitter, Rule
 from autoq.engine.passes.target import Target
 
-_RANGES = {BOOL: range(2), UINT8: range(256), INT32: range(-(2**31), 2**31), INT64: range(-(2**63), 2**63)}
+_RANGES = {BOOL: (0, 1), UINT8: (0, 255), INT32: (-(2**31), 2**31 - 1), INT64: (-(2**63), 2**63 - 1)}
 _SWAPPED = {Function.GREATER: IntegerFunction.LESS, Function.GREATER_EQUAL: IntegerFunction.LESS_EQUAL}
 _BY_NAME = {function.value: function for function in IntegerFunction}  # a Function of the same name means the same
 
@@ -58,10 +58,17 @@ def _with_float_sizes(emit: Emitter, op: Op) -> Any:
     return replace(op, **mapped(op.arguments, in_memory)) if leaves_in(op.arguments, Size) else op
 
 
-def _fit(operands: Sequence[Operand], dtype: DType) -> bool:
-    """torch would convert a number to the tensors' type, and native code does not."""
-    numbers = [operand for operand in operands if not isinstance(operand, View)]
-    return all(not isinstance(number, float) and int(hint(number)) in _RANGES[dtype] for number in numbers)
+def _fit(emit: Emitter, operands: Sequence[Operand], dtype: DType) -> bool:
+    """torch would convert a number to the tensors' type, or raise an error, and native code does neither."""
+    least, greatest = _RANGES[dtype]
+    for number in (_known(emit, operand) for operand in operands):
+        if isinstance(number, float):
+            return False
+        if isinstance(number, View) or (isinstance(number, Size) and dtype == INT64):
+            continue
+        if not (emit.guards.at_most(least, number) and emit.guards.at_most(number, greatest)):
+            return False
+    return True
 
 
 def _is_never_zero(emit: Emitter, divisor: Operand) -> bool:
@@ -87,7 +94,7 @@ def _elementwise(emit: Emitter, op: Elementwise) -> Op | None:
         if op.function not in COMPARISONS:
             return op
         op = replace(op, operands=tuple(x if isinstance(x, View) else float(x) for x in op.operands))
-    elif dtype not in INTEGERS or not _fit(op.operands, dtype):
+    elif dtype not in INTEGERS or not _fit(emit, op.operands, dtype):
         return None
     function, operands = _as_native(op.function, op.operands, dtype)
     if function in (IntegerFunction.FLOOR_DIVIDE, IntegerFunction.REMAINDER) and not _is_never_zero(emit, operands[1]):
@@ -99,18 +106,22 @@ def _where(emit: Emitter, op: Where) -> Op | None:
     if op.out.dtype == FLOAT32:
         return _with_float_sizes(emit, op)
     operands = op.mask, op.if_true, op.if_false
-    if op.out.dtype not in INTEGERS or not _fit(operands, op.out.dtype):
+    if op.out.dtype not in INTEGERS or not _fit(emit, operands, op.out.dtype):
         return None
     return _evaluate(emit, IntegerFunction.CHOOSE, operands, op.out)
 
 
 def _cast(emit: Emitter, op: Cast) -> Op | None:
+    if op.x.dtype in INTEGERS and not _fit(emit, [op.x], op.x.dtype):
+        return None
     if (op.x.dtype, op.out.dtype) == (FLOAT32, BOOL):
         return _evaluate(emit, IntegerFunction.NOT_EQUAL, [op.x, 0.0], op.out)
     return _evaluate(emit, IntegerFunction.CONVERT, [op.x], op.out)
 
 
 def _full(emit: Emitter, op: Full) -> Op | None:
+    if op.out.dtype in INTEGERS and not _fit(emit, [op.value], op.out.dtype):
+        return None
     return _evaluate(emit, IntegerFunction.CONVERT, [op.value], op.out)
 
 
