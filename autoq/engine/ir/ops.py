@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal
 from autoq.engine.ir.checker import Checker
 from autoq.engine.ir.dtypes import BOOL, INT32, INT64
 from autoq.engine.ir.nesting import leaves_in
-from autoq.engine.ir.sizes import Int, Size, symbols_in
+from autoq.engine.ir.sizes import Guards, Int, Size, symbols_in
 from autoq.engine.ir.views import Buffer, Shape, View, views_in
 
 Operand = View | Size | float
@@ -334,6 +334,16 @@ class Pad(Op):
         checker.dtype(self.out, self.x.dtype, "out")
         checker.shape(self.out.shape, (*self.x.shape[:kept], *widened), "out")
         checker.require(all(checker.at_most(0, width) for width in self.before + self.after), "it must not crop")
+
+    def has_enough_values(self, guards: Guards) -> bool:
+        """torch refuses to reflect or wrap around more than once."""
+        if self.mode not in ("reflect", "circular"):
+            return True
+        for size, before, after in zip(self.x.shape[-len(self.before) :], self.before, self.after, strict=True):
+            widest = size - 1 if self.mode == "reflect" else size
+            if not (guards.at_most(before, widest) and guards.at_most(after, widest)):
+                return False
+        return True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

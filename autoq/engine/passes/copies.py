@@ -70,6 +70,8 @@ def _pad_with_number(emit: Emitter, op: Pad) -> Move | None:
 def _pad(emit: Emitter, op: Pad) -> Move | None:
     if op.mode in ("zeros", "constant"):
         return _pad_with_number(emit, op)
+    if not op.has_enough_values(emit.guards):
+        return None
     runs = {}
     for axis, (before, after) in enumerate(zip(op.before, op.after, strict=True), op.x.rank - len(op.before)):
         size = op.x.shape[axis]
@@ -79,9 +81,6 @@ def _pad(emit: Emitter, op: Pad) -> Move | None:
             first, last = _Run(before, 1, step=-1), _Run(after, size - 1 - after, step=-1)
         else:
             first, last = _Run(before, size - before), _Run(after, 0)
-        widest = size - 1 if op.mode == "reflect" else size
-        if op.mode != "replicate" and not all(emit.guards.at_most(width, widest) for width in (before, after)):
-            return None
         runs[axis] = [first, _Run(size, 0), last]
     return _in_runs(op.x, runs, op.out)
 

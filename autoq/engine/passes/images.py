@@ -94,6 +94,8 @@ def lower_pad(emit: Emitter, op: Pad) -> Resample | None:
     dims = op.x.rank - 2
     if not (_is_image(op.out) and len(op.before) <= dims <= MOST_SPATIAL_AXES and _as_matrix(_by_pixel(op.x))):
         return None
+    if not op.has_enough_values(emit.guards):
+        return None
     before = (0,) * (dims - len(op.before)) + op.before
     return _resample(emit, op.x, Sampling(_PADDINGS[op.mode], before=before, fill=op.value), op.out)
 

@@ -178,3 +178,20 @@ def test_a_detectors_heads_are_activated_in_their_layers_and_moved_once():
     model = in_float(run, fine=nn.Conv2d(4, 9, 1), coarse=nn.Conv2d(4, 9, 2, 2))
     torch.testing.assert_close(model(x), unfused(model, x))
     assert kinds_in(model) == Counter(Linear=2, Move=1)
+
+
+@pytest.mark.parametrize(("mode", "shortest"), [("reflect", 4), ("circular", 3)])
+@pytest.mark.parametrize("is_the_layers", [False, True])
+@torch.no_grad()
+def test_a_signal_too_short_for_its_padding_is_refused_as_in_torch(mode, shortest, is_the_layers):
+    def run(self, x):
+        return self.conv(x) if is_the_layers else F.pad(self.conv(x), (3, 0), mode)
+
+    conv = nn.Conv1d(4, 4, 1, padding=3 if is_the_layers else 0, padding_mode=mode)
+    model = autoq.quantize(Around(run, conv=conv).eval(), autoq.Choice("weight_only"))
+    for length in 9, shortest:
+        x = torch.randn(2, 4, length)
+        torch.testing.assert_close(model(x), unfused(model, x))
+        assert steps_of(model)
+    with pytest.raises(RuntimeError, match="Padding"):
+        model(torch.randn(2, 4, shortest - 1))
