@@ -36,6 +36,7 @@ _LEAST_WORK_BY_SIZES = 1_000_000  # sizes that are new cost a second native call
 _MOST_BYTES_OF_AN_OPERATION = 8 << 20  # of its results and of the weights to compare
 _MOST_BYTES = 128 << 20  # of those of all operations
 _MOST_BYTES_BY_SIZES = 32 << 20
+_MOST_SIZES = 1024  # a counter is new on every call, and each new size costs a pass over those that are kept
 
 
 def _runs_natively(op: Op) -> bool:
@@ -148,7 +149,7 @@ class _BySizes:
             results = self._compute([inputs[place].shape[axis] for place, axis in self._all_axes])
             entry = [result.as_strided((), ()) for result in results], sum(result.nbytes for result in results)
             kept = known | {key: entry}  # a new one, since other threads may be reading
-            while sum(size for _, size in kept.values()) > _MOST_BYTES_BY_SIZES:
+            while len(kept) > _MOST_SIZES or sum(size for _, size in kept.values()) > _MOST_BYTES_BY_SIZES:
                 del kept[next(iter(kept))]
             if self._kept is known:  # or else a weight may have changed meanwhile
                 self._kept = kept

@@ -92,8 +92,9 @@ def test_what_comes_from_sizes_is_kept_for_each_until_a_weight_is_written(native
     assert [calls_for(x) for x in (long, long)] == [2, 1]
 
 
-def test_only_the_latest_sizes_are_kept(monkeypatch, native_runs):
-    monkeypatch.setattr(constants, "_MOST_BYTES_BY_SIZES", 300)
+@pytest.mark.parametrize(("limit", "value"), [("_MOST_BYTES_BY_SIZES", 300), ("_MOST_SIZES", 1)])
+def test_only_the_latest_sizes_are_kept(monkeypatch, native_runs, limit, value):
+    monkeypatch.setattr(constants, limit, value)
     model, short, long = with_angles(), torch.randn(2, 50, 32), torch.randn(2, 60, 32)
     model(short)
     model(long)
