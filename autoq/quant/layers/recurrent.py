@@ -148,6 +148,8 @@ class QuantRecurrent(QuantLayer):
         else:
             steps = input[:, None] if single else input.transpose(0, 1) if self.batch_first else input
             data, sizes = steps.flatten(0, 1), [steps.shape[1]] * len(steps)
+        if not sizes:
+            raise RuntimeError("expected a sequence of at least one step")
         suffixes = ["", "_reverse"][: 1 + self.bidirectional]
         widths = [self.hidden_size] if self.mode == "GRU" else [self.proj_size or self.hidden_size, self.hidden_size]
         shapes = [(self.num_layers * len(suffixes), sizes[0], width) for width in widths]

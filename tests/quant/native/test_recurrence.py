@@ -107,3 +107,8 @@ def test_nan_spreads_as_in_the_float_layer(kind):
 def test_a_state_of_the_wrong_shape_is_refused():
     with pytest.raises(RuntimeError, match=r"expected a state of the shapes \[\(1, 2, 16\)\]"):
         quantized(nn.GRU(7, 16)).layer(torch.randn(5, 2, 7), torch.zeros(1, 1, 16))
+
+
+def test_a_sequence_of_no_steps_is_refused():
+    with pytest.raises(RuntimeError, match="at least one step"):
+        quantized(nn.GRU(7, 16))(torch.randn(0, 2, 7))
