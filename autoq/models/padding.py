@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
         return real.flatten() if positions == (real.numel(),) else None
 
 
-def _is_matrix(value: Any) -> bool:
+def _is_matrix(value: Any) -> TypeGuard[Tensor]:
     """Inner modules get masks with more axes, which say who attends to whom."""
     return isinstance(value, Tensor) and value.dim() == 2
 
@@ -97,7 +97,7 @@ class PaddingWatch:
         if "decoder_input_ids" in names:  # its `attention_mask` is the encoder's, which is given it in turn
             scope = _Scope(_from_attention_mask(given.get("decoder_attention_mask")) or self._answered)
         elif masks := [given[name] for name in _TORCH_MASKS if _is_matrix(given.get(name))]:
-            rows_first = next((part.batch_first for part in module.modules() if hasattr(part, "batch_first")), True)
+            rows_first = all(getattr(part, "batch_first", True) for part in module.modules())
             scope = _Scope(Tokens(masks[0] == 0, rows_first), given.get("memory"))
             if _is_matrix(mask := given.get("memory_key_padding_mask")):
                 scope = scope._replace(memory_tokens=Tokens(mask == 0, rows_first))
