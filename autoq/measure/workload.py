@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError, nearest
-from autoq.measure import noise
 from autoq.measure.latency import Laps, take_turns
+from autoq.measure.noise import Estimate, ratio, usual_time
 from autoq.models.batches import cloned, inputs_of, is_empty, parts_of, rows_of, target_of, tensors_in
 from autoq.models.caller import Caller
 
@@ -96,8 +96,8 @@ class Timing:
         return self.statistic or self.median
 
     @property
-    def estimate(self) -> noise.Estimate:
-        return noise.Estimate(self.value, self.noise)
+    def estimate(self) -> Estimate:
+        return Estimate(self.value, self.noise)
 
     def scaled(self, factor: float) -> "Timing":
         times = {name: getattr(self, name) for name in ("median", "p90", "statistic", "mean", "first_token")}
@@ -110,11 +110,11 @@ def _usual_times(turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Each model is compared with the fastest, whose short calls are the least often interrupted.
     """
     fastest = int(turns.min(1).sum(1).argmin())
-    pairs = [[noise.ratio(*batch) for batch in zip(own.T, turns[fastest].T, strict=True)] for own in turns]
+    pairs = [[ratio(*batch) for batch in zip(own.T, turns[fastest].T, strict=True)] for own in turns]
     ratios, noises = np.moveaxis(np.array(pairs), -1, 0)
     if len(turns) > 1:
         noises[fastest] = np.delete(noises, fastest, 0).min(0)
-    return ratios * [noise.usual_time(batch) for batch in turns[fastest].T], noises
+    return ratios * [usual_time(batch) for batch in turns[fastest].T], noises
 
 
 def _size(batch: Any) -> float:
@@ -212,7 +212,7 @@ class Workload:
         """In seconds, from each batch's usual time. Only a percentile counts the calls that were slower than usual."""
         low, median, high = np.quantile(np.sum(laps.turns, 1), [0.25, 0.5, 0.75])
         calls = np.array(laps.passes)
-        calls *= usual / [noise.usual_time(batch) for batch in calls.T]
+        calls *= usual / [usual_time(batch) for batch in calls.T]
         statistic, error = STATISTICS[self.statistic], float(np.median(noises))
         value = statistic(usual)
         if self.statistic == "p95":
@@ -240,7 +240,7 @@ class Workload:
         usual, noises = _usual_times(np.array([own.turns for own in whole]))
         timings = [self._timing(*own) for own in zip(whole, usual, noises, strict=True)]
         for place, first in enumerate(first_tokens):
-            share = noise.ratio(np.sum(first.turns, 1), np.sum(whole[place].turns, 1)).value
+            share = ratio(np.sum(first.turns, 1), np.sum(whole[place].turns, 1)).value
             timings[place] = replace(timings[place], first_token=share * timings[place].median)
         unit = timings[0].median
         return unit * 1e3, [timing.scaled(1 / unit) for timing in timings[-len(models) :]]

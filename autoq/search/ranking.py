@@ -23,7 +23,7 @@ _LONG_SHOT = 0.05
 # A drop follows its power of the distortion only so far. Past this many times the budget's, a trial says ever less.
 _NEAR_THE_BUDGET = 4
 _GENTLER = 0.5  # a fallback's share of the distortion, which lowers even a drop that goes by its root by 30%
-_SECOND_TIE = 0.03  # in the resource that only breaks ties. It is not raced, so a tie is twice the negligible share.
+_SAME_SIZE = 0.03  # among equally fast plans, a saving under this share is not worth any distortion
 _NEW_DISTORTION = 0.8  # a trial has less distortion than another, in a way that a user would notice, at this share
 
 
@@ -186,9 +186,14 @@ class Ranking:
             return min(trials, key=lambda t: (t.distortion, self.cost(t)), default=None)
         cheapest = min(map(self.cost, trials))
         tied = [t for t in trials if self.cost(t) <= cheapest * (1 + noise.NEGLIGIBLE)]
-        other = "latency_ms" if self.objective == "size" else "size_mb"
-        least = min(getattr(t, other) for t in tied)
-        return min((t for t in tied if getattr(t, other) <= (1 + _SECOND_TIE) * least), key=lambda t: t.distortion)
+        if self.objective == "size":
+            # Latency is not raced here, so it counts only where it is settled. Else noise would pick the finalists.
+            times = {t.number: noise.Estimate(t.latency_ms, t.latency_noise) for t in tied}
+            tied = [t for t in tied if noise.may_match(times[t.number], min(times.values()))]
+        else:
+            smallest = min(t.size_mb for t in tied)
+            tied = [t for t in tied if t.size_mb <= (1 + _SAME_SIZE) * smallest]
+        return min(tied, key=lambda t: t.distortion)
 
     def is_hopeful(self, trial: Trial) -> bool:
         """Whether it may keep every budget on the holdout."""

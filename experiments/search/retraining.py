@@ -1,6 +1,7 @@
 """Trains DistilBERT a little further, and compares a run that starts from the earlier plan with a full run.
 
-Each time is that of `tune`: from the model and data in memory to a saved and reloaded model with its verdict.
+Each time is that of `tune`: from the model and data in memory to a saved and reloaded model with its verdict. By
+default the full run is the one that gave the plan, which also warms the process up. With --earlier it comes second.
 """
 
 import csv
