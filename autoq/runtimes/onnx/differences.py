@@ -26,7 +26,7 @@ def furthest_layer(graph: Graph, found: Mapping[str, np.ndarray], built: Mapping
 
     Every channel counts alike, since a later layer may scale a small one up.
     """
-    errors = {}
+    errors: dict[str, float] = {}
     for site in graph.sites:
         expected = built[site.layer].forward(torch.from_numpy(found[site.input]))
         given = torch.from_numpy(found[graph.after_relu(site.output)])

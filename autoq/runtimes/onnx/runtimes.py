@@ -182,10 +182,10 @@ class OnnxBased(Runtime):
         if signed:
             qmax = 63 if saturates() else 127
             return Grid(max(-low, high, 1e-20) / qmax, 0, qmax, True)
-        ends = torch.tensor([low, high])
         lowest, highest = self.graph.distinguished(name)
-        margin = (min(high, highest) - max(low, lowest)) / 255  # fitting the zero moves each end by under a step
-        scale, zero = fit_range(*ends.clamp(lowest - abs(margin), highest + abs(margin)).unbind(), 255, False)
+        margin = abs(min(high, highest) - max(low, lowest)) / 255  # fitting the zero moves each end by under a step
+        ends = torch.tensor([low, high]).clamp(lowest - margin, highest + margin)
+        scale, zero = fit_range(ends[0], ends[1], 255, False)
         return Grid(max(scale.item(), 1e-20), int(zero))
 
     def _layer(self, name: str, choice: Choice) -> nn.Module:
