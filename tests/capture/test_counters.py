@@ -46,3 +46,16 @@ def test_a_sliding_window_decodes_on_a_few_programs(family):
     found = model.generate(ids, **settings)
     assert steps_of(model) and variants_of(model) <= 8
     torch.testing.assert_close(found.logits, unfused(model.generate, ids, **settings).logits, atol=1e-4, rtol=1e-4)
+
+
+def if_exactly_an_integer(model, x, progress):
+    progress.calls += 1
+    return model.layer(x) * (2 if type(progress.calls) is int and progress.calls > 5 else 1)
+
+
+@torch.no_grad()
+def test_code_that_tells_a_counter_from_an_integer_keeps_its_answers():
+    model = autoq.quantize(Around(if_exactly_an_integer, layer=nn.Linear(8, 8)), autoq.Choice("weight_only"))
+    ours, theirs, x = Progress(), Progress(), torch.randn(20, 8)
+    for _ in range(8):
+        torch.testing.assert_close(model(x, ours), unfused(model, x, theirs))

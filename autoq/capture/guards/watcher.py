@@ -40,6 +40,8 @@ _KNOWN_FUNCTIONS = (
     inspect.signature,  # reads only how a function is declared, and would take a hundred guards
 )
 _KNOWN_CODE = frozenset(id(function.__code__) for function in _KNOWN_FUNCTIONS)
+_EXACT_TYPE_TEST = frozenset({Path("type", is_global=True), Path("int", is_global=True)})
+_SIZE_NAMES = frozenset({"shape", "size", "numel", "nelement"})
 
 Trace = Callable[[FrameType, str, Any], Any]
 
@@ -143,6 +145,8 @@ class Watcher:
                 self._guarded(self._assume_reads, frame, line)
             if line.lookups or line.writes:
                 self._guarded(self._follow_variables, frame, line)
+            if _EXACT_TYPE_TEST.issubset(line.globals):
+                self._guarded(_refuse_type_of_size, frame, line)
         elif event == "exception" and isinstance(argument[1], NotCaptured):  # the tracer's: a bare `except` can hide it
             self._refusal = self._refusal or argument[1]
         elif event == "return" and self.reach.is_outside(argument):
@@ -240,6 +244,14 @@ class Watcher:
         for write in line.writes if line else ():
             if write.target.root is None and (write.is_attribute or isinstance(result, CONTAINERS)):
                 raise NotCaptured(f"it keeps state in a {type(result).__name__} outside itself")
+
+
+def _refuse_type_of_size(frame: FrameType, line: Line) -> None:
+    """A symbol passes for an integer everywhere but in `type(n) is int`."""
+    variables = leaves_in(list(frame.f_locals.values()))
+    attributes = [_attribute(variable, name) for variable in variables for name in line.names]
+    if line.names & _SIZE_NAMES or any(type(value) is SymbolicInt for value in (*variables, *attributes)):
+        raise NotCaptured("it asks for the exact type of a size")
 
 
 def _is_plain_member(value: Any, name: str) -> bool:
