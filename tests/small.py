@@ -54,7 +54,7 @@ def write_config(folder, **changes):
     settings = {
         "model": {"factory": f"{__file__}:mlp"},
         "data": {"factory": f"{__file__}:data"},
-        "budget": {"absolute": 0.02},
+        "budget": {"absolute": 0.03},
         "objective": "size",
         "search": {"trials": 5},
         "tracking": {"uri": None},
