@@ -40,7 +40,17 @@ from autoq.search.settings import SearchSettings
 from autoq.search.setup import Setup, measuring
 from autoq.search.strategy import Strategy, strategy_for
 from autoq.search.study import Storage, Study, open_storage, quiet_optuna
-from autoq.search.verdict import Look, Outcome, is_open_to, judge, judge_earlier, judge_one, seconds_needed
+from autoq.search.verdict import (
+    Look,
+    Outcome,
+    disqualify,
+    is_disqualified,
+    is_open_to,
+    judge,
+    judge_earlier,
+    judge_one,
+    seconds_needed,
+)
 
 
 @dataclass(frozen=True)
@@ -153,7 +163,12 @@ def _try_earlier(run: _Run, loop: Loop, holdout: Holdout, earlier: Earlier, look
     if trial is None:
         run.listeners.note("The earlier plan quantizes no layer here, so the search starts afresh.")
         return None
-    certifiable = not earlier.was_picked_on_this_holdout(run.setup)
+    if objection := earlier.objection(run.setup):
+        disqualify(bench, trial)
+    certifiable = not (objection or is_disqualified(bench, trial))
+    if not certifiable:
+        why = objection or "an earlier run of this study found that it may have been chosen on these rows"
+        run.listeners.note(f"The earlier plan cannot be certified, since {why}. Leave out start_from to search afresh.")
     if not is_open_to(bench, trial, certifiable):
         return None
     judged = judge_earlier(bench, holdout, trial, looks, certifiable)

@@ -26,11 +26,16 @@ class Earlier:
         except InputError as error:
             raise InputError(f"start_from: it is for another model ({error})") from None
 
-    def was_picked_on_this_holdout(self, setup: Setup) -> bool:
-        """Whether, for these very weights, it was chosen after a look at these rows, and so was never certifiable."""
+    def objection(self, setup: Setup) -> str | None:
+        """Why this holdout cannot certify it: where the weights or the rows are the same, it may owe them its place."""
         evidence = self.evidence or {}
-        same = all(evidence.get(key) and evidence[key] == setup.origin[key] for key in ("weights", "judged"))
-        return same and not evidence["finalists"]
+        if not (evidence.get("searched") and any(evidence[key] == setup.origin[key] for key in ("weights", "judged"))):
+            return None
+        if not evidence["finalists"]:
+            return "it was picked after a look at a holdout"
+        if evidence["searched"] != setup.origin["searched"]:
+            return "it was tuned on other calibration and validation rows, and the holdout may hold some of those"
+        return None
 
 
 def _plan_file(path: Path) -> Plan:
@@ -40,6 +45,13 @@ def _plan_file(path: Path) -> Plan:
         raise InputError(f"{path} does not hold a plan, as a run's plan.json does") from None
 
 
+def _saved_model(place: Path) -> Earlier | None:
+    if not (place / folder.MANIFEST).is_file():
+        return None
+    manifest, _ = folder.read(place)
+    return Earlier(Plan.from_dict(manifest["plan"]), manifest["runtime"], manifest["evidence"])
+
+
 def read_earlier(source: str | Plan) -> Earlier:
     """From a run's folder, a saved model or a plan.json. No weights are read."""
     if isinstance(source, Plan):
@@ -47,11 +59,10 @@ def read_earlier(source: str | Plan) -> Earlier:
     path = Path(source).expanduser()
     try:
         if path.is_file() and path.name != folder.MANIFEST:
-            return Earlier(_plan_file(path))
-        for place in path.parent if path.is_file() else path, path / "model":
-            if (place / folder.MANIFEST).is_file():
-                manifest, _ = folder.read(place)
-                return Earlier(Plan.from_dict(manifest["plan"]), manifest["runtime"], manifest["evidence"])
+            plan, beside = _plan_file(path), _saved_model(path.parent / "model")
+            return beside if beside and beside.plan == plan else Earlier(plan)
+        if saved := _saved_model(path.parent if path.is_file() else path) or _saved_model(path / "model"):
+            return saved
         if (path / "plan.json").is_file():  # a report without its model, as MLflow keeps it
             return Earlier(_plan_file(path / "plan.json"))
     except (InputError, OSError) as error:

@@ -18,11 +18,12 @@ from autoq.search.bench import Bench
 from autoq.search.profile.reasons import alternatives, reason
 from autoq.search.racing import Race, first_heat, run_race
 from autoq.search.ranking import MOST_RIVALS, Ranking
-from autoq.search.trial import Trial, rescaled
+from autoq.search.trial import EARLIER, Trial, rescaled
 
 # The last race may take as long as this many passes of eager float over the workload, within these seconds.
 _RACE_PASSES, _LEAST_RACE, _LONGEST_RACE = 100, 0.5, 10.0
 _FIRST_LOOK = "first look"  # the study's record of the earlier plan's trial, if that was judged before any search
+_DISQUALIFIED = "disqualified"  # and of the earlier plans' trials that may have been chosen on the holdout's rows
 _CHECKED_TOKENS = 4  # of a workload that generates
 
 
@@ -104,7 +105,18 @@ def _planned(bench: Bench) -> tuple[list[int], int]:
     An earlier plan takes one of the most that there can be, and leaves the others to any search that follows.
     """
     finalists, first = bench.study.get("finalists", []), bench.study.get(_FIRST_LOOK)
-    return (finalists, max(1, len(finalists))) if first is None else ([first, *finalists], MOST_FINALISTS)
+    planned, shares = (finalists, max(1, len(finalists))) if first is None else ([first, *finalists], MOST_FINALISTS)
+    return [number for number in planned if number not in bench.study.get(_DISQUALIFIED, [])], shares
+
+
+def disqualify(bench: Bench, trial: Trial) -> None:
+    """No later verdict of the study certifies it, unless the study had found or planned it by itself."""
+    if trial.origin == EARLIER and trial.number not in _planned(bench)[0]:
+        bench.study.set(_DISQUALIFIED, sorted({*bench.study.get(_DISQUALIFIED, []), trial.number}))
+
+
+def is_disqualified(bench: Bench, trial: Trial) -> bool:
+    return trial.number in bench.study.get(_DISQUALIFIED, [])
 
 
 def _fix_finalists(bench: Bench, finalists: Sequence[Trial]) -> None:

@@ -1,5 +1,8 @@
 """`start_from`."""
 
+import json
+from pathlib import Path
+
 import pytest
 import small
 import torch
@@ -84,6 +87,19 @@ def test_a_trial_that_was_picked_after_a_look_is_not_certified_by_starting_from_
     assert (first.verdict, picked.verdict) == ("certified", "observed")
     picked.save("picked")
     assert small.tuner(start_from="picked").tune().verdict == "observed"
+    more_rows = small.labelled(640, 3) + small.labelled(8, 4)
+    assert small.tuner(start_from="picked", holdout=more_rows).tune().verdict == "observed"
+    strict = small.tuner(start_from="picked", budget=autoq.Budget(absolute=0.02, strict=True), trials=2).tune()
+    assert strict.plan != picked.plan and "picked after a look" in repr(strict)
+
+
+def test_rows_that_a_plan_was_tuned_on_do_not_certify_it():
+    one, other = small.labelled(640, 2), small.labelled(640, 3)
+    earlier = small.tuner(trials=2, validation=one, holdout=other).tune()
+    earlier.save("run/model")
+    Path("run/plan.json").write_text(json.dumps(earlier.plan.to_dict()))
+    result = small.tuner(retrained(), start_from="run/plan.json", validation=other, holdout=one).tune()
+    assert result.verdict == "observed" and "the holdout may hold some of those" in repr(result)
 
 
 def test_a_config_starts_from_a_runs_folder_beside_it(tmp_path, monkeypatch):
