@@ -115,7 +115,7 @@ def test_the_bound_holds_where_most_classes_are_seen_once_or_twice(name):
     for _ in range(40):
         rows = sample(name, random.integers(40, size=50), random.random(50) < 0.3)
         bounds.append(Paired.of(METRICS[name], budget, *rows, None).upper(0.05))
-    assert np.mean(np.array(bounds) < 0.3) <= 0.05 and np.median(bounds) < 0.5
+    assert np.mean(np.array(bounds) < 0.3) <= 0.05 and np.median(bounds) < 0.55
 
 
 @pytest.mark.parametrize("name", ["map", "miou", "dice"])
@@ -126,3 +126,18 @@ def test_rows_that_all_agree_certify_only_if_no_class_is_too_rare(name):
 
     assert certifies(np.arange(300) % 3)
     assert not certifies(np.arange(30) % 3) and not certifies(np.minimum(np.arange(300), 2))
+
+
+@pytest.mark.parametrize("name", ["miou", "dice"])
+def test_the_bound_allows_for_an_unseen_image_that_floods_a_small_class(name):
+    """If one image in 300 has its mask inverted, over a third of such holdouts show none."""
+    scoring, rows = METRICS[name], np.tile([9900.0, 100], (300, 3))
+    inverted = np.vstack([[0, 0, 9900, 100, 100, 9900], rows[1:]])
+    bound = Paired.of(scoring, autoq.Budget(absolute=0.03), rows, rows.copy()).upper(0.05)
+    assert bound > scoring.total(rows) - scoring.total(inverted) > 0.1
+
+
+def test_black_and_white_masks_are_not_judged_on_their_background_alone():
+    logits = torch.randn(2, 1, 4, 4)
+    with pytest.raises(autoq.InputError, match="255 may be the object"):
+        METRICS["miou"].target({"labels": (logits > 0).to(torch.uint8) * 255}, logits)

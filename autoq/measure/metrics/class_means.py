@@ -26,6 +26,10 @@ class ClassMean(Scoring):
         """What a class loses if this share of it is answered wrongly, in recall and again in precision."""
         return 1 - (1 - share) ** 2
 
+    def flooding(self, rows: np.ndarray, units: np.ndarray) -> float:
+        """What the mean loses if one more unit's wrong answers all go to the class for which that costs most."""
+        return 0.0
+
 
 def mean_over_classes(scores: np.ndarray, amounts: np.ndarray) -> np.ndarray:
     occurs = amounts > 0

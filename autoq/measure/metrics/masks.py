@@ -59,6 +59,11 @@ class MeanIoU(ClassMean):
         if labels.is_floating_point() and not labels.equal(labels.round()):
             raise InputError(f'metric: "{self.name}" takes class ids, but these masks hold fractions')
         labels, classes = labels.int(), max(2, logits.shape[1])
+        if classes == 2 and (labels == VOID).any() and not (labels == 1).any():
+            raise InputError(
+                f'metric: "{self.name}" found masks with {VOID} and no 1, so {VOID} may be the object or be unjudged. '
+                f"Write 1 for the object, and {IGNORED} for pixels that are not to be judged"
+            )
         if classes <= VOID:
             labels = labels.masked_fill(labels == VOID, IGNORED)
         if (stray := labels[(labels != IGNORED) & ((labels < 0) | (labels >= classes))]).numel():
@@ -85,6 +90,12 @@ class MeanIoU(ClassMean):
     def value(self, sums: np.ndarray) -> np.ndarray:
         above, below = self._fractions(sums)
         return mean_over_classes(above / np.maximum(below, 1e-300), self.amounts(sums))
+
+    def flooding(self, rows: np.ndarray, units: np.ndarray) -> float:
+        _, wanted, _ = np.split(rows, 3, axis=-1)
+        sums, classes, pixels = rows.sum(0), wanted.shape[1], np.bincount(units, wanted.sum(1)).max()
+        flooded = sums + pixels * np.eye(classes, 3 * classes, 2 * classes)
+        return float(np.nan_to_num(self.value(sums) - self.value(flooded).min()))
 
     def total(self, rows: np.ndarray) -> float:
         return float(np.nan_to_num(super().total(rows)))  # the first rows of a split may have no pixel to judge
