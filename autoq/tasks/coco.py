@@ -84,7 +84,8 @@ def add_boxes(path: Path, contents: dict[str, Any], images: dict[str, Image]) ->
         numbers = [number_in(str(number)) for number in box] if isinstance(box, list) else []
         if len(numbers) != 4 or not all(map(math.isfinite, numbers)) or min(numbers[2:]) < 0:
             raise InputError(f"{where}: the bbox {str(box)[:80]} is not [left, top, width, height]")
-        if (crowd := number_in(str(annotation.get("iscrowd") or 0))) not in (0, 1):
+        crowd = annotation.get("iscrowd") or 0
+        if (crowd := crowd is True or number_in(str(crowd))) not in (0, 1):
             raise InputError(f"{where}: iscrowd is {annotation['iscrowd']!r}, not 0 or 1")
         images[owner].boxes.append(numbers)
         images[owner].categories.append(category)

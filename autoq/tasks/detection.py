@@ -1,6 +1,6 @@
 """Object detection, from COCO's JSON or, with no labels, from any images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,11 +44,21 @@ class ObjectDetection(WholeImageTask):
         return {"map": MeanAveragePrecision(self._detections)}
 
     def _detections(self, output: Any) -> list[Detections]:
-        """In shares of the image."""
+        """In shares of the model's input."""
         if not has_queries(output):
             raise InputError(f'model.huggingface: "{self.checkpoint.name}" gives no logits and pred_boxes')
         sizes = [(1, 1)] * len(output["logits"])
         return from_records(self.processor.post_process_object_detection(output, threshold=0.0, target_sizes=sizes))
+
+    def _filled(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """For each row and each of a box's four numbers, the image's share of the model's input.
+
+        A processor with a `pad_size` pads the right and the bottom, and its model is trained on boxes in that frame.
+        """
+        if not getattr(self.processor, "pad_size", None) or "pixel_mask" not in inputs:
+            return torch.ones(len(inputs["pixel_values"]), 4)
+        mask = inputs["pixel_mask"].float()
+        return torch.stack([mask[:, 0].mean(1), mask[:, :, 0].mean(1)], 1).repeat(1, 2)
 
     def _coco(self, split: str) -> dict[str, Any] | None:
         path = self.path(split)
@@ -130,13 +140,21 @@ class ObjectDetection(WholeImageTask):
     def labels(self, rows: Sequence[Row]) -> Any:
         return [row.label for row in rows]
 
+    def batches(self, split: str) -> Iterator[dict[str, Any]]:
+        for batch in super().batches(split):
+            if "labels" in batch:
+                pairs = zip(batch["labels"], self._filled(batch), strict=True)
+                batch["labels"] = [label | {"boxes": label["boxes"] * filled} for label, filled in pairs]
+            yield batch
+
     def answer(self, model: Any, rows: Sequence[Row]) -> list[Any]:
         """Boxes are left, top, right and bottom, in pixels of the upright image."""
         answers = []
         for chunk in self.chunks(rows):
-            for row, found in zip(chunk, self._detections(model(**self.inputs(chunk))), strict=True):
+            inputs = self.inputs(chunk)
+            for row, found, filled in zip(chunk, self._detections(model(**inputs)), self._filled(inputs), strict=True):
                 boxes, classes, scores = found.confident()
-                in_pixels = boxes * torch.tensor(pictures.frame_of(row).shown * 2)
+                in_pixels = boxes / filled * torch.tensor(pictures.frame_of(row).shown * 2)
                 names = [self.model_config.id2label[index] for index in classes.tolist()]
                 answers.append({"labels": names, "scores": scores.tolist(), "boxes": in_pixels.tolist()})
         return answers

@@ -27,6 +27,12 @@ def values_in(mask: Row, by_colour: bool) -> np.ndarray:
         if stored.format in ("JPEG", "MPO"):
             raise InputError(f"{mask.where}: the mask{media.name_of(mask)} is a JPEG, which blurs class ids; use PNG")
         image = require("PIL.ImageOps", "transformers").exif_transpose(stored)
+    if image.mode in ("RGBA", "LA"):
+        *colours, (clearest, densest) = image.getextrema()
+        if clearest < densest and all(low == high for low, high in colours):
+            raise InputError(
+                f"{mask.where}: the mask{media.name_of(mask)} is drawn only in its transparency; save it as grey levels"
+            )
     if image.mode in ("RGB", "RGBA") or (by_colour and image.mode in ("1", "L", "LA", "P", "PA")):
         pixels = np.asarray(image.convert("RGB"))
         is_grey = (pixels == pixels[..., :1]).all()

@@ -80,6 +80,27 @@ def test_categories_are_matched_by_name_and_boxes_become_shares_of_the_image():
     assert boxes_in(renamed, classes={"kitten": "cat", "90": "traffic light"}) == CLEAN
 
 
+def test_a_detector_that_pads_to_a_fixed_size_has_its_boxes_in_the_padded_frame():
+    detector()
+    hf.YolosImageProcessorPil(size={"height": 16, "width": 24}, pad_size={"height": 32, "width": 24}).save_pretrained(
+        "float"
+    )
+    assert boxes_in(coco())[0]["boxes"] == [[0.5, 0.0625, 0.5, 0.125], [0.125, 0.375, 0.25, 0.25]]
+    task = task_for("object-detection", "annotations/instances_val.json")
+    output = hf.models.yolos.modeling_yolos.YolosObjectDetectionOutput(
+        logits=torch.tensor([[[0.0, 0, 9, 0]]]), pred_boxes=torch.tensor([[[0.5, 0.0625, 0.5, 0.125]]])
+    )
+    [answer] = task.answer(lambda **inputs: output, [row for row in task.rows("holdout") if len(row.label["boxes"])])
+    assert answer["boxes"] == [[6, 0, 18, 4]]
+
+
+def test_a_crowd_may_be_marked_with_true():
+    detector()
+    contents = coco(annotation={"iscrowd": False})
+    contents["annotations"][1]["iscrowd"] = True
+    assert boxes_in(contents) == CLEAN
+
+
 def test_boxes_on_a_turned_image_are_the_same_however_they_were_drawn():
     detector()
     shown, stored = coco(), coco(image={"width": 16, "height": 24}, annotation={"bbox": [0, 6, 4, 12]})
@@ -212,6 +233,7 @@ def test_what_255_and_0_stand_for_depends_on_the_model():
         (MASK[:, :16], {}, "16×16, but this one is 24×16"),
         (MASK, {"orientation": 3}, "before or after turning it"),
         (MASK // 2 * 255, {}, "black and white"),
+        (MASK[..., None] // 2 * np.array([0, 0, 0, 255], "uint8"), {}, "only in its transparency"),
     ],
 )
 def test_a_mask_that_cannot_be_read_in_one_way_is_refused(pixels, settings, message):
