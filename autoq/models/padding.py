@@ -33,8 +33,9 @@ def _is_matrix(value: Any) -> TypeGuard[Tensor]:
 
 
 def _from_attention_mask(mask: Any) -> Tokens | None:
-    # One that is added to the scores has zeros where an ordinary one has ones.
-    if not _is_matrix(mask) or bool((mask < 0).any()) or not bool(mask.any()):
+    # One that is added to the scores, or that marks the padding, has zeros where an ordinary one has ones. Its longest
+    # row is then all zeros.
+    if not _is_matrix(mask) or bool((mask < 0).any()) or not bool(mask.any(1).all()):
         return None
     return Tokens(mask != 0)
 

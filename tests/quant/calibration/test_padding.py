@@ -83,3 +83,19 @@ def test_an_encoder_and_its_decoder_each_go_by_their_own_tokens():
         name for name in found if name.startswith("encoder") or name.endswith(("DecAttention.k", "DecAttention.v"))
     ]
     assert found == {name: 21 if name in reads_encoder else 30 for name in found}
+
+
+@torch.no_grad()
+def test_a_mask_that_marks_the_padding_does_not_leave_only_padding_to_calibrate_on():
+    class Marked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(32, 32)
+
+        def forward(self, x, attention_mask):
+            return self.layer(x).masked_fill(attention_mask[..., None], 0)
+
+    model, padding = Marked().eval(), torch.arange(10) >= torch.tensor([[10], [6], [8]])
+    batch = {"x": torch.randn(3, 10, 32).masked_fill(padding[..., None], 0), "attention_mask": padding}
+    quantized = autoq.quantize(model, autoq.Choice("static", "minmax"), [batch], fuse=False)
+    torch.testing.assert_close(quantized(**batch), model(**batch), atol=0.05, rtol=0)
