@@ -7,6 +7,7 @@ from torch import nn
 
 from autoq.commands.runs import reopen, stored
 from autoq.errors import InputError
+from autoq.quant.builder import UNREACHED, plan_of, record_of
 from autoq.quant.choice import Plan
 from autoq.report.exports import Export, built_on, check_export, write_export
 from autoq.report.terminal import listening
@@ -23,6 +24,14 @@ def _rebuilt(setup: Setup, saved: Path, runtime: str, plan: Plan, is_delivered: 
     return setup.handed_over(built_on(setup, runtime, plan), evidence)
 
 
+def _is_built_from(model: nn.Module, setup: Setup, plan: Plan) -> bool:
+    """Another model may have been saved over the run's."""
+    if (record_of(model).evidence or {}).get("weights") not in (None, setup.origin["weights"]):
+        return False
+    built, wanted = plan_of(model), setup.builder.expand(plan)
+    return all(built.get(name) == choice or built.reasons.get(name) == UNREACHED for name, choice in wanted.items())
+
+
 def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, output: Path) -> dict[str, Any]:
     config, (number, runtime, plan) = reopen(run, overrides, trial, needs_study=False)
     check_export(kind, output)
@@ -35,6 +44,8 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
         if is_delivered and (saved / folder.MANIFEST).exists():
             listeners.phase("Loading the delivered model")
             model = load(saved, setup.builder.untouched)
+            if kind == "engine" and runtime == "torch" and not _is_built_from(model, setup, plan):
+                raise InputError(f"{saved} is not trial {number}, which the run delivered; move it, and export again")
         else:
             listeners.phase("Calibrating")
             model = _rebuilt(setup, saved, runtime, plan, is_delivered)

@@ -14,6 +14,7 @@ from autoq.quant import machine
 from autoq.quant.builder import record_of, size_of
 from autoq.quant.provenance import could_be_made_from
 from autoq.report.terminal import listening
+from autoq.runtimes.engine.folder import changed_files
 from autoq.runtimes.engine.model import EngineModel, is_engine_folder
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup, measuring
@@ -81,6 +82,8 @@ def _reader(saved: Path) -> Callable[[nn.Module], _Saved]:
     if is_engine_folder(saved):
         with EngineModel(saved) as engine:
             notes, size = engine.notes, engine.file.stat().st_size
+        if changed := changed_files(saved):
+            raise InputError(f"{saved} has changed since it was exported, in {', '.join(changed)}; export it again")
         if not (notes.evidence or {}).get("weights"):
             raise InputError(f"{saved} does not say which weights it was made from; verify the run's model folder")
         return lambda eager: _Saved(EngineModel(saved), notes.evidence or {}, size, notes.machine, False)
@@ -102,6 +105,11 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
         min_speedup = 1.0 if terms.objective == "latency" and not terms.limits.given else 0.0
     with measuring(problem), listening(True, terms.budget) as listener:
         setup = Setup(problem)
+        if setup.generates and is_engine_folder(saved):
+            raise InputError(
+                "the config scores or times the generation of text, which an exported engine cannot do; "
+                "verify the run's model folder"
+            )
         model, evidence, size, tuned_on, on_torch = read(eager := setup.builder.float_model)
         listener.phase("Scoring both models on the holdout")
         other_weights = _has_other_weights(setup, model, evidence)

@@ -10,8 +10,10 @@ from autoq.models.sentence_transformers import sentence_models
 from autoq.problem import Problem
 from autoq.report.description import in_markdown
 from autoq.report.text import markdown
+from autoq.runtimes.engine.folder import CARD_TITLE
 from autoq.runtimes.engine.model import EngineModel
 from autoq.runtimes.engine.writer import ProgramBounds, WrittenEngine
+from autoq.search.setup import Setup
 
 _FROM_TOKENIZER = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _C_TYPES = {"float32": "float", "bool": "uint8_t"}  # the others are named as in stdint.h
@@ -19,14 +21,20 @@ _NO_VERDICT = (
     "This export has no verdict of its own: the run judged another trial, or judged it on another runtime. "
     "`autoq verify` scores it."
 )
+_GENERATING = (
+    "This export has no verdict of its own: the run scored or timed the generation of text, which an export cannot do. "
+    "It gives the outputs of one call of the model, without a key-value cache."
+)
 
 
-def _verdict(facts: Mapping[str, Any] | None) -> str:
+def _verdict(facts: Mapping[str, Any] | None, difference: float, file_bytes: int) -> str:
     if facts is None:
         return _NO_VERDICT
     return (
-        f"{in_markdown(*facts['summary'][:2])}\n\nThe verdict is `{facts['verdict']}`. The speed was measured in "
-        f"Python, on {markdown(facts['machine']['cpu'])}; `autoq verify` checks this folder on another machine."
+        f"{in_markdown(*facts['summary'][:2])}\n\nThe verdict is `{facts['verdict']}`. It and the figures above are "
+        f"those of the run's model, in Python on {markdown(facts['machine']['cpu'])}. On the run's batches, this "
+        f"export's outputs differ from that model's by at most {difference:.2g} (relative L2). Its file takes "
+        f"{file_bytes / 1e6:.3g} MB. `autoq verify` scores and times the export itself, on any machine."
     )
 
 
@@ -39,7 +47,7 @@ def _table(role: str, tensors: Sequence[Any]) -> str:
 
 
 def _bounds(programs: Sequence[ProgramBounds], gaps: Mapping[str, str]) -> str:
-    lines = ["A call must fit one of these programs, and is an error otherwise.", ""]
+    lines = ["A call must fit one of these programs, and is an error otherwise. No axis may be empty.", ""]
     for number, program in enumerate(programs, 1):
         sizes = ", ".join(f"`{bound}`" for bound in program.sizes) or "Any sizes"
         values = ", for one side of a branch on values, such as a mask with padding" if program.reads_values else ""
@@ -148,15 +156,17 @@ def engine_card(
     engine: EngineModel,
     written: WrittenEngine,
     facts: Mapping[str, Any] | None,
-    problem: Problem,
+    difference: float,
+    setup: Setup,
     files: Collection[str],
 ) -> str:
+    verdict = _GENERATING if setup.generates else _verdict(facts, difference, engine.file.stat().st_size)
     sections = {
-        "Verdict": _verdict(facts),
+        "Verdict": verdict,
         "Inputs and outputs": f"{_table('Input', engine.inputs)}\n\n{_table('Output', engine.outputs)}",
         "Bounds": _bounds(written.bounds, written.gaps),
-        "Python": _python(engine, written.example_shapes, problem, files),
+        "Python": _python(engine, written.example_shapes, setup.problem, files),
         "C": _c(engine, written.example_shapes),
     }
     text = "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
-    return f"# A model quantized by autoq\n\nThis folder has its own runtime, and needs no torch.\n{text}"
+    return f"{CARD_TITLE}\n\nThis folder has its own runtime, and needs no torch.\n{text}"

@@ -23,10 +23,12 @@ from autoq.problem import Problem
 from autoq.quant import machine
 from autoq.quant.builder import plan_of, record_of
 from autoq.quant.choice import Plan, to_gather
+from autoq.quant.provenance import could_be_made_from
 from autoq.report.engine_card import engine_card
 from autoq.runtimes.engine import folder as engine_folder
 from autoq.runtimes.engine.model import EngineModel, Notes
 from autoq.runtimes.engine.writer import write_engine
+from autoq.runtimes.onnx.model import OnnxModel
 from autoq.runtimes.onnx.shape_bounds import ShapeBounds, evaluate
 from autoq.runtimes.shapes import bounds_of
 from autoq.runtimes.tracing import Flat, layout_of
@@ -84,7 +86,7 @@ def _onnx_runtime() -> str:
 
 
 def _onnx(setup: Setup, model: Any, file: Path, batches: Sequence[Any]) -> Written:
-    if not hasattr(model, "graph"):
+    if not isinstance(model, OnnxModel):
         model = built_on(setup, _onnx_runtime(), plan_of(model))
     file.write_bytes(model.graph)
     reopened = type(model)(file.read_bytes(), model.runtime, model.signature, record_of(model))
@@ -180,7 +182,7 @@ def _all_batches(setup: Setup) -> Iterator[Any]:
 
 
 def _on_torch(setup: Setup, model: nn.Module) -> nn.Module:
-    return built_on(setup, "torch", plan_of(model)) if hasattr(model, "graph") else model
+    return built_on(setup, "torch", plan_of(model)) if isinstance(model, OnnxModel) else model
 
 
 def _as_saved(setup: Setup, export: Export) -> _Outcome:
@@ -199,7 +201,9 @@ def _as_file(setup: Setup, export: Export) -> _Outcome:
         except _Differs as error:
             if kind != "onnx":
                 raise
-            started, plan = _started(setup, str(model.runtime) if hasattr(model, "graph") else _onnx_runtime(), written)
+            started, plan = _started(
+                setup, str(model.runtime) if isinstance(model, OnnxModel) else _onnx_runtime(), written
+            )
             raise InputError(f"{error}. {started.difference_from_torch(plan, error.batch)}") from None
         except (RuntimeError, torch.jit.Error) as error:
             raise InputError(f"this model cannot be exported as {kind} ({one_line(error)})") from error
@@ -217,9 +221,11 @@ def _as_engine(setup: Setup, export: Export) -> _Outcome:
     record, source, batches = record_of(export.model), _on_torch(setup, export.model), _some_batches(setup)
     facts = export.facts if source is export.model else None
     evidence = record.evidence if facts else record.evidence and record.evidence | {"finalists": None}
+    if evidence and not evidence.get("weights") and could_be_made_from(source, setup.builder):
+        evidence = evidence | {"weights": setup.origin["weights"]}  # older runs kept none, and `verify` needs it
     flat = Flat(source, setup.caller, batches[0])
     layout = layout_of(setup.caller(source, batches[0]))
-    notes = Notes(layout, facts["verdict"] if facts else None, evidence, machine.describe())
+    notes = Notes(layout, facts["verdict"] if facts and not setup.generates else None, evidence, machine.describe())
 
     def call_unfused(model: nn.Module, inputs: Sequence[Tensor]) -> Any:
         with unfused():
@@ -233,7 +239,7 @@ def _as_engine(setup: Setup, export: Export) -> _Outcome:
             )
             _difference(setup, source, lambda inputs: engine(*inputs), written.probes, call_unfused)
             files = engine_folder.companions_among(record.files)
-            card = engine_card(engine, written, facts, setup.problem, files)
+            card = engine_card(engine, written, facts, difference, setup, files)
         write_files(draft, files | {CARD: card.encode()})
     remarks = [f"It has no program for {inputs}, where {why}." for why, inputs in written.gaps.items()]
     return _Outcome(difference, ["Its README.md gives the bounds on its inputs.", *remarks])

@@ -1,5 +1,6 @@
 """Finds the programs of an export: one for each branch that the run's data takes, or that other sizes and masks do."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -26,6 +27,7 @@ from autoq.runtimes.engine.whole import Whole
 MOST_PROGRAMS = 32
 _MANY = 3  # rows, for a run whose batches all have one
 _MOST_FAILURES = 3  # sizes along an axis that the model does not take, after which no more are tried
+_MOST_LONE_SIZES = 2  # along an axis, that get a program to themselves, as the length that just fills a window does
 
 
 class Unexportable(InputError):
@@ -111,6 +113,7 @@ class Branches:
         self.probes: list[Inputs] = []  # the made-up inputs that a program serves
         self.gaps: dict[str, str] = {}  # for each reason why one has no program, the first such input
         self._given_up: set[Axes | None] = set()
+        self._lone_sizes: dict[Axes, set[int]] = defaultdict(set)
 
     def _serving(self, inputs: Inputs) -> Branch | None:
         for branch in self.found:
@@ -167,7 +170,9 @@ class Branches:
             if not (branch := self._serving(inputs)):
                 branch = self._captured(inputs, output_names)
                 if along and _is_for_one_size(branch.program, inputs, along):
-                    raise Unexportable("each size along that axis needs a program of its own")
+                    self._lone_sizes[along].add(probes.size_along(inputs, along))
+                    if len(self._lone_sizes[along]) > _MOST_LONE_SIZES:
+                        raise Unexportable("each size along that axis needs a program of its own")
                 self.found.append(branch)
         except Unexportable as why:
             shapes = ", ".join(f"{name} {shape}" for name, shape in zip(self._names, _shapes(inputs), strict=True))

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from autoq.capture.executor import stored_weights
 from autoq.engine.ir.sizes import Condition, Int, Size
 from autoq.engine.native.library import NotFinite
@@ -32,10 +34,15 @@ class WrittenEngine(NamedTuple):
 
 
 def _inputs_of(flat: Flat, batch: Any) -> Inputs:
-    try:
-        return tuple(tensor.detach().contiguous() for tensor in flat.tensors(batch))
-    except KeyError as missing:
-        raise InputError(f"one of the run's batches lacks {missing}, and an export has no optional inputs") from None
+    args, kwargs = flat.caller.inputs(batch)
+    given = {f"argument {place + 1}": value for place, value in enumerate(args)} | kwargs
+    expected = {*(f"argument {place + 1}" for place in range(flat.positional)), *flat.names[flat.positional :]}
+    if optional := given.keys() ^ expected or {name for name, x in given.items() if not isinstance(x, Tensor)}:
+        raise InputError(
+            f"only some of the run's batches have a tensor for {', '.join(sorted(optional))}, "
+            "and an export has no optional inputs"
+        )
+    return tuple(tensor.detach().contiguous() for tensor in flat.tensors(batch))
 
 
 def _says_nothing(guard: Condition) -> bool:

@@ -1,0 +1,109 @@
+"""An exported folder holds one model's files, and says only what is true of them."""
+
+from pathlib import Path
+
+import pytest
+import small
+import torch
+from torch import nn
+
+import autoq
+from autoq.engine.program.folder import FILE, opened
+from autoq.models.caller import Caller
+from autoq.models.files import write_files
+from autoq.quant.kernels.engine import engine
+from autoq.runtimes.engine.folder import changed_files, drafted
+from autoq.runtimes.engine.model import Notes
+from autoq.runtimes.engine.writer import write_engine
+from autoq.runtimes.tracing import Flat
+
+needs_engine = pytest.mark.skipif(engine() is None, reason="no engine")
+FOLDER = Path("engine")
+
+
+def write(*names):
+    with drafted(FOLDER) as draft:
+        write_files(draft, dict.fromkeys([FILE, *names], b"exported"))
+
+
+def test_an_export_removes_the_tokenizer_of_the_one_before_and_keeps_what_the_user_wrote():
+    write("tokenizer.json", "config.json")
+    write_files(FOLDER, {"config.json": b"edited", "serve.py": b"mine"})
+    write("spiece.model")
+    assert {path.name for path in FOLDER.iterdir()} == {FILE, "SHA256SUMS", "spiece.model", "config.json", "serve.py"}
+    assert not changed_files(FOLDER)
+
+
+def test_a_project_that_holds_a_copy_of_the_file_keeps_its_readme():
+    write_files(FOLDER, {FILE: b"copied", "README.md": b"# My server"})
+    with pytest.raises(autoq.InputError, match="would be lost"):
+        write("README.md")
+    assert (FOLDER / "README.md").read_text() == "# My server"
+
+
+class Windowed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+
+    def forward(self, x, shift=None):
+        y = self.fc(x) + (1 if x.shape[1] < 7 else 2 if x.shape[1] < 8 else 3)
+        return y if shift is None else y + shift
+
+
+@torch.no_grad()
+def export(model, *batches):
+    with drafted(FOLDER) as draft:
+        return write_engine(draft, Flat(model, Caller(), batches[0]), batches, batches, Notes(0, None, None, {}))
+
+
+@needs_engine
+@torch.no_grad()
+def test_the_length_that_just_fills_a_window_gets_a_program():
+    model = autoq.quantize(Windowed(), autoq.Choice("dynamic"))
+    assert not export(model, torch.randn(2, 4, 8)).gaps
+    for length in 6, 7, 8:
+        x = torch.randn(3, length, 8)
+        torch.testing.assert_close(torch.from_numpy(opened(FOLDER)(x.numpy())["output"]), model(x))
+
+
+@needs_engine
+@pytest.mark.parametrize(("first", "second"), [({}, {"shift": 1}), ({"shift": 1}, {}), ({"shift": 1}, {"shift": None})])
+def test_an_input_that_only_some_batches_have_is_refused(first, second):
+    x = torch.randn(2, 4, 8)
+    batches = [{"x": x} | {name: on and x for name, on in extra.items()} for extra in (first, second)]
+    with pytest.raises(autoq.InputError, match="only some of the run's batches have a tensor for shift"):
+        export(autoq.quantize(Windowed(), autoq.Choice("dynamic")), *batches)
+
+
+def mlp_with_a_graph():
+    model = small.mlp()
+    model.graph = "of its own"
+    return model
+
+
+@needs_engine
+@pytest.mark.usefixtures("untimed")
+def test_the_verdict_is_only_for_the_model_that_was_judged_and_the_files_that_were_written():
+    config = small.write_config(".", model={"factory": f"{__file__}:mlp_with_a_graph"}, search={"trials": 2})
+    facts = small.cli_json("tune", config)
+    small.cli_json("export", "out", "--format", "engine", "-o", FOLDER)
+    card = (FOLDER / "README.md").read_text()
+    assert f"`{facts['verdict']}`" in card and f"takes {(FOLDER / FILE).stat().st_size / 1e6:.3g} MB." in card
+
+    (FOLDER / "lib/libautoq.so").write_bytes(b"cut")
+    assert "in lib/libautoq.so;" in small.cli_json("verify", FOLDER, config, status=2)["error"]
+
+    autoq.save(autoq.quantize(mlp_with_a_graph(), autoq.Choice("weight_only", weight_bits=4)), "out/model")
+    refusal = small.cli_json("export", "out", "--format", "engine", "-o", "other", status=2)["error"]
+    assert f"is not trial {facts['trial']}" in refusal
+
+
+@needs_engine
+@pytest.mark.usefixtures("untimed")
+def test_a_verdict_on_generation_is_not_the_exports(monkeypatch):
+    result = small.tuner(trials=2).tune()
+    monkeypatch.setattr("autoq.search.setup.Setup.generates", True)
+    result.export(FOLDER, format="engine")
+    assert "no verdict of its own" in (FOLDER / "README.md").read_text()
+    assert "generation of text" in small.cli_json("verify", FOLDER, small.write_config("."), status=2)["error"]
