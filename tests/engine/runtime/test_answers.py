@@ -138,6 +138,15 @@ def test_values_that_no_program_was_made_for_are_an_error(exported):
         opened(Path())(**arrays(masked(1)))
 
 
+@pytest.mark.parametrize("last", [0, 1])
+def test_a_bad_value_is_named_whichever_program_meets_it(exported, last):
+    model, inputs = opened(exported("branching").folder), arrays(masked(last))
+    with pytest.raises(InputError, match="NaN or infinity"):
+        model(inputs["x"] * np.nan, inputs["mask"])
+    with pytest.raises(InputError, match="first of its 2 programs"):
+        model(inputs["x"][..., :7], inputs["mask"])
+
+
 def test_a_call_past_the_memory_limit_is_refused(exported):
     model = opened(exported("convolutional").folder, memory_limit=100_000)
     assert model(**arrays(images()))["y1"].shape == (2, 4)

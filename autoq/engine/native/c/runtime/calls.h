@@ -27,6 +27,9 @@ typedef struct {
     autoq_tensor tensors[];
 } Outputs;
 
+/* What stopped an attempt. A later one says more about what the caller must change. */
+typedef enum { STOPPED_BY_SHAPES, STOPPED_BY_BRANCH, STOPPED_BY_VALUES } Obstacle;
+
 /* One attempt with one program. */
 typedef struct {
     autoq_model *model;
@@ -37,7 +40,7 @@ typedef struct {
     autoq_error *error;
     char **addresses; /* the arena's, the inputs' and the outputs' */
     char **owned;     /* those among them that the attempt has allocated, and not given to an output */
-    bool has_run;
+    Obstacle obstacle;
 } Attempt;
 
 static void free_caller(const autoq_model *model, Caller *caller) {
@@ -220,7 +223,7 @@ static autoq_status run_program(Attempt *attempt) {
     const autoq_model *model = attempt->model;
     const BoundBranch *bound = attempt->bound;
     const int threads = threads_for_work(model, bound->binding->work);
-    attempt->has_run = true;
+    attempt->obstacle = STOPPED_BY_VALUES;
     const char *why;
     switch (model->engine.run_instance(bound->instance, bound->binding, attempt->addresses, threads, run_with_crew,
                                        own_seat, NULL)) {
@@ -228,7 +231,9 @@ static autoq_status run_program(Attempt *attempt) {
         case NO_MEMORY: return out_of_memory(attempt->error);
         case NOT_FINITE: why = "the inputs hold NaN or infinity, or lead to one, where the model quantizes"; break;
         case BAD_INDEX: why = "an index, such as a token's id or its position, is out of range"; break;
-        default: why = "the inputs' values lead the model to a branch that the export's data did not take"; break;
+        default:
+            why = "the inputs' values lead the model to a branch that the export's data did not take";
+            attempt->obstacle = STOPPED_BY_BRANCH;
     }
     return report(attempt->error, AUTOQ_BAD_INPUT, "%s", why);
 }
@@ -278,13 +283,13 @@ static autoq_status try_branch(Attempt *attempt, autoq_tensor *outputs) {
     return status;
 }
 
-/* If no program takes the inputs, the error is that of the first which ran, or else of the first. */
+/* If no program takes the inputs, the error is that of the first among those which got furthest. */
 static autoq_status call_model(autoq_model *model, const autoq_tensor **inputs, autoq_tensor *outputs,
                                autoq_error *error) {
     Caller *caller = take_caller(model);
     if (!caller) return out_of_memory(error);
     autoq_status status = AUTOQ_BAD_INPUT;
-    bool any_has_run = false;
+    Obstacle furthest = STOPPED_BY_SHAPES;
     for (int64_t number = 0; number < model->branch_count && status == AUTOQ_BAD_INPUT; number++) {
         autoq_error own;
         Attempt attempt = {
@@ -296,9 +301,15 @@ static autoq_status call_model(autoq_model *model, const autoq_tensor **inputs, 
             .error = &own,
         };
         status = try_branch(&attempt, outputs);
-        const bool says_most = status != AUTOQ_BAD_INPUT || number == 0 || (attempt.has_run && !any_has_run);
+        const bool says_most = status != AUTOQ_BAD_INPUT || number == 0 || attempt.obstacle > furthest;
         if (status && says_most) *error = own;
-        any_has_run |= attempt.has_run;
+        furthest = MAX(furthest, attempt.obstacle);
+    }
+    if (status == AUTOQ_BAD_INPUT && furthest == STOPPED_BY_SHAPES && model->branch_count > 1) {
+        const size_t length = strlen(error->message);
+        snprintf(error->message + length, sizeof error->message - length,
+                 ". That is for the first of its %d programs, and no other takes these shapes; README.md lists them",
+                 (int)model->branch_count);
     }
     return_caller(model, caller);
     return status;
