@@ -108,7 +108,7 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
         if setup.generates and is_engine_folder(saved):
             raise InputError(
                 "the config scores or times the generation of text, which an exported engine cannot do; "
-                "verify the run's model folder"
+                "verify the run's model folder, or use a config whose latency and metrics do not generate"
             )
         model, evidence, size, tuned_on, on_torch = read(eager := setup.builder.float_model)
         listener.phase("Scoring both models on the holdout")

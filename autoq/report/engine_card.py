@@ -18,12 +18,12 @@ from autoq.search.setup import Setup
 _FROM_TOKENIZER = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _C_TYPES = {"float32": "float", "bool": "uint8_t"}  # the others are named as in stdint.h
 _NO_VERDICT = (
-    "This export has no verdict of its own: the run judged another trial, or judged it on another runtime. "
-    "`autoq verify` scores it."
+    "This export has no verdict of its own: the run judged another trial, another runtime, or generated text. "
+    "`autoq verify` scores it, by any metric that needs no generation."
 )
-_GENERATING = (
-    "This export has no verdict of its own: the run scored or timed the generation of text, which an export cannot do. "
-    "It gives the outputs of one call of the model, without a key-value cache."
+_NO_GENERATION = (
+    "The run timed or scored generation, which this export cannot do. It gives the outputs of one call of the model, "
+    "without a key-value cache."
 )
 
 
@@ -160,7 +160,9 @@ def engine_card(
     setup: Setup,
     files: Collection[str],
 ) -> str:
-    verdict = _GENERATING if setup.generates else _verdict(facts, difference, engine.file.stat().st_size)
+    verdict = _verdict(facts, difference, engine.file.stat().st_size)
+    if setup.generates:
+        verdict += f"\n\n{_NO_GENERATION}"
     sections = {
         "Verdict": verdict,
         "Inputs and outputs": f"{_table('Input', engine.inputs)}\n\n{_table('Output', engine.outputs)}",

@@ -175,9 +175,16 @@ def _some_batches(setup: Setup) -> list[Any]:
     return [parts_of(batch)[0] for batch in batches]
 
 
+def _has_the_datas_inputs(setup: Setup, batch: Any) -> bool:
+    """A batch that was only timed may have others, as a prompt has a mask that windows of text lack."""
+    (args, kwargs), (usual_args, usual_kwargs) = map(setup.caller.inputs, (batch, setup.splits.first))
+    return len(args) == len(usual_args) and kwargs.keys() == usual_kwargs.keys()
+
+
 def _all_batches(setup: Setup) -> Iterator[Any]:
     splits = setup.splits
-    for batch in chain(setup.workload.batches, splits.calibration, splits.validation, splits.holdout):
+    timed = [batch for batch in setup.workload.batches if _has_the_datas_inputs(setup, batch)]
+    for batch in chain(timed, splits.calibration, splits.validation, splits.holdout):
         yield from parts_of(batch)
 
 
@@ -217,15 +224,17 @@ def _as_file(setup: Setup, export: Export) -> _Outcome:
 
 
 def _as_engine(setup: Setup, export: Export) -> _Outcome:
-    """A verdict that was reached on an ONNX runtime is about other arithmetic, and so does not carry over."""
-    record, source, batches = record_of(export.model), _on_torch(setup, export.model), _some_batches(setup)
-    facts = export.facts if source is export.model else None
+    """A verdict does not carry over from an ONNX runtime, whose arithmetic differs, nor from generated text."""
+    record, source = record_of(export.model), _on_torch(setup, export.model)
+    batches = [batch for batch in _some_batches(setup) if _has_the_datas_inputs(setup, batch)]
+    scores_generation = any(goal.scoring.generates for goal in setup.goals)
+    facts = export.facts if source is export.model and not scores_generation else None
     evidence = record.evidence if facts else record.evidence and record.evidence | {"finalists": None}
     if evidence and not evidence.get("weights") and could_be_made_from(source, setup.builder):
         evidence = evidence | {"weights": setup.origin["weights"]}  # older runs kept none, and `verify` needs it
     flat = Flat(source, setup.caller, batches[0])
     layout = layout_of(setup.caller(source, batches[0]))
-    notes = Notes(layout, facts["verdict"] if facts and not setup.generates else None, evidence, machine.describe())
+    notes = Notes(layout, facts["verdict"] if facts else None, evidence, machine.describe())
 
     def call_unfused(model: nn.Module, inputs: Sequence[Tensor]) -> Any:
         with unfused():

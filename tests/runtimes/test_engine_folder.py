@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import checkpoints
 import pytest
 import small
 import torch
+import transformers as hf
 from torch import nn
 
 import autoq
@@ -76,6 +78,14 @@ def test_an_input_that_only_some_batches_have_is_refused(first, second):
         export(autoq.quantize(Windowed(), autoq.Choice("dynamic")), *batches)
 
 
+@needs_engine
+def test_made_up_sizes_leave_programs_for_the_runs_own_batches(monkeypatch):
+    monkeypatch.setattr("autoq.runtimes.engine.branches.MOST_PROGRAMS", 2)
+    monkeypatch.setattr("autoq.runtimes.engine.branches._MOST_FOR_PROBES", 1)
+    written = export(autoq.quantize(Windowed(), autoq.Choice("dynamic")), torch.randn(2, 4, 8), torch.randn(2, 7, 8))
+    assert len(written.bounds) == 2 and written.gaps
+
+
 def mlp_with_a_graph():
     model = small.mlp()
     model.graph = "of its own"
@@ -101,9 +111,15 @@ def test_the_verdict_is_only_for_the_model_that_was_judged_and_the_files_that_we
 
 @needs_engine
 @pytest.mark.usefixtures("untimed")
-def test_a_verdict_on_generation_is_not_the_exports(monkeypatch):
-    result = small.tuner(trials=2).tune()
-    monkeypatch.setattr("autoq.search.setup.Setup.generates", True)
-    result.export(FOLDER, format="engine")
-    assert "no verdict of its own" in (FOLDER / "README.md").read_text()
-    assert "generation of text" in small.cli_json("verify", FOLDER, small.write_config("."), status=2)["error"]
+def test_a_language_model_is_exported_with_the_verdict_on_its_perplexity_and_cannot_generate():
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "bos_token_id": 2, "eos_token_id": 3}
+    checkpoints.with_tokenizer(hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=100, **sizes)))
+    write_files(Path("data"), {f"{name}.txt": checkpoints.sentence(64).encode() for name in checkpoints.SPLITS})
+    assert small.cli("init", "float").exit_code == 0
+    facts, delivered = small.cli_json("tune", "config.yaml", *checkpoints.overrides()), autoq.load("out/model")
+    small.cli_json("export", "out", "--format", "engine", "-o", FOLDER)
+    ids = torch.randint(100, (3, 5))
+    torch.testing.assert_close(torch.from_numpy(opened(FOLDER)(ids.numpy())["logits"]), delivered(ids).logits)
+    card = (FOLDER / "README.md").read_text()
+    assert f"`{facts['verdict']}`" in card and "generation, which this export cannot do" in card
+    assert "generation of text" in small.cli_json("verify", FOLDER, "config.yaml", status=2)["error"]

@@ -25,6 +25,7 @@ from autoq.runtimes.engine.probes import Axes, Inputs
 from autoq.runtimes.engine.whole import Whole
 
 MOST_PROGRAMS = 32
+_MOST_FOR_PROBES = 24  # the rest are kept for the run's batches, which come later
 _MANY = 3  # rows, for a run whose batches all have one
 _MOST_FAILURES = 3  # sizes along an axis that the model does not take, after which no more are tried
 _MOST_LONE_SIZES = 2  # along an axis, that get a program to themselves, as the length that just fills a window does
@@ -168,6 +169,8 @@ class Branches:
             return None
         try:
             if not (branch := self._serving(inputs)):
+                if len(self.found) >= _MOST_FOR_PROBES:
+                    raise Unexportable(f"other sizes already take {_MOST_FOR_PROBES} programs")
                 branch = self._captured(inputs, output_names)
                 if along and _is_for_one_size(branch.program, inputs, along):
                     self._lone_sizes[along].add(probes.size_along(inputs, along))
