@@ -120,6 +120,8 @@ def capture(module: nn.Module, layers: Mapping[str, nn.Module], arguments: Argum
             reason = str(why)
         except Exception as error:
             reason = f"it cannot be traced ({one_line(error)})"
+    if attempt.watcher.caches_by_tensor:  # guards on that cache would fail on every call
+        raise Refused(reason)
     if attempt.watcher.filled_a_cache:  # the next call finds it filled, and may well be captured
         raise NotCaptured(reason)
     raise Refused(reason, Footprint.of(attempt.watcher.reach))

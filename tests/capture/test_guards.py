@@ -487,3 +487,11 @@ def test_a_module_whose_calls_keep_differing_settles_on_its_parts(monkeypatch):
     assert reason_of(model) == "its calls keep differing"
     assert variants_of(model) == 0
     assert len(captures) <= 26
+
+
+def test_a_module_that_caches_by_its_tensors_is_not_captured_again_and_again(monkeypatch):
+    doubled = functools.lru_cache(maxsize=1)(lambda x: 2 * x)
+    model = autoq.quantize(Around(lambda m, x: m.fc(doubled(x + 1)), fc=nn.Linear(8, 8)), autoq.Choice("weight_only"))
+    torch.testing.assert_close(model(X), unfused(model, X))
+    monkeypatch.setattr("autoq.capture.fused.capture", lambda *_: pytest.fail("it was captured again"))
+    torch.testing.assert_close(model(X + 1), unfused(model, X + 1))

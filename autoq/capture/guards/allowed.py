@@ -32,6 +32,7 @@ _IMPURE_TYPES = frozenset({"generator", "coroutine", "async_generator", "frame"}
 _TORCH_NEUTRAL = re.compile(
     r"_has_torch_function\w*|_disabled_torch_\w+|_set_grad_enabled|_is_autocast_available|\w*autocast_\w+"
     r"|_(push_on|pop)_torch_function_stack|_get_function_stack_at|unwrap_if_dead|_set_sdp_\w+|_log_api_usage_once"
+    r"|_(cuda|xpu)_isCurrentStreamCapturing"  # transformers asks; no work on the CPU is part of such a capture
 )
 _TORCH_SETTING = re.compile(r"_?(is|get|has|are|len)_\w+")
 _CHANGED_BY_CAPTURE = frozenset({"is_inference_mode_enabled"})

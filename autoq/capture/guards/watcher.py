@@ -56,6 +56,7 @@ class Watcher:
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
         self.filled_a_cache = False
+        self.caches_by_tensor = False  # by one that no later call will have, so that each fills the cache again
         self._idle_names = frozenset() if torch.is_grad_enabled() else BACKWARD_HOOKS
         self._lines: dict[int, dict[int, Line]] = {}  # by the id of their code
         self._seen: set[tuple[int, int, int]] = set()
@@ -94,7 +95,7 @@ class Watcher:
         if not self._is_called_by_module(code, caller):
             return None
         if id(code) in self.reach.memoized:
-            self._guarded(self._refuse_sizes, frame)
+            self._guarded(self._refuse_keys, frame)
             return self._on_memoized
         return self._watch(frame)
 
@@ -120,9 +121,13 @@ class Watcher:
             frame.f_trace = self._watch(frame)
             sys.settrace(self._on_call)
 
-    def _refuse_sizes(self, frame: FrameType) -> None:
-        """A symbol would stay in the cache. The module's own code now fills it with the number."""
-        if any(type(leaf) is SymbolicInt for leaf in leaves_in(list(frame.f_locals.values()))):
+    def _refuse_keys(self, frame: FrameType) -> None:
+        """A symbol or a traced tensor would stay in the cache. The module's own code now fills it with the real one."""
+        keys = leaves_in(list(frame.f_locals.values()))
+        self.caches_by_tensor |= any(
+            isinstance(key, torch.Tensor) and id(key) not in self.reach.reached for key in keys
+        )
+        if self.caches_by_tensor or any(type(key) is SymbolicInt for key in keys):
             self.filled_a_cache = True
             raise NotCaptured(f"it keeps state in the cache of {frame.f_code.co_name}()")
 
