@@ -105,7 +105,7 @@ class Tree:
                 keys = tuple(map(self._settle, value) if self._settle else value)
                 self.fine_print += map(type, keys)
             items = [self._spec(item, depth - 1) for item in (base.values(value) if is_mapping else value)]
-        attributes = {}
+        attributes: dict[str, Spec] = {}
         for name, item in vars(value).items() if kind.__dictoffset__ else ():
             # A key-value cache has hundreds of these, so the common ones are spared a call.
             if type(item) in _COMMON:

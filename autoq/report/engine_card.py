@@ -116,8 +116,8 @@ def _python(engine: EngineModel, shapes: Sequence[tuple[int, ...]], problem: Pro
 
 def _c(engine: EngineModel, shapes: Sequence[tuple[int, ...]]) -> str:
     arrays, tensors = [], []
-    for place, ((name, dtype, _), shape) in enumerate(zip(engine.inputs, shapes, strict=True)):
-        dtype = dtype.name
+    for place, ((name, numpy_dtype, _), shape) in enumerate(zip(engine.inputs, shapes, strict=True)):
+        dtype = numpy_dtype.name
         count, sizes = math.prod(shape), ", ".join(map(str, shape or [0]))
         arrays += [
             f"    static {_C_TYPES.get(dtype, f'{dtype}_t')} values_{place}[{count}];",

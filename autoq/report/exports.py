@@ -22,7 +22,7 @@ from autoq.models.transformers.companions import CARD
 from autoq.problem import Problem
 from autoq.quant import machine
 from autoq.quant.builder import plan_of, record_of
-from autoq.quant.choice import Plan, to_gather
+from autoq.quant.choice import Plan, to_gather_for
 from autoq.quant.provenance import could_be_made_from
 from autoq.report.engine_card import engine_card
 from autoq.runtimes.engine import folder as engine_folder
@@ -68,7 +68,7 @@ class _Differs(InputError):
 
 def _started(setup: Setup, runtime: str, plan: Plan) -> tuple[Any, Plan]:
     """The runtime, and the plan with only the switches that it has."""
-    setup.builder.calibrate(setup.splits.calibration, to_gather(plan.values()))
+    setup.builder.calibrate(setup.splits.calibration, to_gather_for(plan))
     plan = setup.builder.expand(plan)
     started = runtimes.runtime_class(runtime)(setup.builder)
     started.start(setup.splits.calibration, setup.workload.example)

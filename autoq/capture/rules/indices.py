@@ -324,7 +324,8 @@ def _pad(context: Context, x: View, pad: Sequence[Int], mode: str = "constant", 
     if x.dtype not in INTEGERS or mode != "constant" or not are_sizes(pad) or min(map(hint, pad)) < 0:
         return None
     for axis, widths in zip(reversed(range(x.rank)), zip(pad[0::2], pad[1::2], strict=True), strict=False):
-        before, after = [], []
+        before: list[View] = []
+        after: list[View] = []
         for side, width in zip((before, after), widths, strict=True):
             if context.guards.at_most(1, width):
                 shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])

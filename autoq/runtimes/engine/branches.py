@@ -209,7 +209,7 @@ class Branches:
         with unfused():  # a model may set something up on its first call, as Swin does
             self._whole(*(tensor.clone() for tensor in seed))
         all_axes, masks = probes.free_axes(seed), self._masks(seed)
-        starts: list[tuple[Branch | None, Inputs, Sequence[bool]]] = []
+        starts: list[tuple[Branch | None, Inputs, tuple[bool, ...]]] = []
         for rows in (1, _MANY) if all_axes else ():
             for padded in product((False, True), repeat=len(masks)):
                 inputs = probes.with_padding(probes.resized(seed, all_axes[0], rows), masks, padded)

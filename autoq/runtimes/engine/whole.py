@@ -46,7 +46,10 @@ class Whole(nn.Module):
         self.model = copy_of(flat.model, True, layers)
         self.keywords = flat.names[flat.positional :]
         hooks = self.model._forward_hooks
-        self.heads = [hooks.pop(key) for key, hook in list(hooks.items()) if isinstance(hook, EmbeddingHead)]
+        heads = {key: hook for key, hook in hooks.items() if isinstance(hook, EmbeddingHead)}
+        for key in heads:
+            del hooks[key]
+        self.heads = list(heads.values())
         self.head_modules = nn.ModuleList(part for head in self.heads for part in head.modules)
         self.eval()
 
