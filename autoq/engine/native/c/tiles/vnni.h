@@ -45,8 +45,9 @@ INLINE void multiply_vectors(const int rows, const int vectors, int64_t first, c
         next += rate;
         k += 4;
     } while (k < depth);
-    if (rate) prefetch->next = (const int8_t *)next;
     UNROLLED(r, rows) UNROLLED(v, vectors) store_bits(sums + r * SUMS_STRIDE + v * LANES, (Bits)sum[r][v]);
+    /* Last, since with a branch between the loop and the stores GCC keeps the sums on the stack. */
+    if (rate) prefetch->next = (const int8_t *)next;
 }
 
 #define PART_OF_PANEL(name, vectors) \
