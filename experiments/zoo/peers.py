@@ -88,7 +88,10 @@ class Peers:
         optimized = optimize_model(str(self._prepared()), "bert", opt_level=0).model
         operators = ["MatMul", "Attention", "Gather", "EmbedLayerNormalization", "LSTM"]
         options = {"per_channel": True, "reduce_range": saturates(), "extra_options": {"DefaultTensorType": 1}}
-        quantization.quantize_dynamic(optimized, file, op_types_to_quantize=operators, **options)
+        # Its kernel takes no constant that is a batch of matrices, as DeBERTa's projected positions are.
+        batches = {weight.name for weight in optimized.graph.initializer if len(weight.dims) > 2}
+        left = [node.name for node in optimized.graph.node if node.op_type == "MatMul" and node.input[1] in batches]
+        quantization.quantize_dynamic(optimized, file, operators, nodes_to_exclude=left, **options)
 
     def _quantize_with_nncf(self, file: Path, as_transformer: bool) -> None:
         openvino = import_openvino()
