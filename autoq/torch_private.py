@@ -1,6 +1,6 @@
 """The private names of torch that autoq relies on. Each has a test, so that a new torch shows which one has changed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,14 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import its compiler, which takes seconds
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Given these tensors again, it tells whether each still has its type, shape, strides and `requires_grad`.
+
+    It is one loop in C++. It also says no where a tensor comes twice, or torch's modes are not the present ones.
+    """
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def version(tensor: Tensor) -> int:

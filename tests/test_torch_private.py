@@ -98,6 +98,17 @@ def test_a_dictionary_gets_a_new_version_from_each_change():
     assert torch_private.dict_version(vars(holder)) == torch_private.dict_version(vars(holder))
 
 
+@pytest.mark.parametrize("change", [torch.Tensor.t, torch.Tensor.flatten, torch.Tensor.double])
+def test_a_layout_guard_sees_a_change_through_data(change):
+    weight = torch.nn.Parameter(torch.ones(4, 4))
+    holds = torch_private.layout_guard([weight])
+    assert holds(weight) and torch_private.layout_guard([])()
+    weight.data = change(weight.data)
+    assert not holds(weight)
+    holds = torch_private.layout_guard([weight])
+    assert not holds(weight.requires_grad_(False))
+
+
 def test_the_users_of_a_storage_are_counted():
     x = torch.ones(2)
     alone = torch_private.storage_users(x)

@@ -61,7 +61,7 @@ class Assumptions:
         self._probes: list[tuple[Callable[[], Any], Any]] = []
         self._addresses: list[int] = []
         self._aliases: list[Tensor] = []  # also keep the memory, so that no other values can take its address
-        self._shaped: list[tuple[Tensor, Tensor, bool]] = []
+        self._shaped: dict[int, tuple[Tensor, Tensor, bool]] = {}
         self._check: _Check | None = None
 
     def entry(self, space: Mapping[str, Any], name: str) -> Any:
@@ -104,7 +104,7 @@ class Assumptions:
     def tensor(self, tensor: Tensor) -> None:
         """Its address, its shape and strides, and whether it requires a gradient."""
         self.address(tensor)
-        self._shaped.append((tensor, tensor.detach(), tensor.requires_grad))
+        self._shaped.setdefault(id(tensor), (tensor, tensor.detach(), tensor.requires_grad))
 
     def keeps_only(self, addresses: set[int]) -> bool:
         """Whether all the tensors' memory that it keeps alive is at these addresses."""
@@ -198,9 +198,10 @@ class _Check:
         self._probes = [probe for probe, _ in assumed._probes]
         self._results = [expected for _, expected in assumed._probes]
         self._tensors, self._addresses = list(assumed.tensors.values()), assumed._addresses
-        self._shaped = [tensor for tensor, _, _ in assumed._shaped]
-        self._aliases = [alias for _, alias, _ in assumed._shaped]
-        self._gradients = [requires_grad for _, _, requires_grad in assumed._shaped]
+        self._shaped = [tensor for tensor, _, _ in assumed._shaped.values()]
+        self._aliases = [alias for _, alias, _ in assumed._shaped.values()]
+        self._gradients = [requires_grad for _, _, requires_grad in assumed._shaped.values()]
+        self._layout_guard: Callable[..., bool] | None = None  # made when the layouts were last found unchanged
         self._touched = [*self._dictionaries, *self._empty, *self._holders, *self._instances, *self._tensors]
 
     def passes(self) -> bool:
@@ -214,9 +215,18 @@ class _Check:
             and _are_same(partial(map, getattr, self._holders, self._fields), self._field_values)
             and all(map(operator.is_, map(type, self._instances), self._classes))
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-            and all(map(Tensor.is_set_to, self._shaped, self._aliases))
-            and list(map(_REQUIRES_GRAD, self._shaped)) == self._gradients
+            and self._has_same_layouts()
         )
+
+    def _has_same_layouts(self) -> bool:
+        if self._layout_guard and self._layout_guard(*self._shaped):
+            return True
+        if not all(map(Tensor.is_set_to, self._shaped, self._aliases)):
+            return False
+        if list(map(_REQUIRES_GRAD, self._shaped)) != self._gradients:
+            return False
+        self._layout_guard = torch_private.layout_guard(self._shaped)
+        return True
 
     def _has_same_dictionaries(self) -> bool:
         versions = list(map(torch_private.dict_version, self._dictionaries))
