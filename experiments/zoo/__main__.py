@@ -6,6 +6,8 @@ and autoq's entrant must agree with float at least as often as the peer that it 
 
 import argparse
 import logging
+import random
+import time
 import warnings
 from pathlib import Path
 
@@ -14,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 import autoq
-from autoq.measure.latency import interleave
 from autoq.quant import machine
 from experiments.zoo import checkpoints, models, steps
 from experiments.zoo.peers import Entrant, Peers
 
-_BURST = 4  # calls in a row, so that most of them find their tool's threads awake and its weights in the cache
-_ROUNDS = (5, 51)
+_BURST = 0.06  # seconds of calls in a row, so that most find their tool's threads awake and its weights in the cache
+_PAUSE = 0.02  # between bursts, for the last tool's threads to stop spinning
+_LEAST_ROUNDS = 7
 _FAR_BEHIND = 2  # an entrant that takes this many times as long as the best peer is timed only briefly
 
 
@@ -40,17 +42,36 @@ def _is_autoq(title: str) -> bool:
     return title.startswith("autoq")
 
 
-def _interleaved(entrants: dict[str, Entrant], x: Tensor, seconds: float, rounds: tuple[int, int]) -> dict[str, float]:
-    bursts = [lambda entrant=entrant: [entrant(x) for _ in range(_BURST)] for entrant in entrants.values()]
-    times = interleave(bursts, seconds, rounds, settle=True)
-    return dict(zip(entrants, np.median(times, axis=1) * 1e3 / _BURST, strict=True))
+def _burst(entrant: Entrant, x: Tensor) -> float:
+    """The median of its calls' seconds."""
+    time.sleep(_PAUSE)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _BURST:
+        start = time.perf_counter()
+        entrant(x)
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def _interleaved(entrants: dict[str, Entrant], x: Tensor, seconds: float, least_rounds: int) -> dict[str, float]:
+    """Each round has another order, so that no entrant always follows the same one."""
+    times: dict[str, list[float]] = {title: [] for title in entrants}
+    order, rounds, end = list(entrants), 0, time.perf_counter() + seconds
+    while rounds < least_rounds or time.perf_counter() < end:
+        random.Random(rounds).shuffle(order)
+        for title in order:
+            times[title].append(_burst(entrants[title], x))
+        rounds += 1
+    return {title: float(np.median(bursts)) * 1e3 for title, bursts in times.items()}
 
 
 def milliseconds(entrants: dict[str, Entrant], x: Tensor, seconds: float) -> dict[str, float]:
-    first = _interleaved(entrants, x, 0, (1, 1))
+    for entrant in [*entrants.values()] * 3:  # autoq compiles on its first calls
+        entrant(x)
+    first = _interleaved(entrants, x, 0, 1)
     limit = _FAR_BEHIND * min(ms for title, ms in first.items() if not _is_autoq(title))
     close = {title: entrant for title, entrant in entrants.items() if _is_autoq(title) or first[title] < limit}
-    return first | _interleaved(close, x, seconds, _ROUNDS)
+    return first | _interleaved(close, x, seconds, _LEAST_ROUNDS)
 
 
 def lead(times: dict[str, float], agreements: dict[str, float]) -> tuple[str | None, str]:

@@ -28,12 +28,15 @@ def described(quantized: nn.Module, original: nn.Module, x: Tensor) -> str:
     calls = sum(part.get("native_calls", 0) for part in report)
     is_whole = [part["module"] for part in report] == [""] and report[0]["fused"]
 
-    token = TIMES.set(seconds := {})
-    start = time.perf_counter()
-    for _ in range(_CALLS):
+    seconds: dict[str, float] = {}
+    total = 0.0
+    for _ in range(_CALLS):  # noting the steps' times takes time of its own, so the total is from other calls
+        start = time.perf_counter()
         quantized(x)
-    total = time.perf_counter() - start
-    TIMES.reset(token)
+        total += time.perf_counter() - start
+        token = TIMES.set(seconds)
+        quantized(x)
+        TIMES.reset(token)
 
     layers = dict(original.named_modules())
     kinds: Counter[str] = Counter({"outside native code": total - sum(seconds.values())})
