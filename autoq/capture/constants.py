@@ -17,10 +17,12 @@ from autoq.capture.executor import Executor
 from autoq.capture.values import Externals
 from autoq.engine.ir.dtypes import UINT8
 from autoq.engine.ir.graph import Graph
+from autoq.engine.ir.native_images import Join
 from autoq.engine.ir.native_ops import Linear, NativeOp
 from autoq.engine.ir.ops import Op, Opaque
 from autoq.engine.ir.sizes import Guards, Size, hint, symbols_in
 from autoq.engine.ir.views import Buffer, View, Weight, views_in
+from autoq.engine.native.jobs import Job
 from autoq.engine.program.constants import Split, pinned_symbols, reading_weights, split_constants, whole
 from autoq.engine.program.jobs import jobs_of
 from autoq.engine.program.memory import bytes_of
@@ -43,8 +45,12 @@ def _runs_natively(op: Op) -> bool:
     return isinstance(op, NativeOp) and not op.in_torch
 
 
+def _jobs(op: Op) -> list[Job]:
+    return [] if isinstance(op, Join) else jobs_of(op)  # its parts' writers do its work
+
+
 def _work(op: Op) -> int:
-    return sum(hint(job.work) + _WORK_TO_START_A_JOB for job in jobs_of(op)) if _runs_natively(op) else 0
+    return sum(hint(job.work) + _WORK_TO_START_A_JOB for job in _jobs(op)) if _runs_natively(op) else 0
 
 
 def _memory(tensor: Tensor) -> Any:
@@ -56,8 +62,8 @@ def _memory(tensor: Tensor) -> Any:
 def _sources(op: Op, externals: Externals) -> list[Tensor] | None:
     """The model's tensors that it reads, or None where torch's code may read others."""
     views = op.reads
-    if _runs_natively(op):
-        views = views_in([job.fields for job in jobs_of(op)])
+    if _runs_natively(op) and not isinstance(op, Join):
+        views = views_in([job.fields for job in _jobs(op)])
         if isinstance(op, Linear) and op.layer.quantization:  # packed weights are replaced, and never written
             packed = views_in(op.layer.weights)
             views = [view for view in views if view not in packed]

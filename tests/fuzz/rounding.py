@@ -42,6 +42,7 @@ _SUMS = re.compile(r".*(linear|conv|matmul|bmm|sum|mean|var|std|norm|avg_pool|at
 _SUMS_PRODUCTS = re.compile(".*(var|std|(layer|rms|group)_norm|normalize|attention)")
 # These are computed as a difference from 1, in torch or in the engine, and so are off by a share of 1.
 _SATURATING = re.compile("erf|gelu|hardswish|hardsigmoid|elu|sin|cos|log_softmax")
+_SQUARES = re.compile("pow|square|mul")
 _ARITHMETIC = re.compile("[ri]?(add|sub|mul)")
 
 
@@ -98,6 +99,8 @@ class _Noise(TorchFunctionMode):
             return result
         if sums_finite_terms:  # then NaN is an overflow, where a fused multiply-add or another order gives infinity
             result.masked_fill_(result.isnan(), math.inf)
+        if _SQUARES.fullmatch(name) and all(x.isfinite().all() for x in args if _is_float(x)):
+            result.masked_fill_(result.isinf(), math.nan)  # a norm whose variance overflows is NaN in the engine
         if name in ("gelu", "hardswish"):  # of a vast value, torch's give infinity or NaN as its layout has it
             result.copy_(result.where(~(args[0] > _LARGEST_TERM), torch.where(result.isnan(), math.inf, math.nan)))
         if name == "erf":  # in a GELU that the engine takes over, its error is alike in all values and so adds up
