@@ -19,6 +19,7 @@ from autoq.engine.ir.dtypes import UINT8
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.native_images import Join
 from autoq.engine.ir.native_ops import Linear, NativeOp
+from autoq.engine.ir.native_tensors import Select
 from autoq.engine.ir.ops import Op, Opaque
 from autoq.engine.ir.sizes import Guards, Size, hint, symbols_in
 from autoq.engine.ir.views import Buffer, View, Weight, views_in
@@ -86,6 +87,8 @@ class _Chooser:
     def __call__(self, op: Op) -> bool:
         sources = _sources(op, self._externals)
         if sources is None or (op.is_guard and not isinstance(op, Opaque)):
+            return False
+        if isinstance(op, Select):  # a file's checks trust only the lists of rows that its own jobs make
             return False
         compared = sum(len(_memory(tensor)) for tensor in sources)
         results = [hint(bytes_of(buffer)) for buffer in op.writes]

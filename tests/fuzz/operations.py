@@ -166,7 +166,8 @@ COPIES = [
     "X * <<torch.randn(1, N)>>.repeat(X.shape[-2], 1)",
     "torch.stack([X, {-X|Y.expand_as(X)|X, X}], {DIM|-1}){|.flatten(-2)}",
     "{F.pixel_shuffle|F.pixel_unshuffle}({X|<<nn.Conv2d(C, 8, 1)>>(X)}, 2)",
-    "F.pad(X, {(1, 2)|(0, 1, 1, 0)|(-1, 2)|(1, -1, -1, 1)}{|, value=-1.5|, 'reflect'|, 'replicate'|, 'circular'})",
+    "F.pad(X, {(1, 2)|(0, 1, 1, 0)|(-1, 2)|(1, -1, -1, 1)}{|, value=-1.5|, 'reflect'|, 'replicate'})",
+    "F.pad(X, {(1, 2)|(0, 1, 1, 0)}, 'circular')",  # where it also crops, torch can leave values unset
     "a = X.unflatten(-1, (2, -1)).unflatten(1, (-1, {1|2})).unflatten(0, (1, -1)); "
     "b = a.transpose({1, -1|2, -2|2, 4}).contiguous(); {b|b + 1|X - b.view(X.shape)|LINEAR(b.reshape(X.shape))}",
     "a = <<nn.LayerNorm(N)>>(X).{roll(1, 1)|flip(1)|flip(-1)|roll(1, -1)|transpose(0, 1).contiguous()}; LINEAR(a)",
@@ -204,7 +205,7 @@ CONSTANTS = [
     "f = SQUARE; f(X) @ f(<<nn.Embedding(6, N)>>.weight).mT",
     "X @ <<torch.randn(2, N, M)>>.repeat(X.shape[0], 1, 1)[: X.shape[0]]",
     "X.repeat_interleave(2, 0) @ <<torch.randn(2, N, M)>>.repeat(X.shape[0], 1, 1)",
-    "t = torch.arange(X.shape[-2])[:, None] * <<torch.rand(40000)>>; X * t.sin()[:, :N]",
+    "X * (torch.arange(X.shape[-2])[:, None] * <<torch.rand(40000)>>).sin()[:, :N]",
 ]
 
 # These take values from near 1, where layers and norms leave them, to where formulas that are alike differ.

@@ -39,7 +39,7 @@ _EXACT = re.compile(
 )
 # A sum is off by a share of its terms, not of itself, so these have their operands moved too.
 _SUMS = re.compile(r".*(linear|conv|matmul|bmm|sum|mean|var|std|norm|avg_pool|attention|lerp|addcmul|interpolate).*")
-_SUMS_PRODUCTS = re.compile(".*(var|std|(layer|rms|group)_norm|normalize|attention)")
+_SUMS_PRODUCTS = re.compile(".*(var|std|(layer|rms|group|instance)_norm|normalize|attention)")
 # These are computed as a difference from 1, in torch or in the engine, and so are off by a share of 1.
 _SATURATING = re.compile("erf|gelu|hardswish|hardsigmoid|elu|sin|cos|log_softmax")
 _SQUARES = re.compile("pow|square|mul")
@@ -99,8 +99,8 @@ class _Noise(TorchFunctionMode):
             return result
         if sums_finite_terms:  # then NaN is an overflow, where a fused multiply-add or another order gives infinity
             result.masked_fill_(result.isnan(), math.inf)
-        if _SQUARES.fullmatch(name) and all(x.isfinite().all() for x in args if _is_float(x)):
-            result.masked_fill_(result.isinf(), math.nan)  # a norm whose variance overflows is NaN in the engine
+        if _SQUARES.fullmatch(name) and _is_float(args[0]):  # a norm whose variance overflows is NaN in the engine
+            result.masked_fill_(result.isinf() & args[0].isfinite(), math.nan)
         if name in ("gelu", "hardswish"):  # of a vast value, torch's give infinity or NaN as its layout has it
             result.copy_(result.where(~(args[0] > _LARGEST_TERM), torch.where(result.isnan(), math.inf, math.nan)))
         if name == "erf":  # in a GELU that the engine takes over, its error is alike in all values and so adds up

@@ -86,10 +86,11 @@ def check_forms(found, expected):
 
 
 class _NanInAttention(TorchFunctionMode):
-    """Watches for the differences that are allowed. Both need a NaN or an infinity in torch's attention.
+    """Watches for the differences that are allowed. All need a NaN or an infinity in torch's attention.
 
     In a key or value that is hidden, it spoils torch's result, since 0 * NaN is NaN. The engine may not read it at all.
     And where it makes a query's scores NaN, torch's kernel can take that query for one that sees no key, and give 0.
+    An infinite value under a weight below 2 ** -60, which the engine takes for 0, is NaN and not infinity.
     """
 
     found = False
@@ -100,6 +101,7 @@ class _NanInAttention(TorchFunctionMode):
         if function is F.scaled_dot_product_attention:
             queries, keys, values, *mask = args[:4]
             hides = kwargs.get("is_causal") or kwargs.get("attn_mask", *mask) is not None
+            self.found |= bool(values.isinf().any())
             self.found |= hides and not (keys.isfinite().all() and values.isfinite().all())
             self.found |= not (queries.isfinite().all() and keys.isfinite().all()) and bool((result == 0).any())
         return result

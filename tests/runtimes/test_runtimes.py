@@ -163,7 +163,7 @@ def test_layers_are_given_only_the_token_that_is_read(runtime, token, also, cut)
 
 @pytest.mark.parametrize("runtime", [*ONNX, "auto"])
 def test_a_run_is_judged_on_its_runtime(runtime):
-    result = small.tuner(runtime=runtime, trials=12).tune()
+    result = small.tuner(runtime=runtime, trials=12, budget=autoq.Budget(absolute=0.03)).tune()
     assert result.verdict == "certified" and "failed" not in set(result.trials["status"])
     assert set(result.trials["runtime"][1:]) == (set(runtimes.RUNTIMES) if runtime == "auto" else {runtime})
     if runtime != "auto":
