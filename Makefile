@@ -30,9 +30,10 @@ FILES ?= 100000
 fuzz-files: setup
 	cd tests && OMP_NUM_THREADS=1 ../$(BIN)/python -m engine.runtime.fuzzing --count $(FILES) --start $(START) $(if $(SETS),--sets $(SETS))
 
+# TESTS picks some by name, as pytest's -k does.
 test-sanitized: setup
 	SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest -q -n auto --maxprocesses 4 tests/quant/native
+		$(BIN)/pytest -q -n auto --maxprocesses 4 tests/quant/native -k "$(TESTS)"
 
 test-clang: setup
 	$(MAKE) lint-c CC=clang
@@ -56,10 +57,11 @@ test-newest:
 # On Debian 12 for x86, with gcc-aarch64-linux-gnu and qemu-user-static. The second CPU has i8mm. `make -j2` runs both.
 test-arm: arm-neoverse-n1 arm-max
 
+ARM_TESTS := kernels.py jobs.py extremes.py activations.py convolutions.py images.py recurrence.py tensor_jobs.py
 arm-%: ARM = PYTHONPATH=build/arm/site:. qemu-aarch64-static -L build/arm/root -cpu $*$(if $(filter max,$*),$(COMMA)sve=off$(COMMA)sme=off$(COMMA)pauth=off) build/arm/root/usr/bin/python3.11
 arm-%: build/arm/saved
 	$(ARM) tests/arm/moved.py check build/arm/saved
-	EXAMPLES=8 $(ARM) -m pytest -q -p no:cacheprovider $(addprefix tests/quant/native/test_,kernels.py jobs.py extremes.py) \
+	EXAMPLES=8 $(ARM) -m pytest -q -p no:cacheprovider $(addprefix tests/quant/native/test_,$(ARM_TESTS)) \
 		-k $(if $(filter max,$*),neon_i8mm,neon_dot)
 
 build/arm/saved: .venv/installed build/arm/ready tests/arm/moved.py
