@@ -63,7 +63,9 @@ PHRASES = {
     "MERGED": "{o|o.transpose(1, 2).flatten(2)|o.transpose(1, 2).contiguous().view(*X.shape[:2], -1)}",
     "ANGLES": "t = torch.arange(r.shape[-2])[:, None] * <<torch.rand(64)>>[: r.shape[-1] // 2]; "
     "w = {torch.cat([t, t], -1)|torch.cat([t, t], -1)|torch.cat([t, -t], -1)}",
-    "WINDOW": "{1|3|3|2}, stride={1|1|2}, padding={0|1|1}, dilation={1|1|1|2}",
+    # A window of 1 gets a stride or padding, and not both: torch's own convolution can crash on that.
+    "WINDOW": "{1, {stride=2|padding=1|stride=1}|WIDER|WIDER|WIDER}",
+    "WIDER": "{3|3|2}, stride={1|1|2}, padding={0|1|1}, dilation={1|1|1|2}",
     "CONV": "{nn.Conv1d|nn.Conv2d|nn.Conv3d}",
     "BATCH_NORM": "{nn.BatchNorm1d|nn.BatchNorm2d}",
     "PART": "{X[..., :2]|X[:, 0]|X[0]|X[..., ::2]|X[:, 1:]|X.transpose(0, -1)|X.view(-1)|X.detach()|X.chunk(2, -1)[0]}",

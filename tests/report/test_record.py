@@ -1,5 +1,6 @@
 """The MLflow record stays true through all that a team does with it."""
 
+import math
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -125,7 +126,8 @@ def test_a_stopped_trial_is_marked_and_a_fragile_layer_shows(unchecked, untimed)
     assert runs and all(run.info.status == "KILLED" and "stopped over budget" in run.info.run_name for run in runs)
     [heat], profile = sensitivity_figure(result.profile).data, result.profile.set_index(["layer", "choice"])
     shown = dict(zip(heat.x, heat.customdata[heat.y.index("2")][:, 0], strict=True))
-    assert shown == {choice: profile["distortion"]["2", choice] for choice in shown}
+    offered = profile["distortion"]["2"].drop("skip", errors="ignore").to_dict()
+    assert offered and {choice: value for choice, value in shown.items() if not math.isnan(value)} == offered
 
 
 def test_reports_are_small_and_fetch_nothing():
