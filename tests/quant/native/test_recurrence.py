@@ -13,7 +13,7 @@ from autoq.measure.latency import threads
 from autoq.models.batches import relative_error
 from autoq.quant.layers.recurrent import QuantRecurrent
 
-few = settings(max_examples=settings().max_examples // 4)
+few = settings(max_examples=max(1, settings().max_examples // 4))
 DYNAMIC = autoq.Choice("dynamic")
 
 
