@@ -165,6 +165,16 @@ def test_reductions_over_any_axes(engine):
     check(summaries, *of_shapes((3, 70, 37), (2, 3, 1100)), [odd], atol=1e-4, rtol=1e-5)
 
 
+def test_erf_is_right_at_every_magnitude(engine):
+    """Against doubles, since on Arm torch's own has no correct digit near zero."""
+    magnitudes = torch.logspace(-36, 38, 900)
+    x = torch.cat([magnitudes, -magnitudes, torch.tensor([0, torch.inf, -torch.inf, torch.nan])])
+    model = in_float(lambda _, x: x.erf())
+    found = model(x)
+    assert steps_of(model)
+    torch.testing.assert_close(found, x.double().erf().float(), atol=0, rtol=4e-7, equal_nan=True)
+
+
 def test_functions_are_right_at_every_magnitude(engine):
     names = [
         "abs",
@@ -175,7 +185,6 @@ def test_functions_are_right_at_every_magnitude(engine):
         "exp",
         "log",
         "log1p",
-        "erf",
         "sin",
         "cos",
         "floor",
