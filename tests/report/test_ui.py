@@ -48,7 +48,7 @@ def test_a_run_can_be_reviewed_with_no_internet(unchecked, untimed, tmp_path):
         frame = page.frame_locator("iframe").first
         expect(frame.get_by_text("budget", exact=True)).to_be_visible()
         points = frame.locator(".point")
-        expect(points).to_have_count(int(result.trials["metric"].count()) + 3)  # eager, the best float and the delivered
+        expect(points).to_have_count(int(result.trials["metric"].count()) + 3)  # two floats and the delivered
         expect(points.last).to_contain_text(f"Trial {result.trial}")
         page.screenshot(path=shots / "front.png")
 
