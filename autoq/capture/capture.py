@@ -28,6 +28,7 @@ from autoq.capture.twins import is_still_twin, twin_of
 from autoq.engine.ir.sizes import Size, symbols_in
 from autoq.engine.ir.views import View
 from autoq.errors import one_line
+from autoq.quant.kernels.memory import span_of
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,7 @@ def capture(module: nn.Module, layers: Mapping[str, nn.Module], arguments: Argum
 
 def _copy_of(x: Tensor) -> Tensor:
     """With the same strides, which `clone` keeps only for a dense tensor."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    copy = x.detach().as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride()).detach()
+    copy = x.detach().as_strided((span_of(x),), (1,)).clone().as_strided(x.shape, x.stride()).detach()
     return nn.Parameter(copy, x.requires_grad) if type(x) is nn.Parameter else copy.requires_grad_(x.requires_grad)
 
 
@@ -139,7 +139,9 @@ def _count_of(inputs: list[View], counts: dict[Size, ComputedCount], value: Any)
     size = size_of(value)
     if not isinstance(size, Size) or not size.symbols <= symbols_in(axis for view in inputs for axis in view.shape):
         return None
-    return counts.setdefault(size, ComputedCount(size, inputs))
+    if size not in counts:
+        counts[size] = ComputedCount(size, inputs)
+    return counts[size]
 
 
 def _modes() -> tuple[Any, ...]:

@@ -137,7 +137,9 @@ class _RangeWatch(TorchFunctionMode):
 
     def _note(self, values: Any, either_sign: bool = False) -> None:
         for x in filter(_is_float, leaves_in(values, Tensor)):
-            self.is_out_of_range |= not float((x.abs() if either_sign else x).detach().max()) < _VAST
+            largest = float((x.abs() if either_sign else x).detach().max())
+            if math.isnan(largest) or largest >= _VAST:
+                self.is_out_of_range = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._note(args)

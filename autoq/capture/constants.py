@@ -29,6 +29,7 @@ from autoq.engine.program.jobs import jobs_of
 from autoq.engine.program.memory import bytes_of
 from autoq.engine.program.program import Program, assemble
 from autoq.quant.kernels.engine import Engine
+from autoq.quant.kernels.memory import span_of
 from autoq.quant.layers.embedding import QuantEmbedding
 
 # Work is counted as a job's is, in int8 multiplications.
@@ -56,8 +57,8 @@ def _work(op: Op) -> int:
 
 def _memory(tensor: Tensor) -> Any:
     """From its first value to its last. It does not keep the tensor alive."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (ctypes.c_char * (span * tensor.element_size() if tensor.numel() else 0)).from_address(tensor.data_ptr())
+    size = span_of(tensor) * tensor.element_size() if tensor.numel() else 0
+    return (ctypes.c_char * size).from_address(tensor.data_ptr())
 
 
 def _sources(op: Op, externals: Externals) -> list[Tensor] | None:
@@ -183,8 +184,8 @@ class KeepingExecutor(Executor):
         self._by_sizes = None
         if by_sizes := _split_by_sizes(graph, externals):
             self._by_sizes = _BySizes(graph, by_sizes, externals, engine)
-            own = set(map(id, self._values))
-            sources += [x for op in by_sizes.early for x in _sources(op, externals) or () if id(x) not in own]
+            kept_ids = set(map(id, self._values))
+            sources += [x for op in by_sizes.early for x in _sources(op, externals) or () if id(x) not in kept_ids]
         self._snapshot = _Snapshot(sources)
 
     def _compute_again(self) -> None:

@@ -44,6 +44,13 @@ def activation_fields(activation: Activation | None) -> Fields | None:
     return activation._asdict() | {"shares_slope": shares_slope}
 
 
+def reduced_fields(x: View) -> Fields:
+    """For a job that reduces the middle of three axes."""
+    outer, count, width = x.shape
+    sizes = {"outer": outer, "count": count, "width": width}
+    return {"x": x, **sizes, "outer_stride": x.strides[0], "stride": x.strides[1]}
+
+
 def rows_fields(op: NativeOp, count: Int) -> Fields:
     return {"count": count, "chosen": op.chosen}
 
@@ -102,16 +109,6 @@ def _normalize(op: Normalize) -> list[Job]:
 
 @jobs_of.register
 def _sum(op: Sum) -> list[Job]:
-    outer, count, width = op.x.shape
-    fields = {
-        "x": op.x,
-        "outer": outer,
-        "outer_stride": op.x.strides[0],
-        "count": count,
-        "stride": op.x.strides[1],
-        "width": width,
-        "averages": op.averages,
-        "sections": op.sections,
-    }
+    fields = {**reduced_fields(op.x), "averages": op.averages, "sections": op.sections}
     total = Job("Sum", fields | {"out": op.out}, 4 * product(op.x.shape))
     return [Job("Sum", fields, 0), total] if op.sections else [total]

@@ -19,7 +19,7 @@ from autoq.engine.ir.native_tensors import (
 from autoq.engine.ir.sizes import product
 from autoq.engine.ir.views import View
 from autoq.engine.native.jobs import Fields, Job
-from autoq.engine.program.jobs import activation_fields, jobs_of, result_fields, rows_fields
+from autoq.engine.program.jobs import activation_fields, jobs_of, reduced_fields, result_fields, rows_fields
 
 
 def _heads(x: View) -> dict[str, Any]:
@@ -130,17 +130,7 @@ def _matrix_product(op: MatrixProduct) -> list[Job]:
 
 @jobs_of.register
 def _summarize(op: Summarize) -> list[Job]:
-    outer, count, width = op.x.shape
-    fields = {
-        "summary": op.summary,
-        "x": op.x,
-        "outer": outer,
-        "outer_stride": op.x.strides[0],
-        "count": count,
-        "stride": op.x.strides[1],
-        "width": width,
-        "out": op.out,
-    }
+    fields = {**reduced_fields(op.x), "summary": op.summary, "out": op.out}
     return [Job("Summarize", fields, 8 * product(op.x.shape))]
 
 

@@ -22,6 +22,11 @@ def has_memory(tensor: Any) -> bool:
     )
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many items its memory holds, from its first value to its last. It has at least one value."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def address(tensor: Tensor) -> int:
     if not has_memory(tensor) or not tensor.data_ptr():
         raise TypeError(f"autoq's native code cannot read a {type(tensor).__name__} with no values in the CPU's memory")
