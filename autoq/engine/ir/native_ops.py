@@ -6,7 +6,7 @@ their `out` has its axes in the order in which they work, and must be flat: all 
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from autoq.engine.ir.activations import Activation
 from autoq.engine.ir.checker import Checker
@@ -173,7 +173,7 @@ class Normalize(NativeOp):
     written: ClassVar[tuple[str, ...]] = ("out", "codes", "ranges")
 
     out: View | None
-    kind: NormKind | Literal["batch_norm"] | None = None
+    kind: NormKind | None = None
     x: View
     norm: NormParameters | None = None
     activation: Activation | None = None

@@ -8,14 +8,14 @@ from autoq.engine.ir.activations import Activate, Activation
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
 from autoq.engine.ir.image_ops import BatchNorm
-from autoq.engine.ir.native_ops import MAP_AXES, Normalize
+from autoq.engine.ir.native_ops import MAP_AXES
 from autoq.engine.ir.native_tensors import Map, MapOperation, Move
 from autoq.engine.ir.ops import Copy, Elementwise, Function, Op, Operand, Rotate, Where
 from autoq.engine.ir.sizes import Size
-from autoq.engine.ir.views import CONSTANTS, View, channels_last, views_in
+from autoq.engine.ir.views import CONSTANTS, View, views_in
 from autoq.engine.passes import copies, products, reductions
 from autoq.engine.passes.emitter import Emitter, Rule, copying, in_map_axes
-from autoq.engine.passes.lowering import are_vectors, is_float32
+from autoq.engine.passes.lowering import are_vectors
 from autoq.engine.passes.target import Target
 
 ARITHMETIC = {
@@ -149,19 +149,11 @@ def _rotate(emit: Emitter, op: Rotate) -> Map | None:
     return _map(emit, MapOperation.ROTATE, [op.x, op.cos, op.sin], op.out)
 
 
-def _batch_norm(emit: Emitter, op: BatchNorm) -> Normalize | None:
-    if not (is_float32(op) and has_native_parameters(op)):
-        return None
-    x, out = (view.permuted(channels_last(view.rank)) for view in (op.x, op.out))
-    return Normalize(kind="batch_norm", x=emit.matrix(x), norm=op.parameters, out=out)
-
-
 RULES: Mapping[type[Op], Rule] = {
     Copy: _copy,
     Elementwise: _arithmetic,
     Where: _where,
     Rotate: _rotate,
-    BatchNorm: _batch_norm,
     **copies.RULES,
     **products.RULES,
     **reductions.RULES,
