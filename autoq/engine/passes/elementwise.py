@@ -7,15 +7,13 @@ from typing import cast
 from autoq.engine.ir.activations import Activate, Activation
 from autoq.engine.ir.dtypes import FLOAT32
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.image_ops import BatchNorm
 from autoq.engine.ir.native_ops import MAP_AXES
 from autoq.engine.ir.native_tensors import Map, MapOperation, Move
 from autoq.engine.ir.ops import Copy, Elementwise, Function, Op, Operand, Rotate, Where
 from autoq.engine.ir.sizes import Size
-from autoq.engine.ir.views import CONSTANTS, View, views_in
+from autoq.engine.ir.views import View, views_in
 from autoq.engine.passes import copies, products, reductions
 from autoq.engine.passes.emitter import Emitter, Rule, copying, in_map_axes
-from autoq.engine.passes.lowering import are_vectors
 from autoq.engine.passes.target import Target
 
 ARITHMETIC = {
@@ -42,11 +40,6 @@ ARITHMETIC = {
     Function.TRUNC: MapOperation.TRUNCATE,
     Function.SIGN: MapOperation.SIGNUM,
 }
-
-
-def has_native_parameters(op: BatchNorm) -> bool:
-    """Threads read a batch norm's parameters before they wait for each other, so those must be the model's own."""
-    return are_vectors(op.parameters) and all(isinstance(view.buffer, CONSTANTS) for view in views_in(op.parameters))
 
 
 def _innermost(view: View) -> int | None:
