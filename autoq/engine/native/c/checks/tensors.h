@@ -17,6 +17,7 @@ static void check_heads(Check *check, const Heads *x, int64_t batch, int64_t hea
 static void check_attention(Check *check, const Attention *job) {
     const int64_t batch = job->batch, heads = job->heads, queries = job->queries, keys = job->keys;
     REQUIRE(job->shared > 0 && heads % job->shared == 0);
+    REQUIRE(!job->history);
     ANY_VALUE(job->scale);
     ANY_VALUE(job->blind);
     LOOPS(batch, heads, queries, keys);

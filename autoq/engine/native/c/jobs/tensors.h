@@ -7,6 +7,20 @@
 ENUM(Masking, ADDS, KEEPS, FILLS, SCALES)
 STRUCT(Mask, const void *data; Masking masking; int64_t batch, head, row; double fill, factor;)
 
+/* What a decoding loop keeps for an attention job with one query, from step to step. Programs have none.
+ *
+ * The loop sets the first three fields, and zeroes the rest at the start. It promises that what a sequence's own memory
+ * holds at a position never changes once a step has seen it, though its address may. The answer is the same to the last
+ * digit as without a history. */
+typedef struct {
+    int64_t first; /* the position of the job's key 0, which rises as a sliding window drops keys, and never falls */
+    /* NULL, or for beams: key s of sequence b, and its value, are in the memory of the sequence
+     * origins[(first + s) * origins_stride + b]. The stride is 0 for cross-attention. */
+    const int32_t *origins;
+    int64_t origins_stride;
+    void *memory;
+} History;
+
 /* Each `shared` heads of queries read one of keys and values. The spans are Select's. A query whose scores are all
  * minus infinity gets `blind`, which is 0 or NaN. The output has a row for each query, with its heads side by side. */
 STRUCT(Heads, const float *data; int64_t batch, head, row;)
@@ -16,7 +30,8 @@ STRUCT(Attention,
        Matrix out;
        const int64_t *query_spans, *key_spans;
        int64_t batch, heads, shared, queries, keys, width, value_width, causal, int8;
-       double scale, blind;)
+       double scale, blind;
+       History *history;)
 
 /* Elementwise, over five axes. `rows` counts through the first three. FILL puts `c` where `b` is true, MASK multiplies
  * without looking at what is multiplied by zero, and ROTATE is a rotary embedding with cosines `b` and sines `c`.
