@@ -12,7 +12,16 @@ typedef uint64_t DoubleBits __attribute__((vector_size(8 * LANES)));
 #define LN_2 0.6931471805599453
 #define ROUNDER 0x1.8p52 /* adding it to a double leaves the nearest integer in the low bits */
 
-INLINE bool any_lane(Ints where) { return maximum_across(zero_where(~where, broadcast(1))) != 0; }
+/* `where` is the result of a comparison. */
+INLINE bool any_lane(Ints where) {
+#if defined(ZMM)
+    return _mm512_test_epi32_mask((__m512i)where, (__m512i)where) != 0;
+#elif defined(YMM)
+    return _mm256_movemask_ps((__m256)where) != 0;
+#else
+    return maximum_across(zero_where(~where, broadcast(1))) != 0;
+#endif
+}
 
 INLINE void sum_series(const int terms, const double *coefficients, const Doubles *x, Doubles *sum) {
     *sum = coefficients[terms - 1] + (Doubles){0};
