@@ -23,6 +23,12 @@ _FUNCTIONS = {
     "bind_sizes": [_POINTER, _POINTER],
     "check_instance": [_POINTER, _POINTER, _POINTER, _POINTER],
     "run_instance": [_POINTER, _POINTER, _POINTER, _COUNT, _POINTER, _POINTER, _POINTER],
+    "new_chooser": [_POINTER, _POINTER, _COUNT, _POINTER, _POINTER],
+    "free_chooser": [_POINTER],
+    "chooser_progress": [_POINTER],
+    "choose_tokens": [_POINTER, _POINTER, _COUNT],
+    "chosen_length": [_POINTER],
+    "read_chosen": [_POINTER, _POINTER, _POINTER, _POINTER],
 }
 
 

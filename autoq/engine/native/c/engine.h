@@ -25,6 +25,7 @@ const int64_t engine_build = ENGINE_BUILD;
 
 #ifndef PACKING_ONLY
 #include "checks/all.h" /* they use the constants of the jobs' own code */
+#include "choice/choosing.h"
 
 int64_t prefer_huge_pages(char *start, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
