@@ -1,7 +1,8 @@
 """What a batch is."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -52,17 +53,33 @@ def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
-def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
-    """The tensors of nested containers, by key or place: "logits", "output_0", or "output" for a lone tensor."""
+def _tensors_with_paths(value: Any, name: str) -> list[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
-        return {name or "output": value}
+        return [(name or "output", value)]
     if isinstance(value, Mapping):
         items = [(f"{name}_{key}" if name else str(key), item) for key, item in value.items()]
     else:
         items = [
             (f"{name or 'output'}_{i}", item) for i, item in enumerate(value if isinstance(value, tuple | list) else ())
         ]
-    return {key: tensor for path, item in items for key, tensor in named_tensors(item, path).items()}
+    return [pair for path, item in items for pair in _tensors_with_paths(item, path)]
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """A name that comes again gets the first of "_2", "_3" and so on that makes it no other's."""
+    taken, chosen = set(names), dict[str, None]()
+    for name in names:
+        if name in chosen:
+            name = next(numbered for number in count(2) if (numbered := f"{name}_{number}") not in taken)
+            taken.add(name)
+        chosen[name] = None
+    return list(chosen)
+
+
+def named_tensors(value: Any) -> dict[str, Tensor]:
+    """The tensors of nested containers, by key or place: "logits", "output_0", or "output" for a lone tensor."""
+    pairs = _tensors_with_paths(value, "")
+    return dict(zip(distinct([path for path, _ in pairs]), (tensor for _, tensor in pairs), strict=True))
 
 
 def cloned(value: Any) -> Any:

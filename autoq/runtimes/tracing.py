@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.errors import InputError
-from autoq.models.batches import named_tensors, relative_error, tensors_in
+from autoq.models.batches import distinct, named_tensors, relative_error, tensors_in
 from autoq.models.caller import Caller, call
 from autoq.runtimes.onnx.shape_bounds import ShapeBounds
 from autoq.runtimes.shapes import with_size
@@ -22,7 +22,8 @@ def layout_of(output: Any, counter: list[int] | None = None) -> Any:
         counter.append(len(counter))
         return counter[-1]
     if isinstance(output, Mapping):
-        return {str(key): layout_of(item, counter) for key, item in output.items()}
+        keys = distinct(list(map(str, output)))
+        return {key: layout_of(item, counter) for key, item in zip(keys, output.values(), strict=True)}
     return [layout_of(item, counter) for item in output] if isinstance(output, tuple | list) else None
 
 

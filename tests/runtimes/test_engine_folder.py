@@ -123,3 +123,18 @@ def test_a_language_model_is_exported_with_the_verdict_on_its_perplexity_and_can
     card = (FOLDER / "README.md").read_text()
     assert f"`{facts['verdict']}`" in card and "generation, which this export cannot do" in card
     assert "generation of text" in small.cli_json("verify", FOLDER, "config.yaml", status=2)["error"]
+
+
+class Colliding(Windowed):
+    def forward(self, x):
+        y = self.fc(x)
+        return {"a_b": y, "a": {"b": y + 1}, "a_b_2": y + 2, 1: y + 3, "1": y + 4}
+
+
+@needs_engine
+def test_outputs_whose_names_would_be_the_same_are_all_kept():
+    x = torch.randn(2, 4, 8)
+    export(autoq.quantize(Colliding(), autoq.Choice("dynamic")), x)
+    outputs = opened(FOLDER)(x.numpy())
+    added = {name: round((y - outputs["a_b"]).mean()) for name, y in outputs.items()}
+    assert added == {"a_b": 0, "a_b_3": 1, "a_b_2": 2, "1": 3, "1_2": 4}

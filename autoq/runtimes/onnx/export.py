@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from autoq.errors import InputError, one_line
-from autoq.models.batches import named_tensors
+from autoq.models.batches import distinct, named_tensors
 from autoq.models.copies import copy_of
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibrator import first_input
@@ -117,7 +117,7 @@ def export(builder: Builder, batches: Sequence[Any]) -> tuple[onnx.ModelProto, S
             flat.model.get_submodule(name).register_forward_hook(
                 partial(_placeholder, name), prepend=True, with_kwargs=True
             )
-    names = [f"{name}_out" if name in flat.names else name for name in named_tensors(output)]
+    names = distinct([f"{name}_out" if name in flat.names else name for name in named_tensors(output)])
     disabled = logging.root.manager.disable
     try:
         logging.disable(logging.WARNING)
