@@ -1,5 +1,6 @@
 """`autoq export`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from autoq.commands.runs import reopen, stored
 from autoq.errors import InputError
 from autoq.quant.builder import UNREACHED, plan_of, record_of
 from autoq.quant.choice import Plan
+from autoq.report.export_verdict import model_checksum
 from autoq.report.exports import Export, built_on, check_export, write_export
 from autoq.report.terminal import listening
+from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup, measuring
 from autoq.storage import folder
 from autoq.storage.saving import load
@@ -24,8 +27,12 @@ def _rebuilt(setup: Setup, saved: Path, runtime: str, plan: Plan, is_delivered: 
     return setup.handed_over(built_on(setup, runtime, plan), evidence)
 
 
-def _is_built_from(model: nn.Module, setup: Setup, plan: Plan) -> bool:
-    """Another model may have been saved over the run's."""
+def _is_delivered_model(model: nn.Module, setup: Setup, plan: Plan, facts: Mapping[str, Any]) -> bool:
+    """Another model may have been saved over the run's. Without the run's checksum, only its origin can be told."""
+    if "model_checksum" in facts:
+        return bool(model_checksum(model) == facts["model_checksum"])
+    if isinstance(model, OnnxModel):
+        return True
     if (record_of(model).evidence or {}).get("weights") not in (None, setup.origin["weights"]):
         return False
     built, wanted = plan_of(model), setup.builder.expand(plan)
@@ -44,7 +51,7 @@ def export_trial(run: Path, overrides: list[str], trial: int | None, kind: str, 
         if is_delivered and (saved / folder.MANIFEST).exists():
             listeners.phase("Loading the delivered model")
             model = load(saved, setup.builder.untouched)
-            if kind == "engine" and runtime == "torch" and not _is_built_from(model, setup, plan):
+            if not _is_delivered_model(model, setup, plan, facts):
                 raise InputError(f"{saved} is not trial {number}, which the run delivered; move it, and export again")
         else:
             listeners.phase("Calibrating")

@@ -9,6 +9,7 @@ from typing import Any
 from autoq.models.sentence_transformers import sentence_models
 from autoq.problem import Problem
 from autoq.report.description import in_markdown
+from autoq.report.export_verdict import Verdict
 from autoq.report.text import markdown
 from autoq.runtimes.engine.folder import CARD_TITLE
 from autoq.runtimes.engine.model import EngineModel
@@ -17,25 +18,24 @@ from autoq.search.setup import Setup
 
 _FROM_TOKENIZER = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _C_TYPES = {"float32": "float", "bool": "uint8_t"}  # the others are named as in stdint.h
-_NO_VERDICT = (
-    "This export has no verdict of its own: the run judged another trial, another runtime, or generated text. "
-    "`autoq verify` scores it, by any metric that needs no generation."
-)
 _NO_GENERATION = (
     "The run timed or scored generation, which this export cannot do. It gives the outputs of one call of the model, "
     "without a key-value cache."
 )
 
 
-def _verdict(facts: Mapping[str, Any] | None, difference: float, file_bytes: int) -> str:
-    if facts is None:
-        return _NO_VERDICT
-    return (
-        f"{in_markdown(*facts['summary'][:2])}\n\nThe verdict is `{facts['verdict']}`. It and the figures above are "
-        f"those of the run's model, in Python on {markdown(facts['machine']['cpu'])}. On the run's batches, this "
-        f"export's outputs differ from that model's by at most {difference:.2g} (relative L2). Its file takes "
-        f"{file_bytes / 1e6:.3g} MB. `autoq verify` scores and times the export itself, on any machine."
+def _verdict(facts: Mapping[str, Any] | None, verdict: Verdict, file_bytes: int) -> str:
+    own = (
+        f"{markdown(verdict.basis)} Its file takes {file_bytes / 1e6:.3g} MB. "
+        "`autoq verify` scores and times it, on any machine."
     )
+    if facts is None or verdict.word is None:
+        return own
+    own = f"This export's verdict is `{verdict.word}`. {own}"
+    if verdict.word != facts["verdict"]:
+        return own
+    where = f"The run said this of its own model, in Python on {markdown(facts['machine']['cpu'])}:"
+    return f"{own}\n\n{where}\n\n{in_markdown(*facts['summary'][:2])}"
 
 
 def _table(role: str, tensors: Sequence[Any]) -> str:
@@ -156,15 +156,15 @@ def engine_card(
     engine: EngineModel,
     written: WrittenEngine,
     facts: Mapping[str, Any] | None,
-    difference: float,
+    verdict: Verdict,
     setup: Setup,
     files: Collection[str],
 ) -> str:
-    verdict = _verdict(facts, difference, engine.file.stat().st_size)
+    judgement = _verdict(facts, verdict, engine.file.stat().st_size)
     if setup.generates:
-        verdict += f"\n\n{_NO_GENERATION}"
+        judgement += f"\n\n{_NO_GENERATION}"
     sections = {
-        "Verdict": verdict,
+        "Verdict": judgement,
         "Inputs and outputs": f"{_table('Input', engine.inputs)}\n\n{_table('Output', engine.outputs)}",
         "Bounds": _bounds(written.bounds, written.gaps),
         "Python": _python(engine, written.example_shapes, setup.problem, files),

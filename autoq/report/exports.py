@@ -25,8 +25,9 @@ from autoq.quant.builder import plan_of, record_of
 from autoq.quant.choice import Plan, to_gather_for
 from autoq.quant.provenance import could_be_made_from
 from autoq.report.engine_card import engine_card
+from autoq.report.export_verdict import Verdict, are_identical, kept, model_checksum, scored_again, without_verdict
 from autoq.runtimes.engine import folder as engine_folder
-from autoq.runtimes.engine.model import EngineModel, Notes
+from autoq.runtimes.engine.model import EngineModel, Notes, write_notes
 from autoq.runtimes.engine.writer import write_engine
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.runtimes.onnx.shape_bounds import ShapeBounds, evaluate
@@ -56,6 +57,12 @@ class Export(NamedTuple):
 class _Outcome(NamedTuple):
     difference: float
     remarks: Sequence[str] = ()
+    verdict: str | None = None
+
+
+class _Comparison(NamedTuple):
+    difference: float  # the largest on any batch
+    is_identical: bool
 
 
 class _Differs(InputError):
@@ -156,18 +163,19 @@ _WRITERS = {"onnx": _onnx, "torch.export": _torch_export, "torchscript": _torchs
 
 def _difference(
     setup: Setup, model: nn.Module, reopened: Reopened, batches: Iterable[Any], call: Callable[[nn.Module, Any], Any]
-) -> float:
-    """Another runtime rounds differently, which can grow to about the plan's own error, but no further."""
-    worst = 0.0
+) -> _Comparison:
+    """Another runtime rounds differently, which can grow to about the plan's own error. More is a fault."""
+    worst, is_identical = 0.0, True
     for batch in batches:
-        expected = named_tensors(call(model, batch))
-        found = relative_error(named_tensors(reopened(batch)), expected)
+        expected, outputs = named_tensors(call(model, batch)), named_tensors(reopened(batch))
+        found = relative_error(outputs, expected)
+        is_identical = is_identical and are_identical(outputs, expected)
         if not found <= _ROUNDING:
             exact = named_tensors(call(setup.builder.float_model, batch))
             if not found <= 3 * relative_error(expected, exact) + _ROUNDING:
                 raise _Differs(found, batch)
         worst = max(worst, found)
-    return worst
+    return _Comparison(worst, is_identical)
 
 
 def _some_batches(setup: Setup) -> list[Any]:
@@ -195,7 +203,9 @@ def _on_torch(setup: Setup, model: nn.Module) -> nn.Module:
 def _as_saved(setup: Setup, export: Export) -> _Outcome:
     save(export.model, export.output)
     loaded = load(export.output, setup.builder.untouched)
-    return _Outcome(_difference(setup, export.model, partial(setup.caller, loaded), _some_batches(setup), setup.caller))
+    comparison = _difference(setup, export.model, partial(setup.caller, loaded), _some_batches(setup), setup.caller)
+    is_judged = export.facts and model_checksum(loaded) == export.facts.get("model_checksum")
+    return _Outcome(comparison.difference, verdict=export.facts["verdict"] if export.facts and is_judged else None)
 
 
 def _as_file(setup: Setup, export: Export) -> _Outcome:
@@ -204,7 +214,7 @@ def _as_file(setup: Setup, export: Export) -> _Outcome:
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch, warnings.catch_warnings(action="ignore"):
         try:
             reopened, written, bounds = _WRITERS[kind](setup, source, Path(scratch, output.name), batches)
-            difference = _difference(setup, model, reopened, batches, setup.caller)
+            difference = _difference(setup, model, reopened, batches, setup.caller).difference
         except _Differs as error:
             if kind != "onnx":
                 raise
@@ -223,18 +233,33 @@ def _as_file(setup: Setup, export: Export) -> _Outcome:
     return _Outcome(difference, remarks)
 
 
-def _as_engine(setup: Setup, export: Export) -> _Outcome:
-    """A verdict does not carry over from an ONNX runtime, whose arithmetic differs, nor from generated text."""
-    record, source = record_of(export.model), _on_torch(setup, export.model)
-    batches = [batch for batch in _some_batches(setup) if _has_the_datas_inputs(setup, batch)]
-    scores_generation = any(goal.scoring.generates for goal in setup.goals)
-    facts = export.facts if source is export.model and not scores_generation else None
-    evidence = record.evidence if facts else record.evidence and record.evidence | {"finalists": None}
+def _engine_verdict(setup: Setup, export: Export, engine: EngineModel, is_identical: bool) -> Verdict:
+    if export.facts is None:
+        return without_verdict("the run judged another trial")
+    if isinstance(export.model, OnnxModel):
+        return without_verdict("the run judged the model on another runtime")
+    if any(goal.scoring.generates for goal in setup.goals):
+        return without_verdict("the run judged generated text")
+    if is_identical and model_checksum(export.model) == export.facts.get("model_checksum"):
+        return kept(export.facts["verdict"])
+    return scored_again(setup, engine, export.facts["verdict"], record_of(export.model).evidence or {})
+
+
+def _evidence(setup: Setup, export: Export, source: nn.Module, verdict: Verdict) -> dict[str, Any] | None:
+    """What `verify` needs. It can certify only an export that has a verdict."""
+    evidence = record_of(export.model).evidence
+    if evidence and not verdict.word:
+        evidence = evidence | {"finalists": None}
     if evidence and not evidence.get("weights") and could_be_made_from(source, setup.builder):
-        evidence = evidence | {"weights": setup.origin["weights"]}  # older runs kept none, and `verify` needs it
+        evidence = evidence | {"weights": setup.origin["weights"]}  # older runs kept none
+    return evidence
+
+
+def _as_engine(setup: Setup, export: Export) -> _Outcome:
+    source = _on_torch(setup, export.model)
+    batches = [batch for batch in _some_batches(setup) if _has_the_datas_inputs(setup, batch)]
     flat = Flat(source, setup.caller, batches[0])
-    layout = layout_of(setup.caller(source, batches[0]))
-    notes = Notes(layout, facts["verdict"] if facts else None, evidence, machine.describe())
+    notes = Notes(layout_of(setup.caller(source, batches[0])), None, None, machine.describe())
 
     def call_unfused(model: nn.Module, inputs: Sequence[Tensor]) -> Any:
         with unfused():
@@ -243,15 +268,20 @@ def _as_engine(setup: Setup, export: Export) -> _Outcome:
     with engine_folder.drafted(export.output) as draft:
         written = write_engine(draft, flat, batches, _all_batches(setup), notes)
         with EngineModel(draft) as engine:
-            difference = _difference(
+            difference, is_identical = _difference(
                 setup, export.model, lambda batch: engine(*flat.tensors(batch)), _all_batches(setup), setup.caller
             )
             _difference(setup, source, lambda inputs: engine(*inputs), written.probes, call_unfused)
-            files = engine_folder.companions_among(record.files)
-            card = engine_card(engine, written, facts, difference, setup, files)
+            verdict = _engine_verdict(setup, export, engine, is_identical)
+        write_notes(draft, notes._replace(verdict=verdict.word, evidence=_evidence(setup, export, source, verdict)))
+        with EngineModel(draft) as engine:
+            files = engine_folder.companions_among(record_of(export.model).files)
+            card = engine_card(engine, written, export.facts, verdict, setup, files)
         write_files(draft, files | {CARD: card.encode()})
     remarks = [f"It has no program for {inputs}, where {why}." for why, inputs in written.gaps.items()]
-    return _Outcome(difference, ["Its README.md gives the bounds on its inputs.", *remarks])
+    return _Outcome(
+        difference, [verdict.basis, "Its README.md gives the bounds on its inputs.", *remarks], verdict.word
+    )
 
 
 def check_export(kind: str, output: Path) -> None:
@@ -268,11 +298,11 @@ def check_export(kind: str, output: Path) -> None:
 
 def write_export(setup: Setup, export: Export) -> dict[str, Any]:
     write = {"autoq": _as_saved, "engine": _as_engine}.get(export.kind, _as_file)
-    difference, remarks = write(setup, export)
+    difference, remarks, verdict = write(setup, export)
     done = f"Wrote trial {export.trial} to {export.output}."
     summary = " ".join([done, f"Its outputs differ from the trial's by {difference:.2g} (relative L2).", *remarks])
     facts = {"trial": export.trial, "format": export.kind, "output": str(export.output), "difference": difference}
-    return facts | {"summary": summary}
+    return facts | {"verdict": verdict, "summary": summary}
 
 
 def export_delivered(
@@ -280,6 +310,11 @@ def export_delivered(
 ) -> dict[str, Any]:
     """For `Result.export`."""
     check_export(kind, Path(path))
+    if model_checksum(model) != facts["model_checksum"]:
+        raise InputError(
+            "result.model's weights have changed since it was judged, so the run's verdict is not theirs; "
+            "result.deliver(result.trial) builds the judged model again"
+        )
     with measuring(problem):
         setup = Setup(problem)
         if setup.checksums != facts["checksums"]:

@@ -17,6 +17,7 @@ from autoq.quant import machine
 from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import INT8_MODES, SKIP, Plan
 from autoq.report.card import card
+from autoq.report.export_verdict import model_checksum
 from autoq.report.exports import export_delivered
 from autoq.report.result import BEST_FLOAT, Result
 from autoq.report.sentences import sentences_for
@@ -193,7 +194,7 @@ def summarize(
         if not math.isnan(getattr(trial, name)):
             facts |= {name: getattr(trial, name), f"float_{name}": getattr(eager, name)}
     sentences, model = sentences_for(facts, outcome, holdout, plan), setup.handed_over(outcome.model, outcome.evidence)
-    record = record_of(model)
+    facts["model_checksum"], record = model_checksum(model), record_of(model)
     amend(model, files={**record.files, CARD: card(facts, sentences[:2], storable(record.source, model), record.files)})
     return Result(
         model,

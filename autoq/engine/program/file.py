@@ -4,9 +4,9 @@ import ctypes
 import hashlib
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -119,15 +119,20 @@ def _bytes_of(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
+def _checksum_function() -> Callable[[int, Any, int], int]:
+    function = ctypes.CDLL(str(installed_path("runtime"))).autoq_checksum
+    function.argtypes = [ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t]
+    function.restype = ctypes.c_uint32
+    return function
+
+
 class _Writer:
     """It writes each array as it comes to it, so that only one matrix at a time is held in other packings."""
 
     def __init__(self, file: BinaryIO, source: Library, packers: Sequence[Library]) -> None:
         self._file, self._source, self._packers = file, source, packers
         self._declarations = Declarations(source)
-        self._checksum = ctypes.CDLL(str(installed_path("runtime"))).autoq_checksum
-        self._checksum.argtypes = [ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t]
-        self._checksum.restype = ctypes.c_uint32
+        self._checksum = _checksum_function()
         self._array_numbers: dict[bytes, int] = {}  # by the hash of their bytes
         self._array_words: list[int] = []
         self._matrix_numbers: dict[tuple[packing.Matrix, bytes], int] = {}
@@ -207,12 +212,27 @@ class _Writer:
         words = [*_text(notes), len(self._array_numbers), *self._array_words, len(self._packers)]
         for packer in self._packers:
             words += _text(packer.name)
-        description = np.array([*words, len(self._matrix_numbers), *self._matrix_words, *rest], np.int64)
-        start = self._append(description)
-        header = _HEADER.pack(_MAGIC, _VERSION, self._source.build, self._file.tell(), start, len(description))
-        checksum = self._checksum(self._checksum(0, header, len(header)), description.ctypes.data, description.nbytes)
-        self._file.seek(0)
-        self._file.write(header + struct.pack("q", checksum))
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        _end_with(self._file, [*words, len(self._matrix_numbers), *self._matrix_words, *rest], self._source.build)
+
+
+def _end_with(file: BinaryIO, words: Sequence[int], build: int) -> None:
+    """Writes the description where the file stands, and then the header."""
+    description, start, crc = np.array(words, np.int64), file.tell(), _checksum_function()
+    file.write(description.data)
+    header = _HEADER.pack(_MAGIC, _VERSION, build, file.truncate(), start, len(description))
+    checksum = crc(crc(0, header, len(header)), description.ctypes.data, description.nbytes)
+    file.seek(0)
+    file.write(header + struct.pack("q", checksum))
+
+
+def replace_notes(file: BinaryIO, notes: str) -> None:
+    """In a file that was just written, and that nothing has open as a model."""
+    _, _, build, _, start, _ = _HEADER.unpack(file.read(_HEADER.size))
+    file.seek(start)
+    words = np.frombuffer(file.read(), np.int64)
+    file.seek(start)
+    _end_with(file, [*_text(notes), *words[1 + words[0] :].tolist()], build)
 
 
 def write_file(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from autoq.engine.ir.nesting import mapped
 from autoq.engine.native import autoq_runtime
+from autoq.engine.program.file import replace_notes
 from autoq.engine.program.folder import FILE, NotExportable, opened
 from autoq.errors import InputError, one_line
 from autoq.runtimes.onnx.model import Outputs
@@ -24,6 +25,11 @@ class Notes(NamedTuple):
 
     def text(self) -> str:
         return json.dumps(self._asdict())
+
+
+def write_notes(folder: Path, notes: Notes) -> None:
+    with (folder / FILE).open("r+b") as file:
+        replace_notes(file, notes.text())
 
 
 def is_engine_folder(folder: Path) -> bool:

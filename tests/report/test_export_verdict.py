@@ -1,0 +1,78 @@
+"""An export has the run's verdict only if it is the judged model to the last digit, or has earned it again."""
+
+import json
+from pathlib import Path
+
+import pytest
+import small
+import torch
+
+import autoq
+from autoq.engine.program.folder import opened
+from autoq.quant.kernels.engine import engine
+from autoq.runtimes.engine.model import EngineModel
+
+pytestmark = [pytest.mark.skipif(engine() is None, reason="no engine"), pytest.mark.usefixtures("untimed")]
+
+
+def with_other_digits(monkeypatch, change):
+    forward = EngineModel.forward
+    monkeypatch.setattr(EngineModel, "forward", lambda self, *inputs: change(forward(self, *inputs)))
+
+
+def swap_the_closest_call(logits):
+    """One row of a batch gets another answer, at little cost in distance."""
+    best = logits.topk(2)
+    row = (best.values[:, 0] - best.values[:, 1]).argmin()
+    logits[row, best.indices[row]] = best.values[row].mean() + torch.tensor([-1e-4, 1e-4])
+    return logits
+
+
+def change_the_last_layer(model):
+    state = model[-1].state_dict()
+    model[-1].load_state_dict({name: -value if value.is_floating_point() else value for name, value in state.items()})
+
+
+def test_only_the_same_digits_keep_a_verdict_unscored_and_changed_weights_are_refused(monkeypatch):
+    result = small.tuner(trials=4).tune()
+    assert result.verdict == "certified" and small.quantized_layers(result.model)
+
+    def export():
+        facts = result.export("engine", format="engine")
+        assert json.loads(opened(Path("engine")).notes)["verdict"] == facts["verdict"]
+        assert f"verdict is `{facts['verdict']}`" in Path("engine/README.md").read_text()
+        return facts
+
+    assert export()["verdict"] == "certified" and "very digits" in Path("engine/README.md").read_text()
+    with monkeypatch.context() as patch:
+        with_other_digits(patch, lambda logits: logits * (1 + 1e-6))
+        facts = export()
+        assert facts["verdict"] == "certified" and "scored on the holdout" in facts["summary"]
+    with monkeypatch.context() as patch:
+        patch.setattr("autoq.report.exports._ROUNDING", 1)
+        with_other_digits(patch, swap_the_closest_call)
+        assert export()["verdict"] == "missed"
+        assert "**" not in Path("engine/README.md").read_text()  # the run's headline
+
+    change_the_last_layer(result.model)
+    for kind in "engine", "autoq", "torchscript":
+        with pytest.raises(autoq.InputError, match="have changed since it was judged"):
+            result.export("changed", format=kind)
+    assert not Path("changed").exists()
+    assert result.deliver(result.trial).export("changed")["verdict"] == "certified"
+
+
+def test_a_runs_folder_is_exported_only_with_the_weights_that_were_judged():
+    small.cli_json("tune", small.write_config(".", search={"trials": 2}))
+    facts = json.loads(Path("out/result.json").read_text())
+    export = "export", "out", "--format", "engine", "-o", "engine"
+    assert "very digits" in small.cli_json(*export)["summary"]
+
+    model = autoq.load("out/model", small.mlp())
+    change_the_last_layer(model)
+    autoq.save(model, "out/model")
+    assert "is not trial" in small.cli_json(*export, status=2)["error"]
+
+    del facts["model_checksum"]  # as in a run of an earlier release
+    Path("out/result.json").write_text(json.dumps(facts))
+    assert small.cli_json(*export)["verdict"] == "missed"
