@@ -189,9 +189,9 @@ class Rule(Section):
     per_token: bool | list[bool] | None = None
     smooth: Smooth | list[Smooth] = None
     smooth_by: Literal["peak", "share"] | list[Literal["peak", "share"]] | None = None
-    weight_bits: Literal[4, 8] | list[Literal[4, 8]] | None = None
+    weight_bits: Literal[4, 5, 8] | list[Literal[4, 5, 8]] | None = None
     group_size: GroupSize | list[GroupSize] = None
-    """For 4 bits: a multiple of 32, or none for a whole channel."""
+    """For 4 and 5 bits: a multiple of 32, or none for a whole channel."""
     rounding: Literal["nearest", "gptq"] | list[Literal["nearest", "gptq"]] | None = None
 
 

@@ -28,7 +28,7 @@ ORDER = [
     ["quant.calibration", "quant.kernels"],
     ["quant.geometry"],
     ["quant.choice"],
-    ["quant.machine", "quant.nibbles", "quant.ranges"],
+    ["quant.low_bit", "quant.machine", "quant.ranges"],
     ["models"],
     ["engine.passes", "engine.program"],
     ["engine.native"],

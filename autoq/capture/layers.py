@@ -11,7 +11,7 @@ from autoq.capture.dtypes import ir_dtype
 from autoq.engine.ir.layers import Dimensions, Layer, Product, Quantization, Table
 from autoq.engine.ir.views import View
 from autoq.engine.native import jobs
-from autoq.quant import machine, nibbles
+from autoq.quant import low_bit, machine
 from autoq.quant.discovery import source_of
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels import memory
@@ -117,7 +117,8 @@ class LayerDescriptions:
             "output_stride": weight.stride(0),
             "input_stride": 1 if geometry.dims else weight.stride(1),
             "group": geometry.weight_group,
-            "multipliers": nibbles.padded(geometry.inputs) // 2,
+            "bits": geometry.weight_bits,
+            "multipliers": low_bit.code_bytes(geometry.inputs, geometry.weight_bits),
         }
 
     def _int8(self, name: str, module: Int8Linear) -> Product | None:

@@ -21,7 +21,7 @@ def _values(choices: Sequence[Choice]) -> dict[str, list[Any]]:
         field: [
             8 if (field, v) == ("weight_bits", None) else v
             for v in values
-            if v is not None or field == "smooth" or (field == "weight_bits" and 4 in values)
+            if v is not None or field == "smooth" or (field == "weight_bits" and any(values))
         ]
         for field, values in found.items()
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from autoq.errors import InputError
-from autoq.quant.nibbles import BLOCK
+from autoq.quant.low_bit import BLOCK, WIDTHS
 from autoq.quant.ranges import OBSERVERS
 
 MODES = ("skip", "static", "dynamic", "weight_only", "bf16")
@@ -27,8 +27,8 @@ class Choice:
     per_channel: bool | str | None = None
     per_token: bool | None = None
     smooth: float | None = None
-    weight_bits: int | None = None  # 8, or 4
-    group_size: int | None = None  # the inputs that share a step, for 4 bits. By default a whole channel does.
+    weight_bits: int | None = None  # 8, 5 or 4
+    group_size: int | None = None  # the inputs that share a step, below 8 bits. By default a whole channel.
     rounding: str | None = None  # nearest, or gptq
     smooth_by: str | None = None  # peak, or share
 
@@ -48,17 +48,21 @@ class Choice:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, str | bool) or value not in values):
                 raise InputError(f"{name}: {value!r} is not one of {', '.join(map(str, values))}")
-        if self.weight_bits is not None and (type(self.weight_bits) is not int or self.weight_bits not in (4, 8)):
-            raise InputError(f"weight_bits: {self.weight_bits!r} is not one of 4, 8")
+        if (bits := self.weight_bits) is not None and (type(bits) is not int or bits not in (*WIDTHS, 8)):
+            raise InputError(f"weight_bits: {bits!r} is not one of 4, 5, 8")
         if (size := self.group_size) is not None:
             if type(size) is not int or size < 1 or size % BLOCK:
                 raise InputError(f"group_size: {size!r} is not a multiple of {BLOCK}")
-            if self.weight_bits != 4:
-                raise InputError("group_size: it goes with weight_bits: 4; 8-bit weights have a scale for each channel")
+            if not self.is_low_bit:
+                raise InputError("group_size: it goes with weight_bits: 4 or 5; 8 bits have a scale for each channel")
         if self.smooth is not None:
             if isinstance(self.smooth, bool) or not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
                 raise InputError(f"smooth: {self.smooth!r} is neither none nor a strength from 0 to 1")
             object.__setattr__(self, "smooth", float(self.smooth))
+
+    @property
+    def is_low_bit(self) -> bool:
+        return self.weight_bits in WIDTHS
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name in FIELDS if (value := getattr(self, name)) is not None}
@@ -74,7 +78,7 @@ class Choice:
             {True: "7-bit-inputs", "weights": "7-bit-weights"}.get(self.reduce_range or ""),
             self.smooth is not None and f"smooth-{self.smooth:g}",
             self.smooth_by == "share" and "by-share",
-            self.weight_bits == 4 and "4-bit",
+            self.is_low_bit and f"{self.weight_bits}-bit",
             self.group_size and f"groups-of-{self.group_size}",
             self.rounding == "gptq" and "gptq",
         ]

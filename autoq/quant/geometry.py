@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from autoq.engine.ir.layers import Dimensions
-from autoq.quant import nibbles
+from autoq.quant import low_bit
 from autoq.quant.choice import Choice
 
 
@@ -32,8 +32,9 @@ class Geometry(Dimensions):
     @property
     def stored_shape(self) -> tuple[int, ...]:
         """Of its integer weights' bytes."""
-        group = self.weight_group
-        return nibbles.stored_shape(self.outputs, self.inputs, group) if group else self.weight_shape
+        if not self.weight_group:
+            return self.weight_shape
+        return low_bit.stored_shape(self.outputs, self.inputs, self.weight_group, self.weight_bits)
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -41,10 +42,13 @@ class Geometry(Dimensions):
 
     def integers(self, stored: Tensor) -> Tensor:
         """The weight that those bytes stand for, before its scale."""
-        return nibbles.integers(stored, self.inputs, self.weight_group) if self.weight_group else stored
+        return (
+            low_bit.integers(stored, self.inputs, self.weight_group, self.weight_bits) if self.weight_group else stored
+        )
 
     def for_choice(self, choice: Choice) -> "Geometry":
-        return replace(self, weight_group=nibbles.group_for(self.inputs, choice.group_size) * (choice.weight_bits == 4))
+        group = low_bit.group_for(self.inputs, choice.group_size) if choice.is_low_bit else 0
+        return replace(self, weight_bits=choice.weight_bits or 8, weight_group=group)
 
     def positions(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """An input's shape without its channels."""

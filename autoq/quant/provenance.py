@@ -11,8 +11,8 @@ from autoq.quant.layers.linear import IntWeightLinear, QuantLinear
 from autoq.quant.layers.recurrent import QuantRecurrent
 
 NEAREST_STEPS = 0.51  # half a step, and float rounding
-_TYPICAL_STEPS = 1.5  # as a root mean square: GPTQ moves weights on purpose, and in 4 bits some are clipped
-_LARGEST_MULTIPLIER = 127  # of a 4-bit group
+_TYPICAL_STEPS = 1.5  # as a root mean square: GPTQ moves weights on purpose, and below 8 bits some are clipped
+_LARGEST_MULTIPLIER = 127  # of a low-bit group
 
 
 def _weight_pairs(model: nn.Module, builder: Builder) -> Iterator[tuple[QuantLinear | QuantEmbedding, Tensor]]:

@@ -20,6 +20,7 @@ RECIPES = {
     "uniform dynamic": Choice("dynamic", per_token=True),
     "uniform static minmax": Choice("static", "minmax"),
     "uniform static histogram": Choice("static", "histogram"),
+    "uniform 5-bit": Choice("dynamic", per_token=True, weight_bits=5, group_size=32, rounding="gptq"),
     "uniform 4-bit": Choice("dynamic", per_token=True, weight_bits=4, group_size=32, rounding="gptq"),
 }
 TIME_UP = "its time was up"

@@ -18,7 +18,7 @@ from autoq.runtimes.base import Runtime
 
 _WEIGHTS = ("weight_bits", "group_size", "rounding")
 # Where no rule says otherwise. GPTQ takes a while for each form of a weight, so there are few.
-_FOUR_BITS: dict[str, list[Any]] = {
+_LOW_BIT: dict[str, list[Any]] = {
     "smooth": [None, 0.5],
     "group_size": [32],
     "rounding": ["gptq"],
@@ -50,7 +50,7 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
         "per_token": [True],  # one range for a whole batch would make a row's answer depend on the others
         "smooth": [None, 0.5, 0.75],
         "smooth_by": ["peak"],
-        "weight_bits": [8, 4] if sized or generates else [8],
+        "weight_bits": [8, 5, 4] if sized or generates else [8],
         "rounding": ["gptq" if _has_small_window(layer) else "nearest"],
     }
 
@@ -84,11 +84,11 @@ def _choices(
         yield from _product({**eight_bits, **dynamic_smoothing, "mode": ["dynamic"], "rounding": rounding})
     else:
         yield from _product(eight_bits)
-    if 4 in values["weight_bits"]:
+    if widths := [bits for bits in values["weight_bits"] if bits != 8]:
         modes = ruled.get("mode", ["dynamic"])
         # A convolution stays in 8 bits, and so keeps its own rounding.
-        four_bits = _FOUR_BITS | ({"rounding": defaults["rounding"]} if layer.is_convolution else {})
-        yield from _product({**defaults, **four_bits, **ruled, "mode": modes, "weight_bits": [4]})
+        low_bit = _LOW_BIT | ({"rounding": defaults["rounding"]} if layer.is_convolution else {})
+        yield from _product({**defaults, **low_bit, **ruled, "mode": modes, "weight_bits": widths})
 
 
 def _product(values: Mapping[str, list[Any]]) -> Iterator[Choice]:
@@ -157,7 +157,7 @@ def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
         safe["per_token"] = True
     aims = safe | wanted.to_dict()
     aims |= {
-        "weight_bits": 4 if wanted.weight_bits == 4 else None,
+        "weight_bits": wanted.weight_bits if wanted.is_low_bit else None,
         "rounding": "gptq" if wanted.rounding == "gptq" else None,
         "smooth_by": "share" if wanted.smooth_by == "share" else None,
     }
@@ -166,6 +166,7 @@ def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
     def distance(choice: Choice) -> tuple[bool, ...]:
         kind = (
             (choice == SKIP) != (wanted == SKIP),
+            choice.is_low_bit != wanted.is_low_bit,
             choice.weight_bits != aims["weight_bits"],
             (choice.mode in INT8_MODES) != (wanted.mode in INT8_MODES),
             (choice.per_channel == CHANNEL_INPUTS) != wants_own_ranges,
@@ -178,4 +179,4 @@ def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
 def cost_class(choice: Choice) -> str:
     """Choices of one class multiply in the same time: they differ only in the numbers."""
     words = " per-token" * bool(choice.per_token) + " 7-bit" * bool(choice.reduce_range)
-    return f"{choice.mode}{words}{f' 4-bit by {choice.group_size}' * (choice.weight_bits == 4)}"
+    return f"{choice.mode}{words}{f' {choice.weight_bits}-bit by {choice.group_size}' * choice.is_low_bit}"

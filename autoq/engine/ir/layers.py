@@ -21,7 +21,8 @@ class Dimensions:
     after: tuple[int, ...] = ()
     padding_mode: str = "zeros"
     groups: int = 1
-    weight_group: int = 0  # for a linear layer with 4-bit weights, the inputs that share a multiplier
+    weight_bits: int = 8  # of its integer weights; a linear layer may have 4 or 5
+    weight_group: int = 0  # with fewer than 8 bits, the inputs that share a multiplier
 
     @property
     def dims(self) -> int:

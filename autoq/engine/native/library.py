@@ -10,7 +10,7 @@ _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _PACKING_FUNCTIONS = {
     "panel_outputs": [_COUNT],
     "packed_depth": [_COUNT, _COUNT],
-    "panel_bytes": [_COUNT, _COUNT],
+    "panel_bytes": [_COUNT, _COUNT, _COUNT],
     "pack": [_POINTER, _POINTER, _COUNT, _COUNT],
     "unpack": [_POINTER, _POINTER, _COUNT],
 }

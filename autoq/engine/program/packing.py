@@ -23,6 +23,7 @@ class Matrix(NamedTuple):
     outputs: int
     inputs: int
     group: int
+    bits: int
     qmax: int
 
 
@@ -55,8 +56,8 @@ def packed_uses(call: NativeCall, library: Library, declarations: Declarations) 
 
 
 def _struct(library: Library, matrix: Matrix, parts: Mapping[str, np.ndarray]) -> "array[int]":
-    depth = library.c.packed_depth(matrix.inputs, matrix.group)
-    values = matrix._asdict() | {"depth": depth, "bytes": library.c.panel_bytes(depth, matrix.group)}
+    depth = library.c.packed_depth(matrix.inputs, matrix.bits)
+    values = matrix._asdict() | {"depth": depth, "bytes": library.c.panel_bytes(depth, matrix.group, matrix.bits)}
     values |= {name: part.ctypes.data for name, part in parts.items() if part.size}
     return array("q", [values.get(field, 0) for field in _fields(library)])
 
@@ -70,9 +71,10 @@ def unpacked(library: Library, matrix: Matrix, parts: Mapping[str, np.ndarray]) 
 
 
 def packed(library: Library, matrix: Matrix, rows: np.ndarray) -> dict[str, np.ndarray]:
-    columns = library.c.panel_outputs(matrix.group)
+    columns = library.c.panel_outputs(matrix.bits)
     panels = math.ceil(matrix.outputs / columns)
-    panel_bytes = library.c.panel_bytes(library.c.packed_depth(matrix.inputs, matrix.group), matrix.group)
+    depth = library.c.packed_depth(matrix.inputs, matrix.bits)
+    panel_bytes = library.c.panel_bytes(depth, matrix.group, matrix.bits)
     parts: dict[str, np.ndarray] = {
         "data": np.empty(panels * panel_bytes, np.int8),
         "first_excess": np.empty(panels + 1, np.int64),

@@ -80,13 +80,13 @@ class Native(Kernel):
             )
         if geometry.is_depthwise:
             return Packed(geometry, {"taps": weight.flatten(1).T.clone(memory_format=torch.contiguous_format)})
-        library, group = self._engine.library, geometry.weight_group
+        library, group, bits = self._engine.library, geometry.weight_group, geometry.weight_bits
         rows, inputs = _merged_rows(weight, geometry), geometry.depth * jobs.merged_groups(geometry)
-        panels = math.ceil(geometry.outputs / library.c.panel_outputs(group))
-        depth = library.c.packed_depth(inputs, group)
-        panel_bytes = library.c.panel_bytes(depth, group)
+        panels = math.ceil(geometry.outputs / library.c.panel_outputs(bits))
+        depth = library.c.packed_depth(inputs, bits)
+        panel_bytes = library.c.panel_bytes(depth, group, bits)
         fields: dict[str, Any] = {"outputs": geometry.outputs, "depth": depth, "bytes": panel_bytes, "group": group}
-        fields |= {"inputs": inputs, "qmax": qmax}
+        fields |= {"bits": bits, "inputs": inputs, "qmax": qmax}
         fields["data"] = rows.new_empty(panels, panel_bytes, dtype=torch.int8)
         fields["first_excess"] = rows.new_empty(panels + 1, dtype=torch.int64)
 
@@ -95,7 +95,7 @@ class Native(Kernel):
             return library.c.pack(words.buffer_info()[0], memory.address(rows), inputs, qmax)
 
         if count := fill():
-            fields["excess"] = rows.new_empty(count, 4 * library.c.panel_outputs(group))
+            fields["excess"] = rows.new_empty(count, 4 * library.c.panel_outputs(bits))
             fields["excess_input"] = rows.new_empty(count, dtype=torch.int32)
             fill()
         return Packed(geometry, fields)

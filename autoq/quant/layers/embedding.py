@@ -1,6 +1,7 @@
-"""Embedding tables: in 8 bits with a float scale and offset for each row, or in 4 bits as a linear layer's are."""
+"""Embedding tables: in 8 bits with a float scale and offset for each row, or in 4 or 5 as a linear layer's are."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from autoq.models.swapped import read_only
-from autoq.quant import nibbles
+from autoq.quant import low_bit
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import SKIP, Choice
 from autoq.quant.geometry import Geometry
@@ -88,12 +89,12 @@ class EmbeddingHandler(LayerHandler):
         return "max_norm rewrites its table as it runs" if source.max_norm is not None else None
 
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
-        """In a very narrow table the scales, or the padding of 4-bit rows, outweigh what the codes save."""
+        """In a very narrow table the scales, or the padding of low-bit rows, outweigh what the codes save."""
         if choice.mode == "skip":
             return SKIP
         forms = [Choice("weight_only", per_channel=True)]
-        if choice.weight_bits == 4:
-            forms.insert(0, Choice("weight_only", per_channel=True, weight_bits=4, group_size=choice.group_size))
+        if choice.is_low_bit:
+            forms.insert(0, replace(forms[0], weight_bits=choice.weight_bits, group_size=choice.group_size))
         table = layer.source.weight
         return next((form for form in forms if _stored_bytes(table, form) < table.nbytes), SKIP)
 
@@ -106,12 +107,13 @@ class EmbeddingHandler(LayerHandler):
 
     def fill(self, built: QuantEmbedding, layer: Layer, statistics: Statistics | None, cache: dict[Any, Any]) -> None:
         if group := built.geometry.weight_group:
-            if group not in cache:
+            bits = built.geometry.weight_bits
+            if (group, bits) not in cache:
                 weight = layer.source.weight.detach().float()
-                multipliers, scale = nibbles.fit(weight, group)
-                codes = nibbles.nearest(weight, multipliers, scale, group)
-                cache[group] = nibbles.stored(codes, multipliers), scale[:, None]
-            built.qweight, built.scale = cache[group]
+                multipliers, scale = low_bit.fit(weight, group, bits)
+                codes = low_bit.nearest(weight, multipliers, scale, group, bits)
+                cache[group, bits] = low_bit.stored(codes, multipliers, bits), scale[:, None]
+            built.qweight, built.scale = cache[group, bits]
             return
         if "table" not in cache:
             weight = layer.source.weight.detach().float()

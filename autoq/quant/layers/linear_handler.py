@@ -95,7 +95,7 @@ class LinearHandler(LayerHandler):
         return ["torch", "onednn_float"] if choice == SKIP and packs else ["torch"]
 
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
-        """In a very narrow layer the scales, or the padding of 4-bit rows, outweigh what the codes save."""
+        """In a very narrow layer the scales, or the padding of low-bit rows, outweigh what the codes save."""
         float_bytes = sum(tensor.nbytes for tensor in (layer.source.weight, layer.source.bias) if tensor is not None)
         one_range = replace(choice, per_channel=choice.per_channel is not False)
         for wanted in choice, eight_bit(one_range):
@@ -111,11 +111,12 @@ class LinearHandler(LayerHandler):
         if mode not in (*INT8_MODES, "weight_only"):
             return Choice(mode)
         weights: dict[str, Any] = {"rounding": "gptq"} if choice.rounding == "gptq" else {}
-        if four := linear and choice.weight_bits == 4:
-            weights, per_channel = weights | {"weight_bits": 4, "group_size": choice.group_size}, True
+        if is_low_bit := linear and choice.is_low_bit:
+            weights |= {"weight_bits": choice.weight_bits, "group_size": choice.group_size}
+            per_channel = True
         if mode == "weight_only":
             return Choice(mode, per_channel=per_channel, **weights)
-        reduce_range = not four and (kernels.safe_range() if choice.reduce_range is None else choice.reduce_range)
+        reduce_range = not is_low_bit and (kernels.safe_range() if choice.reduce_range is None else choice.reduce_range)
         shared = Choice(mode, None, reduce_range, bool(choice.symmetric), per_channel, **weights)
         wants_own_ranges = mode == "static" and choice.per_channel in (None, CHANNEL_INPUTS)
         if wants_own_ranges and Geometry.of(layer.source).is_depthwise:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autoq.quant import nibbles
+from autoq.quant import low_bit
 from autoq.quant.calibration.channels import channel_scaling
 from autoq.quant.calibration.rounding import gptq
 from autoq.quant.calibration.statistics import Statistics
@@ -40,10 +40,10 @@ class Weight:
     def overflows(self) -> bool:
         """Whether a sum could pass the 32 bits in which the fast kernels add."""
         g = self.geometry
-        if g.depth * 255 * 127 * (8 if g.weight_group else 1) < 2**31:
+        if g.depth * 255 * 127 * (2 ** (g.weight_bits - 1) if g.weight_group else 1) < 2**31:
             return False
         return any(
-            int(g.integers(rows).abs().sum(1).max()) * 255 >= 2**31 for rows in nibbles.chunks(self.codes.flatten(1))
+            int(g.integers(rows).abs().sum(1).max()) * 255 >= 2**31 for rows in low_bit.chunks(self.codes.flatten(1))
         )
 
     def packed(self, kernel: str, qmax: int) -> Any:
@@ -89,12 +89,13 @@ def _made(layer: Layer, choice: Choice, statistics: Statistics | None) -> Weight
         covariance = _covariance(statistics, factor)
     if group := g.weight_group:
         importance = None if covariance is None else covariance[0].diagonal().clamp(min=1e-30).sqrt()
-        multipliers, scale = nibbles.fit(weight, group, importance)
+        multipliers, scale = low_bit.fit(weight, group, g.weight_bits, importance)
         if covariance is None:
-            codes = nibbles.nearest(weight, multipliers, scale, group)
+            codes = low_bit.nearest(weight, multipliers, scale, group, g.weight_bits)
         else:
-            codes = gptq(weight[None], covariance, (multipliers * scale[:, None])[None], group, -8, 7)[0]
-        return Weight(g, nibbles.stored(codes, multipliers), scale, factor, zeros)
+            steps = multipliers * scale[:, None]
+            codes = gptq(weight[None], covariance, steps[None], group, *low_bit.code_range(g.weight_bits))[0]
+        return Weight(g, low_bit.stored(codes, multipliers, g.weight_bits), scale, factor, zeros)
     codes, scale = quantize_weight(weight, qmax := weight_qmax(choice), bool(choice.per_channel))
     if covariance is not None:
         rows, steps = weight.reshape(g.groups, -1, g.depth), scale.reshape(g.groups, -1, 1)

@@ -31,7 +31,7 @@ def graph_could_be_made_from(model: OnnxModel, builder: Builder) -> bool:
     """Only the linear layers in plain int8 are compared. Calibration or a batch norm has changed the others' codes."""
     matrices = _matrices(model.graph)
     for name, choice in plan_of(model).items():
-        is_plain = choice.smooth is None and choice.rounding != "gptq" and choice.weight_bits != 4
+        is_plain = choice.smooth is None and choice.rounding != "gptq" and not choice.is_low_bit
         if not (choice.mode in INT8_MODES and is_plain):
             continue
         if name not in builder.layers:

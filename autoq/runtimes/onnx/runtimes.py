@@ -168,6 +168,8 @@ class OnnxBased(Runtime):
     def offers(self, layer: Layer, choice: Choice) -> bool:
         if not has_onnx_form(layer) or choice.reduce_range is True:  # ONNX has no 7-bit type
             return False
+        if choice.weight_bits == 5:  # MatMulNBits has kernels for 4 and 8 bits, and none between
+            return False
         if choice.weight_bits == 4:
             return self.has_four_bits and isinstance(layer.source, nn.Linear) and choice.mode != "static"
         if isinstance(layer.source, nn.Embedding):
@@ -223,8 +225,8 @@ class OnnxBased(Runtime):
         layers, model = self.builder.layers, self.graph.model
         placed = {site.layer for site in self.graph.sites}
         lost = {name: "it has no int8 form in ONNX" for name in layers if plan[name] != SKIP and name not in placed}
-        unfit = [name for name, own in plan.items() if own.weight_bits == 4 and not self.offers(layers[name], own)]
-        lost |= dict.fromkeys(unfit, f"{self.name} has no kernel for it in 4 bits")
+        unfit = [name for name, own in plan.items() if own.is_low_bit and not self.offers(layers[name], own)]
+        lost |= {name: f"{self.name} has no kernel for it in {plan[name].weight_bits} bits" for name in unfit}
         choices = {name: SKIP if name in lost else choice for name, choice in plan.items()}
         kernels = {name: self.name for name, choice in choices.items() if choice != SKIP}
         plan = Plan(choices, plan.options, {**plan.reasons, **lost, **self.builder.outside_layers}, kernels)

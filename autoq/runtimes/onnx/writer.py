@@ -10,7 +10,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from autoq.quant import nibbles
+from autoq.quant import low_bit
 from autoq.quant.choice import input_qmax
 from autoq.quant.geometry import Geometry
 from autoq.quant.layers.embedding import QuantEmbedding
@@ -204,8 +204,8 @@ class Writer:
 
     def _four_bit(self, site: Site, built: IntWeightLinear) -> str:
         """The same weights. For a dynamic layer, ONNX Runtime quantizes the input itself, a block at a time."""
-        g, block = built.geometry, nibbles.BLOCK
-        codes, multipliers = map(_array, nibbles.parts(built.qweight, g.inputs))
+        g, block = built.geometry, low_bit.BLOCK
+        codes, multipliers = map(_array, low_bit.parts(built.qweight, g.inputs, g.weight_bits))
         steps = (
             multipliers.repeat(g.weight_group // block, 1)[:, : codes.shape[1] // block] * _array(built.scale)[:, None]
         )

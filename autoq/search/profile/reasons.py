@@ -55,7 +55,7 @@ def fragility(profile: pd.DataFrame) -> pd.DataFrame:
 
     Their errors are about independent, so the weights are the cause if they alone give half of it.
     """
-    in_int8 = [choice.mode in INT8_MODES and choice.weight_bits != 4 for choice in profile["choice"]]
+    in_int8 = [choice.mode in INT8_MODES and not choice.is_low_bit for choice in profile["choice"]]
     rows = profile[pd.Series(in_int8, profile.index, bool)].sort_values("distortion", kind="stable")
     rows = rows.drop_duplicates("layer").set_index("layer")[::-1]
     by_weights = rows["weights_distortion"] >= rows["distortion"] / 2

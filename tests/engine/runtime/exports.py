@@ -139,6 +139,7 @@ FOUR_BITS = {"weight_bits": 4, "group_size": 32}
 CASES = {
     "encoder": (Encoder, STATIC, text),
     "four_bits": (Encoder, autoq.Choice("dynamic", per_token=True, **FOUR_BITS), text),
+    "five_bits": (Encoder, autoq.Choice("dynamic", per_token=True, weight_bits=5, group_size=32), text),
     "four_bit_weights": (Encoder, autoq.Choice("weight_only", **FOUR_BITS), text),
     "convolutional": (Convolutional, STATIC, images),
     "dynamic": (Convolutional, autoq.Choice("dynamic"), images),

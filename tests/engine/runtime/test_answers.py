@@ -37,7 +37,7 @@ def test_it_gives_the_models_very_digits_at_other_sizes(exported, name):
             assert array.flags.c_contiguous
 
 
-@pytest.mark.parametrize("name", ["encoder", "four_bits", "convolutional"])
+@pytest.mark.parametrize("name", ["encoder", "five_bits", "convolutional"])
 @pytest.mark.parametrize("instruction_set", sets_of())
 def test_every_instruction_set_runs_one_file_from_its_own_packing_or_by_repacking(exported, name, instruction_set):
     if not runs_here(instruction_set):
@@ -54,12 +54,12 @@ def test_every_instruction_set_runs_one_file_from_its_own_packing_or_by_repackin
     np.testing.assert_allclose(found, outputs_of(export.model, inputs)[0], atol=0.02)  # a code may round the other way
 
 
-@pytest.mark.parametrize("group", [0, 32])
-def test_any_cpu_packs_for_the_fastest_set_as_that_set_does(group):
+@pytest.mark.parametrize(("group", "bits"), [(0, 8), (32, 4), (32, 5)])
+def test_any_cpu_packs_for_the_fastest_set_as_that_set_does(group, bits):
     if not (sets_of() and runs_here(fastest := sets_of()[0])):
         pytest.skip("it does not run here")
     packer = Library(fastest, installed_path(f"{fastest}_packer"), packing_only=True)
-    matrix, rows = packing.Matrix(70, 90, group, 255), np.random.default_rng(0).integers(-127, 128, 6300, np.int8)
+    matrix, rows = packing.Matrix(70, 90, group, bits, 255), np.random.default_rng(0).integers(-127, 128, 6300, np.int8)
     found, expected = (packing.packed(library, matrix, rows) for library in (packer, engine.load(fastest).library))
     np.testing.assert_equal(found, expected)
 

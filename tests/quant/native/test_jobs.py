@@ -165,6 +165,8 @@ CHOICES = [
     autoq.Choice("weight_only"),
     autoq.Choice("dynamic", per_token=True, weight_bits=4, group_size=32, smooth=0.5),
     autoq.Choice("weight_only", weight_bits=4, group_size=64),
+    autoq.Choice("dynamic", per_token=True, weight_bits=5, group_size=32),
+    autoq.Choice("weight_only", weight_bits=5, group_size=32),
 ]
 
 
@@ -231,7 +233,9 @@ def test_elementwise_steps(engine, data):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("mode", [{"mode": "skip"}, {"mode": "weight_only"}, {"weight_bits": 4, "group_size": 32}])
+@pytest.mark.parametrize(
+    "mode", [{"mode": "skip"}, {"mode": "weight_only"}, {"weight_bits": 4}, {"weight_bits": 5, "group_size": 32}]
+)
 def test_lookups_check_their_indices(engine, dtype, mode):
     model = nn.Sequential(nn.Embedding(50, 37), nn.Linear(37, 5))
     model, ids = (

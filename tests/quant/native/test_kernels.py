@@ -10,7 +10,7 @@ from torch import nn
 
 from autoq.engine.native.instruction_sets import INSTRUCTION_SETS
 from autoq.measure.latency import threads
-from autoq.quant import nibbles
+from autoq.quant import low_bit
 from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.base import Epilogue
 from autoq.quant.kernels.quantizer import QuantizedTensor, Quantizer
@@ -75,22 +75,37 @@ def test_sums_are_exact(kernel, data):
 
 
 @given(st.data())
-def test_sums_of_four_bit_weights_are_exact(kernel, data):
+def test_sums_of_low_bit_weights_are_exact(kernel, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
     rows, inputs, outputs = (data.draw(st.integers(1, most)) for most in (14, 300, 140))
-    group = nibbles.group_for(inputs, data.draw(st.sampled_from([32, 64, 96, None])))
-    geometry, extremes = Geometry(inputs, outputs, weight_group=group), st.sampled_from([None, 0.0, 0.5, 1.0])
+    group = low_bit.group_for(inputs, data.draw(st.sampled_from([32, 64, 96, None])))
+    bits = data.draw(st.sampled_from(low_bit.WIDTHS))
+    geometry = Geometry(inputs, outputs, weight_bits=bits, weight_group=group)
+    extremes = st.sampled_from([None, 0.0, 0.5, 1.0])
     if not kernel.supports(geometry):
         kernel = KERNELS[pick(geometry, kernel.name)]
-    codes = draw_codes((outputs, inputs), -8, 7, data.draw(extremes), torch.int8)
+    codes = draw_codes((outputs, inputs), *low_bit.code_range(bits), data.draw(extremes), torch.int8)
     multipliers = draw_codes((outputs, -(-inputs // group)), -127, 127, data.draw(extremes), torch.int8)
     values, zero = draw_codes((rows, inputs), 0, 255, data.draw(extremes), torch.uint8), torch.randint(256, (rows,))
-    stored, ones = nibbles.stored(codes, multipliers), torch.ones(outputs)
+    stored, ones = low_bit.stored(codes, multipliers, bits), torch.ones(outputs)
     packed = kernel.pack(stored, geometry, 255)
     found = kernel.run(packed, QuantizedTensor(values, torch.ones(rows), zero.int()), ones, 0 * ones)
     weight = codes.long() * multipliers.long().repeat_interleave(group, 1)[:, :inputs]
     assert torch.equal(found, ((values.long() - zero[:, None]) @ weight.T).float())
     assert torch.equal(kernel.unpack(packed), stored)
+
+
+@pytest.mark.parametrize("bits", low_bit.WIDTHS)
+@pytest.mark.parametrize("rows", [1, 6])
+def test_the_largest_sums_of_low_bit_weights_are_exact(kernel, bits, rows):
+    geometry, ones = Geometry(64, 2, weight_bits=bits, weight_group=32), torch.ones(2)
+    if not kernel.supports(geometry):
+        kernel = KERNELS[pick(geometry, kernel.name)]
+    codes = torch.tensor(low_bit.code_range(bits), dtype=torch.int8)[:, None].repeat(1, 64)
+    stored = low_bit.stored(codes, torch.full((2, 2), -127, dtype=torch.int8), bits)
+    x = QuantizedTensor(torch.full((rows, 64), 255, dtype=torch.uint8), ones[:1], torch.zeros(1, dtype=torch.int32))
+    found = kernel.run(kernel.pack(stored, geometry, 255), x, ones, 0 * ones)
+    assert torch.equal(found, (-127 * 255 * codes.sum(1)).float().expand(rows, 2))
 
 
 @settings(max_examples=150)
@@ -128,17 +143,19 @@ def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(kernel, zero):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("outputs", [60, 250, 1111])
-@pytest.mark.parametrize("group", [None, 32, 64])
-def test_one_row_goes_through_many_panels_at_once(kernel, count, outputs, group):
+@pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 64), (5, 32)])
+def test_one_row_goes_through_many_panels_at_once(kernel, count, outputs, bits, group):
     torch.manual_seed(0)
-    geometry = Geometry(190, outputs, weight_group=group or 0)
+    geometry = Geometry(190, outputs, weight_bits=bits, weight_group=group)
     if not kernel.supports(geometry):
         kernel = KERNELS[pick(geometry, kernel.name)]
-    stored = weight = draw_codes((outputs, 190), *((-8, 7) if group else (-127, 127)), None, torch.int8)
+    stored = weight = draw_codes(
+        (outputs, 190), *(low_bit.code_range(bits) if group else (-127, 127)), None, torch.int8
+    )
     if group:
         multipliers = draw_codes((outputs, -(-190 // group)), -127, 127, None, torch.int8)
         stored, weight = (
-            nibbles.stored(weight, multipliers),
+            low_bit.stored(weight, multipliers, bits),
             weight * multipliers.long().repeat_interleave(group, 1)[:, :190],
         )
     values, ones = draw_codes((1, 190), 0, 255, None, torch.uint8), torch.ones(outputs)

@@ -20,7 +20,8 @@ CASES = [
     (Geometry(70, 100), (1, 70)),
     (Geometry(128, 300), (53, 128)),
     (Geometry(5, 50, (3, 3), (1, 1), (1, 1), (1, 1), (1, 1)), (2, 9, 9, 5)),
-    (Geometry(64, 100, weight_group=32), (21, 64)),
+    (Geometry(64, 100, weight_bits=4, weight_group=32), (21, 64)),
+    (Geometry(64, 100, weight_bits=5, weight_group=32), (21, 64)),
 ]
 
 

@@ -28,10 +28,10 @@ STRUCT(Header, int64_t kind, words, waits;)
 EXPORT int64_t run(const int64_t *words, int64_t count, int64_t threads, Parallel *parallel,
                    ThreadNumber *thread_number, double *seconds);
 
-/* The sizes of packed weights. `group` is 0 for 8 bits. */
-EXPORT int64_t panel_outputs(int64_t group);
-EXPORT int64_t packed_depth(int64_t inputs, int64_t group);
-EXPORT int64_t panel_bytes(int64_t depth, int64_t group);
+/* The sizes of packed weights. `group` is 0 for 8 `bits`. */
+EXPORT int64_t panel_outputs(int64_t bits);
+EXPORT int64_t packed_depth(int64_t inputs, int64_t bits);
+EXPORT int64_t panel_bytes(int64_t depth, int64_t group, int64_t bits);
 
 /* Fills `data` and `first_excess` from contiguous rows of weights, for input codes up to `qmax`. Returns how many steps
  * of excess there are. If any, call it again with room for them. */

@@ -7,9 +7,10 @@ const char *fault_in_packed(const Packed *packed, const PackedBytes *bytes) {
     const int64_t group = packed->group;
     if (!is_below(packed->outputs, MOST_NUMBER) || !is_below(packed->inputs, MOST_NUMBER) || packed->inputs == 0)
         return "have sizes out of range";
-    if (!is_below(group, MOST_NUMBER) || group % NIBBLE_SPAN || !is_below(packed->qmax, 256))
+    if (!is_below(group, MOST_NUMBER) || group % LOW_BIT_SPAN || !is_below(packed->qmax, 256))
         return "have a group or a range of codes that no tile takes";
-    const Tile *tile = tile_for(group);
+    if (group ? !is_low_bit(packed->bits) : packed->bits != 8) return "have a number of bits that no tile takes";
+    const Tile *tile = tile_for(packed->bits);
     const int64_t depth = round_up(packed->inputs, tile->depth_step);
     const int64_t panels = divide_up(packed->outputs, tile->columns);
     if (packed->depth != depth || packed->bytes != tile->panel_bytes(depth, group))

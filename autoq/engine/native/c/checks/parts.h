@@ -85,11 +85,13 @@ CHECKING void check_epilogue(Check *check, const Epilogue *then, int64_t rows, i
     }
 }
 
-/* As `four_bit_weight` and `weight_at` read them. */
+/* As `read_low_bit_weights` and `weight_at` read them. */
 CHECKING void check_weights(Check *check, const Weights *weights, int64_t inputs) {
     if (weights->group) {
         REQUIRE(weights->type == UINT8 && inputs <= MOST_NUMBER);
-        const int64_t bytes = MAX(round_up(inputs, 8) / 2, weights->multipliers + divide_up(inputs, weights->group));
+        REQUIRE(is_low_bit(weights->bits) && weights->group % LOW_BIT_SPAN == 0);
+        const int64_t levels_bytes = divide_up(inputs, LOW_BIT_SPAN) * 4 * weights->bits;
+        const int64_t bytes = MAX(levels_bytes, weights->multipliers + divide_up(inputs, weights->group));
         READS(weights->data, 1, {weights->outputs, weights->output_stride}, {bytes, 1});
         return;
     }

@@ -41,17 +41,17 @@ STRUCT(Epilogue,
        Matrix out;
        Store also[4];)
 
-/* Weights as a tile has packed them, in panels of `bytes` each: of 8 bits or, with a `group` of inputs for each
- * multiplier, of 4. `depth` is the number of `inputs`, padded, and `qmax` the highest code that they may meet.
- * The excess is described in tiles/panels.h. */
+/* Weights as a tile has packed them, in panels of `bytes` each: of 8 `bits` or, with a `group` of inputs for each
+ * multiplier, of 4 or 5. `depth` is the number of `inputs`, padded, and `qmax` the highest code that they may
+ * meet. The excess is described in tiles/panels.h. */
 STRUCT(Packed,
-       int64_t outputs, depth, bytes, group;
+       int64_t outputs, depth, bytes, group, bits;
        int8_t *data;
        int64_t *first_excess;
        int8_t *excess;
        int32_t *excess_input;
        int64_t inputs, qmax;)
 
-/* Weights as the model stores them: [outputs][channels * taps], at any strides. With a `group`, a row has 4-bit
- * weights, and from the byte `multipliers` each group's multiplier. */
-STRUCT(Weights, const void *data; Type type; int64_t outputs, output_stride, input_stride, group, multipliers;)
+/* Weights as the model stores them: [outputs][channels * taps], at any strides. With a `group`, a row has weights of
+ * 4 or 5 `bits`, and from the byte `multipliers` each group's multiplier. */
+STRUCT(Weights, const void *data; Type type; int64_t outputs, output_stride, input_stride, group, bits, multipliers;)

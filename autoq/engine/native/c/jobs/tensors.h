@@ -67,7 +67,7 @@ STRUCT(Summarize, Summary summary; const float *x; int64_t outer, outer_stride, 
 
 STRUCT(Softmax, const float *x; int64_t rows, stride, width, takes_logarithm; float *out;)
 
-/* Rows of a table of floats; of codes with a scale and offset for each row; or of 4-bit weights with a scale.
+/* Rows of a table of floats; of codes with a scale and offset for each row; or of low-bit weights with a scale.
  * The indices are [outer][inner]. */
 STRUCT(Lookup,
        Rows rows;

@@ -4,16 +4,13 @@
 #include "float_depthwise.h"
 #include "float_multiply.h"
 #include "multiply.h"
-#include "../tiles/nibbles.h"
 
-static const Tile *tile_for(int64_t group) { return group ? &NIBBLE_TILE : &INT8_TILE; }
-
-int64_t panel_outputs(int64_t group) { return tile_for(group)->columns; }
-int64_t packed_depth(int64_t inputs, int64_t group) { return round_up(inputs, tile_for(group)->depth_step); }
-int64_t panel_bytes(int64_t depth, int64_t group) { return tile_for(group)->panel_bytes(depth, group); }
+int64_t panel_outputs(int64_t bits) { return tile_for(bits)->columns; }
+int64_t packed_depth(int64_t inputs, int64_t bits) { return round_up(inputs, tile_for(bits)->depth_step); }
+int64_t panel_bytes(int64_t depth, int64_t group, int64_t bits) { return tile_for(bits)->panel_bytes(depth, group); }
 
 int64_t pack(const Packed *packed, const int8_t *weights, int64_t inputs, int64_t qmax) {
-    const Tile *tile = tile_for(packed->group);
+    const Tile *tile = tile_for(packed->bits);
     const int64_t panels = divide_up(packed->outputs, tile->columns);
     packed->first_excess[0] = 0;
     for (int64_t number = 0; number < panels; number++) {
@@ -25,10 +22,10 @@ int64_t pack(const Packed *packed, const int8_t *weights, int64_t inputs, int64_
 }
 
 void unpack(const Packed *packed, int8_t *weights, int64_t inputs) {
-    const Tile *tile = tile_for(packed->group);
+    const Tile *tile = tile_for(packed->bits);
     for (int64_t output = 0; output < packed->outputs; output++) tile->unpack_output(packed, output, weights, inputs);
 }
 
 INLINE void multiply_on_tile(const Multiply *job, Worker *worker) {
-    multiply(job, tile_for(job->weights.group), worker);
+    multiply(job, tile_for(job->weights.bits), worker);
 }

@@ -14,7 +14,9 @@ INLINE void read_entry(const Lookup *job, int64_t index, float *out) {
     if (!job->scale) {
         memcpy(out, (const float *)job->table.data + index * width, width * sizeof(float));
     } else if (job->table.group) {
-        for (int64_t i = 0; i < width; i++) out[i] = four_bit_weight(&job->table, index, i) * job->scale[index];
+        const float scale = job->scale[index];
+        read_low_bit_weights(&job->table, index, 0, width, out);
+        for (int64_t i = 0; i < width; i++) out[i] *= scale;
     } else {
         const uint8_t *entry = (const uint8_t *)job->table.data + index * width;
         for (int64_t i = 0; i < width; i += LANES) {

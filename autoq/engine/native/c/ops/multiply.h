@@ -2,7 +2,7 @@
 #pragma once
 #include "../epilogue.h"
 #include "../split.h"
-#include "../tiles/tile.h"
+#include "../tiles/low_bit.h"
 #include "../windows.h"
 
 enum {
@@ -148,7 +148,7 @@ INLINE Prefetch prefetch_of_strip(const Packed *packed, const Split *split, int6
 
 /* The strip that this thread will begin a later multiply with, spread over so many `steps` of four inputs by a panel.
  * Nothing else would fetch it ahead, and in a small layer it is most of the weights. */
-NOINLINE Prefetch prefetch_of_later_job(const Worker *worker, const Tile *tile, int64_t group, int64_t steps) {
+NOINLINE Prefetch prefetch_of_later_job(const Worker *worker, const Tile *tile, int64_t bits, int64_t steps) {
     enum { MOST_JOBS_AHEAD = 3 };
     const int64_t *words = worker->later_jobs, threads = worker->team->threads;
     for (int ahead = 0; ahead < MOST_JOBS_AHEAD && words < worker->end; ahead++) {
@@ -157,7 +157,7 @@ NOINLINE Prefetch prefetch_of_later_job(const Worker *worker, const Tile *tile, 
         words = (const int64_t *)job + header->words;
         if (header->kind != KIND_Multiply) continue;
         const Packed *packed = &job->weights;
-        if (packed->group != group || job->groups > 1 || job->rows.count < 1 || packed->outputs == 0) break;
+        if (packed->bits != bits || job->groups > 1 || job->rows.count < 1 || packed->outputs == 0) break;
         const Split split = split_multiply(job, tile, job->rows.count, threads);
         const int64_t tasks = split.bands * split.strips, task = worker->number * tasks / MIN(threads, tasks);
         const int64_t first = task % split.strips * split.strip_panels;
@@ -238,7 +238,7 @@ NOINLINE void multiply(const Multiply *job, const Tile *tile, Worker *worker) {
         const int64_t blocks = divide_up(count, tile->rows), steps = blocks * (last - first) * (packed->depth / 4);
         const bool ends_the_queue = task + 1 == worker->first_task + worker->length;
         Prefetch prefetch = ends_the_queue && !one_row
-                                ? prefetch_of_later_job(worker, tile, packed->group, steps)
+                                ? prefetch_of_later_job(worker, tile, packed->bits, steps)
                                 : prefetch_of_strip(packed, &split, last < panels ? last : 0, panels, blocks);
         multiply_band(job, tile, worker, &band, count, first, last, &columns, one_row, &prefetch);
     }

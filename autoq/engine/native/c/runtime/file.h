@@ -171,8 +171,8 @@ static void lay_out_matrix(const Engine *engine, PackedMatrix *matrix) {
     Packed *packed = &matrix->packed;
     for (int i = PACKED_EXCESS; i < PACKED_ARRAYS; i++)
         if (!matrix->arrays[i].bytes) matrix->arrays[i].start = NULL;
-    packed->depth = engine->packed_depth(packed->inputs, packed->group);
-    packed->bytes = engine->panel_bytes(packed->depth, packed->group);
+    packed->depth = engine->packed_depth(packed->inputs, packed->bits);
+    packed->bytes = engine->panel_bytes(packed->depth, packed->group, packed->bits);
     packed->data = (int8_t *)matrix->arrays[PACKED_DATA].start;
     packed->first_excess = (int64_t *)matrix->arrays[PACKED_FIRST_EXCESS].start;
     packed->excess = (int8_t *)matrix->arrays[PACKED_EXCESS].start;
@@ -200,9 +200,10 @@ static void repack(Reader *reader, const Engine *source, PackedMatrix *matrix) {
     source->unpack(packed, rows, packed->inputs);
     unmap_pages(reader, arrays[PACKED_DATA]);
 
-    const int64_t columns = engine->panel_outputs(packed->group), panels = divide_up(packed->outputs, columns);
-    const int64_t depth = engine->packed_depth(packed->inputs, packed->group);
-    arrays[PACKED_DATA] = allocate_for_packing(reader, panels * engine->panel_bytes(depth, packed->group));
+    const int64_t columns = engine->panel_outputs(packed->bits), panels = divide_up(packed->outputs, columns);
+    const int64_t depth = engine->packed_depth(packed->inputs, packed->bits);
+    const int64_t panel_bytes = engine->panel_bytes(depth, packed->group, packed->bits);
+    arrays[PACKED_DATA] = allocate_for_packing(reader, panels * panel_bytes);
     arrays[PACKED_FIRST_EXCESS] = allocate_for_packing(reader, (panels + 1) * sizeof(int64_t));
     arrays[PACKED_EXCESS] = arrays[PACKED_EXCESS_INPUT] = (Memory){0};
     lay_out_matrix(engine, matrix);
@@ -238,6 +239,8 @@ static void read_matrices(Reader *reader) {
         matrix->packed.outputs = take_number(reader, 0, INT32_MAX, "a matrix's number of outputs");
         matrix->packed.inputs = take_number(reader, 1, MOST_MATRIX_INPUTS, "a matrix's number of inputs");
         matrix->packed.group = take_number(reader, 0, MOST_MATRIX_INPUTS, "a matrix's group");
+        matrix->packed.bits = take_number(reader, matrix->packed.group ? 4 : 8, matrix->packed.group ? 5 : 8,
+                                          "a matrix's number of bits");
         matrix->packed.qmax = take_number(reader, 0, 255, "a matrix's highest code");
         take_words(reader, chosen * PACKED_ARRAYS, "a matrix");
         for (int i = 0; i < PACKED_ARRAYS; i++) matrix->arrays[i] = take_array(reader, false);

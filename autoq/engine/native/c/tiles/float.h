@@ -17,10 +17,12 @@ enum {
     FLOAT_DEPTH = FLOAT_PANEL_BYTES / sizeof(float) / FLOAT_COLUMNS,
 };
 
+_Static_assert(FLOAT_DEPTH % LOW_BIT_SPAN == 0, "a panel begins where a span does");
+
 /* One output's `depth` weights from the input `start`. */
 INLINE void convert_weights(const Weights *weights, int64_t output, int64_t start, int64_t depth, float *to) {
     if (weights->group) {
-        for (int64_t k = 0; k < depth; k++) to[k] = four_bit_weight(weights, output, start + k);
+        read_low_bit_weights(weights, output, start, depth, to);
         return;
     }
     const int64_t first = output * weights->output_stride + start * weights->input_stride;

@@ -11,7 +11,7 @@ enum {
     SUMS_STRIDE = STRIP + CHUNK, /* not a power of two, so that rows fall in different cache sets */
 };
 
-/* Up to the tile's `rows`, the `x` and `zero` past the last row repeat it. Past its inputs, a row of a 4-bit layer
+/* Up to the tile's `rows`, the `x` and `zero` past the last row repeat it. Past its inputs, a row of a low-bit layer
  * holds its zero, and any other row may hold anything. */
 typedef struct {
     const uint8_t *const *x;

@@ -1,4 +1,4 @@
-"""4-bit weights, and GPTQ."""
+"""Weights of 4 and 5 bits, and GPTQ."""
 
 from pathlib import Path
 
@@ -11,11 +11,13 @@ from torch import nn
 import autoq
 from autoq.models.batches import relative_error
 from autoq.models.caller import Caller
+from autoq.quant import low_bit
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.calibration import rounding
 from autoq.quant.choice import to_gather
 
 FOUR = {"weight_bits": 4, "group_size": 32}
+FIVE = {"weight_bits": 5, "group_size": 32}
 
 
 def correlated(rows, width=96):
@@ -35,7 +37,29 @@ def test_a_layer_takes_just_over_half_a_byte_a_weight_and_reloads(mode, group):
     assert autoq.load("saved", nn.Linear(250, 200))(x).equal(model(x))
 
 
-@pytest.mark.parametrize("bits", [FOUR, {"reduce_range": "weights"}])
+@pytest.mark.parametrize("mode", ["dynamic", "weight_only"])
+@torch.no_grad()
+def test_a_fifth_bit_halves_the_error_for_an_eighth_of_a_byte(mode):
+    layer, x = nn.Linear(250, 200), torch.randn(9, 250)
+    four, five = (autoq.quantize(layer, autoq.Choice(mode, **bits), [x]) for bits in (FOUR, FIVE))
+    errors = [relative_error(model.weight.clone(), layer.weight) for model in (four, five)]
+    assert errors[1] / errors[0] == pytest.approx(0.5, abs=0.03)
+    assert size_of(five) - size_of(four) == 200 * 256 // 8
+    assert relative_error(five(x), layer(x)) < 0.04
+    autoq.save(five, "saved")
+    assert autoq.load("saved", nn.Linear(250, 200))(x).equal(five(x))
+
+
+def test_five_bit_levels_are_stored_as_the_format_says():
+    codes = torch.randint(-16, 16, (1, 32), dtype=torch.int8, generator=torch.Generator().manual_seed(0))
+    row, levels = low_bit.stored(codes, torch.tensor([[-3]], dtype=torch.int8), 5)[0].tolist(), (codes[0] + 16).tolist()
+    assert [byte % 32 for byte in row[:20]] == levels[:20] and row[20:] == [256 - 3]
+    for place in range(4):
+        number = sum(row[4 * word + place] >> 5 << 3 * word for word in range(5))
+        assert [number >> 5 * quad & 31 for quad in range(3)] == levels[20 + place :: 4]
+
+
+@pytest.mark.parametrize("bits", [FOUR, FIVE, {"reduce_range": "weights"}])
 @pytest.mark.parametrize("rows", [100, 900])
 @torch.no_grad()
 def test_gptq_makes_up_for_rounding_errors(bits, rows):
@@ -70,13 +94,14 @@ def test_a_format_that_does_not_exist_is_refused(settings):
         autoq.Choice("dynamic", **settings)
 
 
+@pytest.mark.parametrize(("bits", "share"), [(FOUR, 0.19), (FIVE, 0.22)])
 @torch.no_grad()
-def test_a_tied_table_is_stored_once():
+def test_a_tied_table_is_stored_once(bits, share):
     sizes = {"vocab_size": 2000, "n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 16}
     model, ids = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes)).eval(), torch.randint(2000, (4, 9))
-    quantized = autoq.quantize(model, autoq.Choice("dynamic", rounding="gptq", **FOUR), [{"input_ids": ids}])
+    quantized = autoq.quantize(model, autoq.Choice("dynamic", rounding="gptq", **bits), [{"input_ids": ids}])
     autoq.save(quantized, "saved")
-    assert Path("saved/model.safetensors").stat().st_size < 0.19 * size_of(model)
+    assert Path("saved/model.safetensors").stat().st_size < share * size_of(model)
     assert autoq.load("saved")(ids).logits.equal(quantized(ids).logits)
     assert relative_error(quantized(ids).logits, model(ids).logits) < 0.3
 
@@ -90,4 +115,4 @@ def test_the_search_meets_a_size_that_int8_cannot(runtime):
     goal = {"objective": "accuracy", "limits": autoq.Limits(size_mb=limit), "budget": autoq.Budget(absolute=0.1)}
     result = small.tuner(model, metric="cosine", runtime=runtime, **goal).tune()
     assert result.verdict == "certified" and result.to_dict()["size_mb"] <= limit
-    assert result.plan["2"].weight_bits == 4 and result.drop < 0.01
+    assert result.plan["2"].is_low_bit and result.drop < 0.01
