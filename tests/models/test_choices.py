@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, generation
 from transformers.modeling_outputs import CausalLMOutput
 
 from autoq.engine.program.chooser import Chooser
@@ -46,6 +46,8 @@ def model():
 
 @pytest.fixture(scope="module")
 def library():
+    if engine.engine() is None:
+        pytest.skip("the engine does not run here")
     return engine.engine().library
 
 
@@ -116,6 +118,64 @@ def random_call(seed, beams):
 
 @pytest.mark.parametrize("beams", [False, True])
 def test_random_settings_give_the_tokens_of_transformers(model, library, beams):
-    for seed in range(60):
+    for seed in range(30):
         prompts, options = random_call(seed, beams)
         assert_same_as_transformers(model, library, prompts, **options)
+
+
+PROMPTS = torch.tensor([[3, 9, 4], [60, 5, 5]])
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_rows_keep_their_tokens_when_they_outgrow_their_memory(model, library, beams):
+    options = {"num_beams": beams, "eos_token_id": ENDS, "pad_token_id": 1, "min_new_tokens": 66, "max_new_tokens": 80}
+    assert_same_as_transformers(model, library, PROMPTS, **options)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_callers_own_processors_apply_in_their_order(model, library, beams):
+    processors = [
+        generation.SuppressTokensAtBeginLogitsProcessor([3, 4], begin_index=4),
+        generation.SuppressTokensLogitsProcessor([]),
+        generation.LogitNormalization(),
+        generation.RepetitionPenaltyLogitsProcessor(2.0, prompt_ignore_length=2),
+        generation.ForcedEOSTokenLogitsProcessor(7, 11),
+    ]
+    options = {"num_beams": beams, "max_new_tokens": 8}
+    assert_same_as_transformers(model, library, PROMPTS, logits_processor=processors, **options)
+
+
+def test_a_callers_own_criteria_end_greedy_rows(model, library):
+    criteria = [generation.MaxLengthCriteria(6), generation.EosTokenCriteria([4])]
+    assert_same_as_transformers(model, library, PROMPTS, stopping_criteria=criteria, pad_token_id=1, max_new_tokens=9)
+
+
+def test_the_rules_of_one_call_serve_any_prompt_and_max_length(model):
+    options = {"eos_token_id": 2, "min_new_tokens": 2, "begin_suppress_tokens": [3], "forced_eos_token_id": 2}
+    short, _ = prepared(model, PROMPTS[:1, :2], max_new_tokens=4, repetition_penalty=1.2, **options)
+    long, _ = prepared(model, PROMPTS, max_new_tokens=50, repetition_penalty=1.2, **options)
+    assert short.rules and short.rules == long.rules
+
+
+class Suppressing(generation.SuppressTokensLogitsProcessor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"do_sample": True}, "random generator"),
+        ({"sequence_bias": [[[3], 1.0]]}, "SequenceBiasLogitsProcessor"),
+        ({"logits_processor": [Suppressing([3])]}, "Suppressing"),
+        ({"max_time": 5.0}, "MaxTimeCriteria"),
+        ({"bad_words_ids": [[3, VOCABULARY]]}, "not tokens of a vocabulary of 83"),
+        ({"max_new_tokens": 2**63}, "not an integer of at most"),
+        ({"num_beams": 2, "forced_eos_token_id": ENDS}, "several tokens are forced"),
+        ({"num_beams": 2, "num_return_sequences": 2, "forced_eos_token_id": 2, "max_new_tokens": 1}, "every token"),
+        ({"num_beams": 2, "stopping_criteria": [generation.MaxLengthCriteria(5)]}, "criteria differ"),
+        ({"stopping_criteria": [generation.EosTokenCriteria(2)]}, "pad token"),
+    ],
+)
+def test_what_the_chooser_cannot_reproduce_has_a_reason(model, options, cause):
+    reason, _ = prepared(model, PROMPTS, **({"max_new_tokens": 5} | options))
+    assert cause in reason

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import generation
 
 from autoq.engine.program.chooser import BeamStop, ChoiceSettings, Rule
+
+_LARGEST_NUMBER = 2**61  # so that a sum of three fits in C's integers
 
 
 class _Unsupported(Exception):
@@ -20,16 +23,24 @@ class _Call(NamedTuple):
     prompt_length: int
     max_length: int
     vocabulary: int
+    min_new_tokens: int | None
 
 
 def _numbers(values: Any) -> tuple[int, ...]:
     """Of a number, a list or a tensor. None has none."""
     if values is None:
         return ()
-    numbers = tuple(torch.as_tensor(values).flatten().tolist())
-    if not all(type(number) is int for number in numbers):
-        raise _Unsupported(f"{values} are not all integers")
+    numbers = tuple(np.ravel(values.tolist() if isinstance(values, torch.Tensor) else values).tolist())
+    for number in numbers:
+        if type(number) is not int or abs(number) > _LARGEST_NUMBER:
+            raise _Unsupported(f"{number!r} is not an integer of at most 2^61")
     return numbers
+
+
+def _number(value: Any) -> int:
+    if len(numbers := _numbers(value)) != 1:
+        raise _Unsupported(f"{value!r} is not one integer")
+    return numbers[0]
 
 
 def _ban(tokens: Any, call: _Call, **lengths: Any) -> list[Rule]:
@@ -50,16 +61,20 @@ def _suppress(processor: Any, call: _Call) -> list[Rule]:
 
 
 def _suppress_at_begin(processor: Any, call: _Call) -> list[Rule]:
-    step = int(processor.begin_index) - call.prompt_length
+    step = _number(processor.begin_index) - call.prompt_length
     return _ban(processor.begin_suppress_tokens, call, origin="from_prompt_end", first=step, last=step)
 
 
 def _min_length(processor: Any, call: _Call) -> list[Rule]:
-    return _ban(processor.eos_token_id, call, last=processor.min_length - 1)
+    min_length = _number(processor.min_length)
+    steps = min_length - call.prompt_length
+    if steps == call.min_new_tokens:  # `generate` has worked it out from this prompt's length
+        return _ban(processor.eos_token_id, call, origin="from_prompt_end", last=steps - 1)
+    return _ban(processor.eos_token_id, call, last=min_length - 1)
 
 
 def _min_new_tokens(processor: Any, call: _Call) -> list[Rule]:
-    steps = processor.prompt_length_to_skip + processor.min_new_tokens - call.prompt_length
+    steps = _number(processor.prompt_length_to_skip) + _number(processor.min_new_tokens) - call.prompt_length
     return _ban(processor.eos_token_id, call, origin="from_prompt_end", last=steps - 1)
 
 
@@ -68,7 +83,7 @@ def _forced_bos(processor: Any, call: _Call) -> list[Rule]:
 
 
 def _forced_eos(processor: Any, call: _Call) -> list[Rule]:
-    offset = processor.max_length - 1 - call.max_length
+    offset = _number(processor.max_length) - 1 - call.max_length
     tokens = _known_tokens(processor.eos_token_id, call)
     return [Rule("forces_tokens", tokens, origin="from_max_length", first=offset, last=offset)]
 
@@ -84,7 +99,7 @@ def _repetition_penalty(processor: Any, call: _Call) -> list[Rule]:
 
 
 def _no_repeat_ngram(processor: Any, call: _Call) -> list[Rule]:
-    return [Rule("bans_ngrams", (processor.ngram_size,))]
+    return [Rule("bans_ngrams", (_number(processor.ngram_size),))]
 
 
 def _bad_words(processor: Any, call: _Call) -> list[Rule]:
@@ -134,12 +149,18 @@ def _max_length_and_ends(criteria: Iterable[Any]) -> tuple[int, tuple[int, ...]]
     return min(lengths), tuple(ends)
 
 
-def _with_beams(settings: ChoiceSettings, config: Any) -> ChoiceSettings:
+def _with_beams(settings: ChoiceSettings, config: Any, prompt_length: int) -> ChoiceSettings:
     # Beam search reads these from the configuration as well as from the criteria.
     if config.max_length != settings.max_length or _numbers(config._eos_token_tensor) != settings.ends:
         raise _Unsupported("the stopping criteria differ from the generation config's max_length or eos_token_id")
     if config.low_memory:
         raise _Unsupported("low_memory is set")
+    # These make scores tie, and torch.topk puts ties in no known order.
+    forced = [set(rule.numbers) for rule in settings.rules if rule.kind == "forces_tokens"]
+    if any(len(tokens) > 1 for tokens in forced):
+        raise _Unsupported("several tokens are forced at once, so beams would tie")
+    if config.num_return_sequences > 1 and len(forced) >= settings.max_length - prompt_length:
+        raise _Unsupported("every token may be forced, so the returned beams would tie")
     stop: BeamStop = "when_unlikely_to_improve"
     if config.early_stopping is True:
         stop = "when_enough_have_ended"
@@ -171,9 +192,9 @@ def _settings(
     pads = _numbers(config._pad_token_tensor)
     if ends and len(pads) != 1:
         raise _Unsupported("there is not one pad token for the sequences that end first")
-    rules = _rules(processors, _Call(rows, prompt_length, max_length, vocabulary))
+    rules = _rules(processors, _Call(rows, prompt_length, max_length, vocabulary, config.min_new_tokens))
     settings = ChoiceSettings(rows, vocabulary, max_length, ends, pads[0] if ends else 0, rules)
-    return _with_beams(settings, config) if (config.num_beams or 1) > 1 else settings
+    return _with_beams(settings, config, prompt_length) if (config.num_beams or 1) > 1 else settings
 
 
 def choice_settings(

@@ -1,7 +1,8 @@
 /* A chooser turns logits into the next token of each sequence: greedily, by sampling, or by beam search.
  *
  * Greedy choice and beam search follow transformers' `_sample` and `_beam_search`. Among equal scores the lower row and
- * token wins, as in torch.argmax; torch.topk promises no order. A row is one sequence, or one beam of one.
+ * token wins, as in torch.argmax. torch.topk promises no order, and torch's log-softmax rounds its sum in its own way,
+ * so beams that tie to the last digit may come out differently. A row is one sequence, or one beam of one.
  */
 #pragma once
 #include "../autoq.h"

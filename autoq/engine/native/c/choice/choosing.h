@@ -15,7 +15,7 @@ enum {
     MOST_PROMPT_TOKENS = 1 << 30,
 };
 
-INLINE bool is_from_to(int64_t number, int64_t lowest, int64_t highest) { return lowest <= number && number <= highest; }
+INLINE bool is_from_to(int64_t number, int64_t low, int64_t high) { return low <= number && number <= high; }
 
 /* Returns what is wrong with them, or NULL. */
 static const char *fault_in_choice_settings(const ChoiceSettings *settings, int64_t length) {

@@ -30,7 +30,8 @@ static const char *fault_in_rule(const ChoiceSettings *settings, const ChoiceRul
     case BANS_NGRAMS:
         return rule->count == 1 && numbers[0] > 0 ? NULL : "a rule against n-grams needs one positive size";
     case PENALIZES_REPEATS:
-        if (!(rule->penalty > 0 && isfinite(rule->penalty))) return "the repetition penalty must be positive and finite";
+        if (!(rule->penalty > 0 && isfinite(rule->penalty)))
+            return "the repetition penalty must be positive and finite";
         if (rule->count > 1 && rule->count != settings->rows) return "the repetition penalty is for other rows";
         for (int64_t i = 0; i < rule->count; i++)
             if (numbers[i] < 0) return "the repetition penalty ignores a negative number of tokens";
