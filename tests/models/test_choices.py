@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, generation
 from transformers.modeling_outputs import CausalLMOutput
 
-from autoq.engine.program.chooser import Chooser
+from autoq.engine.program.chooser import ChoiceSettings, Chooser
 from autoq.models.transformers.choices import choice_settings
 from autoq.quant.kernels import engine
 
@@ -179,3 +179,23 @@ class Suppressing(generation.SuppressTokensLogitsProcessor):
 def test_what_the_chooser_cannot_reproduce_has_a_reason(model, options, cause):
     reason, _ = prepared(model, PROMPTS, **({"max_new_tokens": 5} | options))
     assert cause in reason
+
+
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(0.7, 6, 1.0), (1.0, VOCABULARY, 0.8), (2.0, 12, 0.75)])
+def test_sampling_draws_what_the_warpers_of_transformers_leave(library, temperature, top_k, top_p):
+    draws, logits = 5000, scripted_logits(PROMPTS[:1])
+    settings = ChoiceSettings(draws, VOCABULARY, max_length=1, temperature=temperature, top_k=top_k, top_p=top_p)
+    chooser = Chooser(library, settings, np.empty((draws, 0), np.int64))
+    chooser.choose(np.broadcast_to(logits, (draws, VOCABULARY)))
+    shares = np.bincount(chooser.tokens[:, 0], minlength=VOCABULARY) / draws
+
+    warpers = generation.LogitsProcessorList(
+        [
+            generation.TemperatureLogitsWarper(temperature),
+            generation.TopKLogitsWarper(top_k),
+            generation.TopPLogitsWarper(top_p),
+        ]
+    )
+    expected = warpers(PROMPTS[:1], torch.from_numpy(logits)).softmax(1)[0].numpy()
+    assert np.flatnonzero(shares).tolist() == np.flatnonzero(expected).tolist()
+    np.testing.assert_allclose(shares, expected, atol=0.025)
