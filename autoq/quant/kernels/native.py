@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoq.engine.native import jobs
 from autoq.quant.geometry import Geometry
-from autoq.quant.kernels import engine, memory
+from autoq.quant.kernels import engine, huge_pages, memory
 from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue, Kernel
 from autoq.quant.kernels.quantizer import QuantizedTensor
 
@@ -87,7 +87,7 @@ class Native(Kernel):
         panel_bytes = library.c.panel_bytes(depth, group, bits)
         fields: dict[str, Any] = {"outputs": geometry.outputs, "depth": depth, "bytes": panel_bytes, "group": group}
         fields |= {"bits": bits, "inputs": inputs, "qmax": qmax}
-        fields["data"] = rows.new_empty(panels, panel_bytes, dtype=torch.int8)
+        fields["data"] = huge_pages.empty_bytes(panels * panel_bytes).view(panels, panel_bytes)
         fields["first_excess"] = rows.new_empty(panels + 1, dtype=torch.int64)
 
         def fill() -> int:
