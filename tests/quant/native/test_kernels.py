@@ -142,7 +142,7 @@ def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(kernel, zero):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-@pytest.mark.parametrize("outputs", [60, 250, 1111])
+@pytest.mark.parametrize("outputs", [60, 150, 1111])
 @pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 64), (5, 32)])
 def test_one_row_goes_through_many_panels_at_once(kernel, count, outputs, bits, group):
     torch.manual_seed(0)

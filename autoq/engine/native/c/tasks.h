@@ -28,6 +28,7 @@ typedef struct {
     int64_t queue, first_task, length;   /* of the queue that it is taking from */
     int64_t tasks_so_far, unreported;    /* of all jobs, and those that it has done but not yet added to the team's */
     const int64_t *later_jobs, *end;     /* the words after the current job's, which only prefetches may follow */
+    const int8_t *wanted, *wanted_end;   /* weights that a later job will read, which it fetches while it waits */
     char *scratch;
     int64_t scratch_bytes;
 } Worker;
@@ -90,6 +91,14 @@ NOINLINE int64_t next_task(Worker *worker) {
 
 #define FOR_EACH_TASK(task, worker) for (int64_t task; (task = next_task(worker)) >= 0;)
 
+/* A few lines at a time, so that the end of the wait is soon noticed. */
+INLINE void prefetch_wanted(Worker *worker) {
+    enum { LINES_IN_A_SPIN = 8 };
+    if (worker->wanted >= worker->wanted_end) return;
+    UNROLLED(line, LINES_IN_A_SPIN) prefetch_to_l2(worker->wanted + line * CACHE_LINE);
+    worker->wanted += LINES_IN_A_SPIN * CACHE_LINE;
+}
+
 /* Until every task of every job so far is done. Returns whether all has gone well. */
 INLINE bool wait_for_tasks(Worker *worker) {
     enum { SPINS_BEFORE_YIELDING = 2000 }; /* whoever has the last task may need this core */
@@ -98,6 +107,7 @@ INLINE bool wait_for_tasks(Worker *worker) {
     worker->unreported = 0;
     for (int64_t spins = 0; read_counter(&team->done) < worker->tasks_so_far && !read_counter(&team->status); spins++) {
         if (spins > SPINS_BEFORE_YIELDING) sched_yield();
+        prefetch_wanted(worker);
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)

@@ -146,26 +146,74 @@ INLINE Prefetch prefetch_of_strip(const Packed *packed, const Split *split, int6
     return (Prefetch){panel_at(packed, first), panel_at(packed, last), rate};
 }
 
-/* The strip that this thread will begin a later multiply with, spread over so many `steps` of four inputs by a panel.
- * Nothing else would fetch it ahead, and in a small layer it is most of the weights. */
-NOINLINE Prefetch prefetch_of_later_job(const Worker *worker, const Tile *tile, int64_t bits, int64_t steps) {
-    enum { MOST_JOBS_AHEAD = 3 };
+/* The panels of a job from `first` up to `last`. */
+typedef struct {
+    const Multiply *job;
+    int64_t first, last;
+} Strip;
+
+/* The one that this thread will begin the next multiply with. It has no job if none is so near. */
+NOINLINE Strip strip_of_later_job(const Worker *worker, int most_jobs_ahead) {
     const int64_t *words = worker->later_jobs, threads = worker->team->threads;
-    for (int ahead = 0; ahead < MOST_JOBS_AHEAD && words < worker->end; ahead++) {
+    for (int ahead = 0; ahead < most_jobs_ahead && words < worker->end; ahead++) {
         const Header *header = (const Header *)words;
         const Multiply *job = (const Multiply *)(header + 1);
         words = (const int64_t *)job + header->words;
         if (header->kind != KIND_Multiply) continue;
         const Packed *packed = &job->weights;
-        if (packed->bits != bits || job->groups > 1 || job->rows.count < 1 || packed->outputs == 0) break;
+        if (job->groups > 1 || job->rows.count < 1 || packed->outputs == 0) break;
+        const Tile *tile = tile_for(packed->bits);
         const Split split = split_multiply(job, tile, job->rows.count, threads);
         const int64_t tasks = split.bands * split.strips, task = worker->number * tasks / MIN(threads, tasks);
         const int64_t first = task % split.strips * split.strip_panels;
-        const int64_t last = MIN(first + split.strip_panels, divide_up(packed->outputs, tile->columns));
-        const int64_t rate = MIN(divide_up((last - first) * packed->bytes, steps), CACHE_LINE);
-        return (Prefetch){panel_at(packed, first), panel_at(packed, last), rate};
+        return (Strip){job, first, MIN(first + split.strip_panels, divide_up(packed->outputs, tile->columns))};
     }
-    return (Prefetch){0};
+    return (Strip){0};
+}
+
+/* That strip, spread over so many `steps` of four inputs by a panel. Nothing else would fetch it ahead, and in a small
+ * layer it is most of the weights. */
+NOINLINE Prefetch prefetch_of_later_job(const Worker *worker, int64_t steps) {
+    enum { MOST_JOBS_AHEAD = 3 };
+    const Strip strip = strip_of_later_job(worker, MOST_JOBS_AHEAD);
+    if (!strip.job) return (Prefetch){0};
+    const Packed *packed = &strip.job->weights;
+    const int64_t rate = MIN(divide_up((strip.last - strip.first) * packed->bytes, steps), CACHE_LINE);
+    return (Prefetch){panel_at(packed, strip.first), panel_at(packed, strip.last), rate};
+}
+
+INLINE void prefetch_bytes(const void *from, int64_t bytes) {
+    for (int64_t i = 0; i < bytes; i += CACHE_LINE) prefetch_to_l2((const char *)from + i);
+}
+
+/* What a task of one row would wait for before the hardware's prefetching takes over: its columns' scales and biases,
+ * and the start of each stream, where a low-bit panel has its multipliers. */
+NOINLINE void prefetch_starts(const Strip *strip) {
+    enum { LEAST_START_BYTES = 512, STARTS_IN_A_PANEL = 16 };
+    const Packed *packed = &strip->job->weights;
+    const Epilogue *epilogue = &strip->job->then;
+    const int64_t columns = tile_for(packed->bits)->columns, left = strip->first * columns;
+    const int64_t floats_bytes = (MIN(strip->last * columns, packed->outputs) - left) * sizeof(float);
+    if (epilogue->scale) prefetch_bytes(epilogue->scale + left, floats_bytes);
+    if (epilogue->bias) prefetch_bytes(epilogue->bias + left, floats_bytes);
+    const int64_t bytes = MIN(LEAST_START_BYTES + packed->bytes / STARTS_IN_A_PANEL, packed->bytes);
+    const int64_t apart = divide_up(strip->last - strip->first, STREAMS);
+    for (int64_t panel = strip->first; panel < strip->last; panel += apart)
+        prefetch_bytes(panel_at(packed, panel), bytes);
+}
+
+/* With few rows the memory sets the pace, and it would stand idle during the small jobs between two multiplies. So a
+ * thread that waits there fetches the first weights of its next queue. */
+NOINLINE void want_later_weights(Worker *worker) {
+    enum { MOST_JOBS_BETWEEN = 16, MOST_WANTED_BYTES = BAND_BYTES / 2 };
+    const Strip strip = strip_of_later_job(worker, MOST_JOBS_BETWEEN);
+    if (!strip.job) return;
+    if (strip.job->rows.count == 1) prefetch_starts(&strip);
+    const Packed *packed = &strip.job->weights;
+    const int64_t panels = divide_up(packed->outputs, tile_for(packed->bits)->columns);
+    const int64_t queue_panels = MIN(divide_up(panels, worker->team->threads), panels - strip.first);
+    worker->wanted = panel_at(packed, strip.first);
+    worker->wanted_end = worker->wanted + MIN(queue_panels * packed->bytes, MOST_WANTED_BYTES);
 }
 
 /* How many rows are multiplied before the epilogue runs: more of a narrow strip, to be worth its set-up. */
@@ -238,8 +286,12 @@ NOINLINE void multiply(const Multiply *job, const Tile *tile, Worker *worker) {
         const int64_t blocks = divide_up(count, tile->rows), steps = blocks * (last - first) * (packed->depth / 4);
         const bool ends_the_queue = task + 1 == worker->first_task + worker->length;
         Prefetch prefetch = ends_the_queue && !one_row
-                                ? prefetch_of_later_job(worker, tile, packed->bits, steps)
+                                ? prefetch_of_later_job(worker, steps)
                                 : prefetch_of_strip(packed, &split, last < panels ? last : 0, panels, blocks);
+        if (one_row && !ends_the_queue && last < panels)
+            prefetch_starts(&(Strip){job, last, MIN(last + split.strip_panels, panels)});
         multiply_band(job, tile, worker, &band, count, first, last, &columns, one_row, &prefetch);
     }
+    worker->wanted = worker->wanted_end = NULL;
+    if (rows <= tile->rows) want_later_weights(worker);
 }

@@ -269,8 +269,8 @@ INLINE void multiply_row_by_low_bit_panels(const int bits, int64_t count, const 
                                       int32_t *sums, Prefetch *prefetch) { \
         multiply_low_bit_panel(bits, rows, packed, number, block, sums, prefetch); \
     } \
-    NOINLINE void multiply_row_##bits(int64_t count, const Packed *packed, int64_t first, int64_t apart, \
-                                      const Block *block, int32_t *sums) { \
+    INLINE void multiply_row_##bits(int64_t count, const Packed *packed, int64_t first, int64_t apart, \
+                                    const Block *block, int32_t *sums) { \
         multiply_row_by_low_bit_panels(bits, count, packed, first, apart, block, sums); \
     } \
     MICROKERNEL(int##bits##_2, multiply_panel_##bits, 2, LOW_BIT_COLUMNS) \

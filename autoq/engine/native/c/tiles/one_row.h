@@ -34,4 +34,10 @@ INLINE void multiply_row_by_panels(const int count, const Packed *packed, int64_
     }
 }
 
-ONE_ROW_MICROKERNEL(int8_one_row, multiply_row_by_panels, COLUMNS)
+/* The sums stay in registers, so each count has its own copy. */
+INLINE void multiply_row_by_some_panels(int64_t count, const Packed *packed, int64_t first, int64_t apart,
+                                        const Block *block, int32_t *sums) {
+    UNROLLED(i, STREAMS) if (count == i + 1) multiply_row_by_panels(i + 1, packed, first, apart, block, sums);
+}
+
+ONE_ROW_MICROKERNEL(int8_one_row, multiply_row_by_some_panels, COLUMNS)

@@ -80,13 +80,11 @@ INLINE void prefetch_weights(Prefetch *prefetch, int64_t inputs) {
  * several places at once, with the prefetching left to the hardware, so the row meets STREAMS panels together. */
 enum { STREAMS = 4 };
 
-/* Defines such a microkernel, from an INLINE function that multiplies the row by panels that lie evenly apart. */
+/* Defines such a microkernel, from a function that multiplies the row by up to STREAMS panels that lie evenly apart. */
 #define ONE_ROW_MICROKERNEL(name, multiply_panels, columns) \
     NOINLINE void name(const Packed *packed, int64_t first, int64_t last, const Block *block, int32_t *sums, \
                        Prefetch *prefetch) { \
-        const int64_t apart = (last - first) / STREAMS; \
+        const int64_t apart = divide_up(last - first, STREAMS); \
         for (int64_t n = 0; n < apart; n++) \
-            multiply_panels(STREAMS, packed, first + n, apart, block, sums + n * columns); \
-        for (int64_t n = apart * STREAMS; n < last - first; n++) \
-            multiply_panels(1, packed, first + n, 0, block, sums + n * columns); \
+            multiply_panels(divide_up(last - first - n, apart), packed, first + n, apart, block, sums + n * columns); \
     }
