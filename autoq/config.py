@@ -189,6 +189,8 @@ class Rule(Section):
     per_token: bool | list[bool] | None = None
     smooth: Smooth | list[Smooth] = None
     smooth_by: Literal["peak", "share"] | list[Literal["peak", "share"]] | None = None
+    rotate: bool | list[bool] | None = None
+    """A dynamic linear layer's input, which spreads its huge channels over the others."""
     weight_bits: Literal[4, 5, 8] | list[Literal[4, 5, 8]] | None = None
     group_size: GroupSize | list[GroupSize] = None
     """For 4 and 5 bits: a multiple of 32, or none for a whole channel."""

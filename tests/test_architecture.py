@@ -27,6 +27,7 @@ ORDER = [
     ["quant.layers"],
     ["quant.calibration", "quant.kernels"],
     ["quant.geometry"],
+    ["quant.rotation"],
     ["quant.choice"],
     ["quant.low_bit", "quant.machine", "quant.ranges"],
     ["models"],

@@ -144,7 +144,8 @@ class LayerDescriptions:
         quantizer = module.quantizer
         settings = quantizer.qmax, quantizer.symmetric, bool(module.choice.per_token)
         tensors = quantizer.factor, quantizer.scale, quantizer.zero
-        key = settings, *(None if tensor is None else tensor.numpy(force=True).tobytes() for tensor in tensors)
+        values = (None if tensor is None else tensor.numpy(force=True).tobytes() for tensor in tensors)
+        key = settings, quantizer.rotation, *values
         if key not in self._quantizations:
             zeros = module.geometry.inputs if quantizer.has_column_zeros else 1
             self._quantizations[key] = Quantization(
@@ -152,5 +153,6 @@ class LayerDescriptions:
                 factor=self._vector(f"{name}:factor", quantizer.factor, module.geometry.inputs),
                 scale=self._vector(f"{name}:input_scale", quantizer.scale, 1),
                 zero=self._vector(f"{name}:input_zero", quantizer.zero, zeros),
+                rotation=quantizer.rotation,
             )
         return self._quantizations[key]

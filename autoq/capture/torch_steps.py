@@ -51,8 +51,9 @@ def _matrix_reader(x: Matrix | None, shape: Shape, externals: Externals) -> Acti
 
 
 def _quantizer(quantization: Quantization, externals: Externals) -> Quantizer:
-    weights = reader((quantization.factor, quantization.scale, quantization.zero), externals)({}, [])
-    return Quantizer(quantization.qmax, quantization.symmetric, quantization.per_token, *weights)
+    factor, scale, zero = reader((quantization.factor, quantization.scale, quantization.zero), externals)({}, [])
+    settings = quantization.qmax, quantization.symmetric, quantization.per_token
+    return Quantizer(*settings, factor, scale, zero, quantization.rotation)
 
 
 def _with_batch_norm(scale: Tensor, bias: Tensor, norm: Any) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,7 @@ class Choice:
     group_size: int | None = None  # the inputs that share a step, below 8 bits. By default a whole channel.
     rounding: str | None = None  # nearest, or gptq
     smooth_by: str | None = None  # peak, or share
+    rotate: bool | None = None  # a dynamic linear layer's input, by a Hadamard matrix
 
     def __post_init__(self) -> None:
         flag = (False, True)
@@ -43,6 +44,7 @@ class Choice:
             "per_token": flag,
             "rounding": ("nearest", "gptq"),
             "smooth_by": ("peak", "share"),
+            "rotate": flag,
         }
         for name, values in allowed.items():
             value = getattr(self, name)
@@ -55,6 +57,8 @@ class Choice:
                 raise InputError(f"group_size: {size!r} is not a multiple of {BLOCK}")
             if not self.is_low_bit:
                 raise InputError("group_size: it goes with weight_bits: 4 or 5; 8 bits have a scale for each channel")
+        if self.rotate and self.mode not in (None, "dynamic"):
+            raise InputError(f"rotate: it goes with mode: dynamic, and not with {self.mode}")
         if self.smooth is not None:
             if isinstance(self.smooth, bool) or not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
                 raise InputError(f"smooth: {self.smooth!r} is neither none nor a strength from 0 to 1")
@@ -78,6 +82,7 @@ class Choice:
             {True: "7-bit-inputs", "weights": "7-bit-weights"}.get(self.reduce_range or ""),
             self.smooth is not None and f"smooth-{self.smooth:g}",
             self.smooth_by == "share" and "by-share",
+            self.rotate and "rotated",
             self.is_low_bit and f"{self.weight_bits}-bit",
             self.group_size and f"groups-of-{self.group_size}",
             self.rounding == "gptq" and "gptq",

@@ -9,6 +9,7 @@ from autoq.quant.builder import Builder, plan_of
 from autoq.quant.layers.embedding import QuantEmbedding
 from autoq.quant.layers.linear import IntWeightLinear, QuantLinear
 from autoq.quant.layers.recurrent import QuantRecurrent
+from autoq.quant.rotation import rotated_back, rotation_of
 
 NEAREST_STEPS = 0.51  # half a step, and float rounding
 _TYPICAL_STEPS = 1.5  # as a root mean square: GPTQ moves weights on purpose, and below 8 bits some are clipped
@@ -35,9 +36,10 @@ def _is_rounded_from(layer: QuantLinear | QuantEmbedding, weight: Tensor, by_gpt
         slack = torch.finfo(layer.float_dtype).eps * weight.abs()
         error = ((layer.weight - weight.float()).abs() - slack).clamp(min=0)
     elif isinstance(layer, IntWeightLinear):
-        error = geometry.by_group(layer.float_weight() - weight).abs()
+        error = geometry.by_group(layer.float_weight() - weight)
         if (factor := getattr(layer, "factor", None)) is not None:
             error = error / factor.reshape(geometry.groups, 1, -1, 1)
+        error = rotated_back(error, rotation_of(layer.choice, geometry.inputs)).abs()
     else:
         return layer.float_weight().equal(weight.bfloat16().float() if layer.choice.mode == "bf16" else weight.float())
     steps = error.reshape(len(weight), -1) / layer.scale.reshape(-1, 1).clamp(min=1e-30)

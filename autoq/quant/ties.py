@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoq.quant.calibration.channels import scales_channels
 from autoq.quant.choice import INT8_MODES, Choice
 from autoq.quant.layers.base import Layer
 from autoq.quant.layers.embedding import QuantEmbedding, unsigned
@@ -25,8 +26,8 @@ def tied(layers: Mapping[str, Layer]) -> list[list[str]]:
 
 
 def lends_codes(choice: Choice) -> bool:
-    """Whether a table can use such a linear layer's. A smoothed layer's are of another matrix."""
-    return choice.mode in (*INT8_MODES, "weight_only") and choice.smooth is None
+    """Whether a table can use such a linear layer's. A smoothed or rotated layer's are of another matrix."""
+    return choice.mode in (*INT8_MODES, "weight_only") and not scales_channels(choice)
 
 
 def share_codes(built: list[nn.Module], cache: dict[Any, Any]) -> None:

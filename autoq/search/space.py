@@ -13,8 +13,11 @@ from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import CHANNEL_INPUTS, FIELDS, INT8_MODES, SKIP, Choice, to_gather
 from autoq.quant.kernels.registry import safe_range
 from autoq.quant.layers.base import Layer
+from autoq.quant.rotation import block_for
 from autoq.quant.rules import Rule
 from autoq.runtimes.base import Runtime
+
+Values = Mapping[str, list[Any]]  # for some of a Choice's fields
 
 _WEIGHTS = ("weight_bits", "group_size", "rounding")
 # Where no rule says otherwise. GPTQ takes a while for each form of a weight, so there are few.
@@ -27,7 +30,7 @@ _LOW_BIT: dict[str, list[Any]] = {
 _SMALL_WINDOW = 160
 _APPLY = {
     "static": ("observer", "reduce_range", "symmetric", "per_channel", "smooth", "smooth_by", *_WEIGHTS),
-    "dynamic": ("reduce_range", "symmetric", "per_channel", "per_token", "smooth", "smooth_by", *_WEIGHTS),
+    "dynamic": ("reduce_range", "symmetric", "per_channel", "per_token", "smooth", "smooth_by", "rotate", *_WEIGHTS),
     "weight_only": ("per_channel", *_WEIGHTS),
 }
 
@@ -50,27 +53,31 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
         "per_token": [True],  # one range for a whole batch would make a row's answer depend on the others
         "smooth": [None, 0.5, 0.75],
         "smooth_by": ["peak"],
+        "rotate": [False],
         "weight_bits": [8, 5, 4] if sized or generates else [8],
         "rounding": ["gptq" if _has_small_window(layer) else "nearest"],
     }
 
 
-def _dynamic_smoothing(statistics: Statistics | None, is_massive: bool) -> dict[str, list[Any]]:
+def _dynamic_smoothing(statistics: Statistics | None, is_massive: bool, rotations: Sequence[bool]) -> list[Values]:
     """What takes the place of smoothing by peaks, which with huge channels fails on rows too rare for the profile.
 
-    It moves their error to the weights. In a model that has massive values, that is worth GPTQ's time.
+    A model that has massive values magnifies every layer's error, so all of its linear layers may rotate. Smoothing
+    alone moves error to the weights, and in such a model that is worth GPTQ's time.
     """
-    if not (statistics and has_huge_channels(statistics)):
-        return {}
-    return {"smooth": [0.5], "smooth_by": ["share"], "rounding": ["gptq" if is_massive else "nearest"]}
+    if not (statistics and statistics.count) or statistics.geometry.dims:
+        return []
+    by_share: Values = {"smooth": [0.5], "smooth_by": ["share"]}
+    is_huge, can_rotate = has_huge_channels(statistics), block_for(statistics.geometry.inputs) > 0
+    forms = []
+    if is_huge and (False in rotations or not can_rotate):
+        forms.append({**by_share, "rotate": [False], "rounding": ["gptq" if is_massive else "nearest"]})
+    if (is_huge or is_massive) and True in rotations and can_rotate:
+        forms.append({**by_share, "rotate": [True], "rounding": ["nearest"]})
+    return forms
 
 
-def _choices(
-    layer: Layer,
-    defaults: Mapping[str, list[Any]],
-    dynamic_smoothing: Mapping[str, list[Any]],
-    ruled: Mapping[str, list[Any]],
-) -> Iterator[Choice]:
+def _choices(layer: Layer, defaults: Values, dynamic_smoothing: Sequence[Values], ruled: Values) -> Iterator[Choice]:
     # Rules that list the modes or the 8-bit formats get no others, unless they ask for them.
     listed: dict[str, list[Any]] = (
         {"weight_bits": [8]} if ruled.keys() & {"mode", "reduce_range", "per_channel"} else {}
@@ -80,8 +87,9 @@ def _choices(
     eight_bits = values | {"mode": modes, "weight_bits": [8], "group_size": [None]}
     if dynamic_smoothing and "dynamic" in modes and not ruled.keys() & {"smooth", "smooth_by"}:
         yield from (choice for choice in _product(eight_bits) if choice.mode != "dynamic" or choice.smooth is None)
-        rounding = ruled.get("rounding", dynamic_smoothing["rounding"])
-        yield from _product({**eight_bits, **dynamic_smoothing, "mode": ["dynamic"], "rounding": rounding})
+        for form in dynamic_smoothing:
+            rounding = ruled.get("rounding", form["rounding"])
+            yield from _product({**eight_bits, **form, "mode": ["dynamic"], "rounding": rounding})
     else:
         yield from _product(eight_bits)
     if widths := [bits for bits in values["weight_bits"] if bits != 8]:
@@ -91,7 +99,7 @@ def _choices(
         yield from _product({**defaults, **low_bit, **ruled, "mode": modes, "weight_bits": widths})
 
 
-def _product(values: Mapping[str, list[Any]]) -> Iterator[Choice]:
+def _product(values: Values) -> Iterator[Choice]:
     for mode in values["mode"]:
         names = _APPLY.get(mode, ())
         for picked in itertools.product(*(values[name] for name in names)):
@@ -117,6 +125,8 @@ class Space:
         selections = [(rule, rule.select(builder)) for rule in rules]
         statistics = builder.calibration.statistics
         is_massive = any(map(has_massive_values, statistics.values()))
+        # The engine rotates in the pass that quantizes. Where that is an operation of its own, it may not pay.
+        rotations = [False, True] if runtime.smoothing_costs else [True]
         choices, reasons = {}, {}
         for name, layer in builder.layers.items():
             values, reason = dict[str, list[Any]](), None
@@ -129,7 +139,8 @@ class Space:
                 reason = layer.reason or UNREACHED
             else:
                 defaults = _defaults(layer, runtime, sized, limited, generates)
-                wanted = _choices(layer, defaults, _dynamic_smoothing(statistics.get(name), is_massive), values)
+                smoothing = _dynamic_smoothing(statistics.get(name), is_massive, values.get("rotate", rotations))
+                wanted = _choices(layer, defaults, smoothing, values)
                 resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in wanted)
                 if list(resolved) == [SKIP]:
                     reason = reason or NO_SMALLER
@@ -160,6 +171,7 @@ def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
         "weight_bits": wanted.weight_bits if wanted.is_low_bit else None,
         "rounding": "gptq" if wanted.rounding == "gptq" else None,
         "smooth_by": "share" if wanted.smooth_by == "share" else None,
+        "rotate": wanted.rotate or None,
     }
     wants_own_ranges = wanted.mode in ("static", None) and wanted.per_channel in (None, CHANNEL_INPUTS)
 
@@ -179,4 +191,5 @@ def closest(choices: Sequence[Choice], wanted: Choice) -> Choice:
 def cost_class(choice: Choice) -> str:
     """Choices of one class multiply in the same time: they differ only in the numbers."""
     words = " per-token" * bool(choice.per_token) + " 7-bit" * bool(choice.reduce_range)
+    words += " rotated" * bool(choice.rotate)
     return f"{choice.mode}{words}{f' {choice.weight_bits}-bit by {choice.group_size}' * choice.is_low_bit}"

@@ -153,7 +153,7 @@ class Study:
             if key not in stored or stored[key] != value:
                 self.set(key, value)
         self.set("format_version", migrations.STUDY.version)
-        self.notes.append("An earlier autoq stored this study. Its trials are kept, and measured again.")
+        self.notes.append("An earlier autoq stored this study. Its trials are kept.")
 
     def _outdate(self) -> None:
         """Its plans, its finalists and its looks at the holdout all still hold."""

@@ -116,11 +116,16 @@ def _call_1_to_2(old: Data) -> Data:
     return new
 
 
+def _only_additions(old: Data) -> Data:
+    """A plan of format 3 may hold choices and options that format 2 lacked, such as `rotate`."""
+    return old
+
+
 CALL = Format([_call_1_to_2])
-MANIFEST = Format([_manifest_1_to_2])
-STUDY = Format([_study_1_to_2])
+MANIFEST = Format([_manifest_1_to_2, _only_additions])
+STUDY = Format([_study_1_to_2, _only_additions])
 RUN_TAGS = Format([_run_tags_1_to_2])
-PLANS = Format([])
+PLANS = Format([_only_additions])
 
 _MOVED_MODULES = dict.fromkeys(["autoq.quant.observers", "autoq.quant.calibration.observers"], "autoq.quant.ranges")
 

@@ -30,6 +30,7 @@ class Tagger(nn.Module):
         {"mode": "static", "smooth": 0.5, "per_channel": False},
         {"mode": "bf16"},
         {"mode": "dynamic", "rounding": "gptq"},
+        {"mode": "dynamic", "smooth": 0.5, "rotate": True},
         {"mode": "dynamic", "weight_bits": 4, "rounding": "gptq"},
     ],
 )

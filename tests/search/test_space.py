@@ -96,11 +96,31 @@ def test_products_are_gathered_only_for_the_layers_that_may_use_gptq():
         statistics["2"].covariance()
 
 
-def test_a_search_rounds_by_gptq_where_calibration_finds_massive_values(untimed):
-    splits = {name: [torch.randn(64, 64)] for name in ("calibration", "validation", "holdout")}
+def test_where_one_layer_has_massive_values_all_that_can_are_offered_a_rotation():
+    model, x = (
+        nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 40), nn.Linear(40, 8)),
+        torch.randn(99, 64),
+    )
+    x[0, 0] = 1e4
+    builder = Builder(model, Caller())
+    builder.calibrate([x], [])
+
+    def rotated(*rules):
+        found = Space.of(Torch(builder), parse_rules(rules)).choices
+        return {name: {c.smooth for c in own if c.rotate} for name, own in found.items() if any(c.rotate for c in own)}
+
+    assert rotated() == {"0": {0.5}, "2": {0.5}}
+    assert rotated({"rotate": False}) == {}
+    assert rotated({"layers": "2", "rotate": True}) == {"0": {0.5}, "2": {None, 0.5}}
+
+
+@pytest.mark.parametrize(("width", "remedy"), [(64, (True, None)), (72, (None, "gptq"))])
+def test_where_calibration_finds_massive_values_a_search_rotates_or_else_rounds_by_gptq(untimed, width, remedy):
+    splits = {name: [torch.randn(64, width)] for name in ("calibration", "validation", "holdout")}
     for [x] in splits.values():
         x[:, 0] *= 1000
-    model = nn.Sequential(nn.Linear(64, 8))
+    model = nn.Sequential(nn.Linear(width, 8))
     model[0].weight.data[:, 0] /= 1000
     result = small.tuner(model, metric="cosine", space=[{"mode": ["skip", "dynamic"]}], trials=4, **splits).tune()
-    assert (result.plan["0"].smooth_by, result.plan["0"].rounding) == ("share", "gptq")
+    choice = result.plan["0"]
+    assert (choice.smooth_by, choice.rotate, choice.rounding) == ("share", *remedy)

@@ -77,6 +77,7 @@ class Quantization:
     factor: View | None = None  # a positive multiplier for each channel, such as SmoothQuant's
     scale: View | None = None  # with no scale and zero, the range is measured on each call
     zero: View | None = None  # one or, for a depthwise layer, one for each channel
+    rotation: int = 0  # the channels that one Hadamard matrix mixes after their factors, which then have signs
 
     @property
     def has_column_zeros(self) -> bool:

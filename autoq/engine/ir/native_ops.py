@@ -64,6 +64,9 @@ def check_values(checker: Checker, x: Matrix, what: str) -> View:
     checker.vector(x.zero, width if x.quantization.has_column_zeros else groups, f"{what}'s zero", INT32)
     checker.require(x.quantization.factor or not x.quantization.has_column_zeros, "column zeros go with a factor")
     checker.vector(x.quantization.factor, width, f"{what}'s factor")
+    if block := x.quantization.rotation:
+        checker.require(x.quantization.factor and width % block == 0, "a rotation takes a factor, and whole blocks")
+        checker.require(not x.quantization.is_static, "only a Normalize rotates, so rotated codes must be dynamic")
     return x.data
 
 

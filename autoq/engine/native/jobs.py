@@ -149,9 +149,10 @@ def product_windows(
     return windows(dimensions, inputs, outputs, before)
 
 
-def measuring(x: Fields, rows: Any, width: Any, to: Fields, symmetric: bool, ranges: Any) -> list[Job]:
-    """The jobs that find a scale and zero for each group of rows in `to`, by way of `ranges`: two floats a row."""
-    noted = {"to": {"data": ranges, "factor": to["factor"]}, "range": "noted"}
+def measuring(x: Fields, rows: Any, width: Any, codes: Fields, ranges: Any) -> list[Job]:
+    """The jobs that find a scale and zero for each group of rows in a Quantization. `ranges` takes two floats a row."""
+    to, symmetric = codes["to"], codes["symmetric"]
+    noted = {**codes, "to": {"data": ranges, "factor": to["factor"]}, "range": "noted"}
     return [
         Job("Normalize", {"rows": {"count": rows}, "x": x, "width": width, "codes": [noted]}, 8 * rows * width),
         Job("Fit", {"ranges": ranges, "rows": rows, "symmetric": symmetric, "to": to}, 0),

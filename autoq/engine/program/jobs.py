@@ -88,7 +88,8 @@ def _normalize(op: Normalize) -> list[Job]:
     def quantization(codes: Codes) -> Fields:
         is_given = op.ranges or codes.quantization.is_static
         range_ = "given" if is_given else "measured"
-        return {"to": matrix_fields(codes), "symmetric": codes.quantization.symmetric, "range": range_}
+        settings = {"symmetric": codes.quantization.symmetric, "rotation": codes.quantization.rotation}
+        return {"to": matrix_fields(codes), "range": range_, **settings}
 
     fields = {
         "rows": rows_fields(op, rows),
@@ -104,7 +105,7 @@ def _normalize(op: Normalize) -> list[Job]:
     if not op.ranges:
         return [job]
     (codes,) = op.codes
-    return [*jobs.measuring(x, rows, width, matrix_fields(codes), codes.quantization.symmetric, op.ranges), job]
+    return [*jobs.measuring(x, rows, width, quantization(codes), op.ranges), job]
 
 
 @jobs_of.register

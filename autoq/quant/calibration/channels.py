@@ -8,6 +8,7 @@ from torch import Tensor
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import CHANNEL_INPUTS, Choice, input_qmax
 from autoq.quant.ranges import fit_range
+from autoq.quant.rotation import rotation_factor
 
 _HUGE = 8  # times the median channel's share, which leaves that one five of its eight bits
 _MASSIVE = 128
@@ -70,14 +71,17 @@ def _own_ranges(choice: Choice, statistics: Statistics) -> ChannelScaling:
 
 
 def scales_channels(choice: Choice) -> bool:
-    return choice.smooth is not None or choice.per_channel == CHANNEL_INPUTS
+    return choice.smooth is not None or choice.per_channel == CHANNEL_INPUTS or bool(choice.rotate)
 
 
 def channel_scaling(weight: Tensor, choice: Choice, statistics: Statistics | None) -> ChannelScaling:
     """`weight` is by group."""
     if not scales_channels(choice):
         return ChannelScaling()
+    if choice.smooth is None and choice.rotate:
+        return ChannelScaling(rotation_factor(weight.new_ones(weight.shape[2])))
     assert statistics
     if choice.per_channel == CHANNEL_INPUTS:
         return _own_ranges(choice, statistics)
-    return ChannelScaling(_smoothing(weight, choice, statistics))
+    smoothing = _smoothing(weight, choice, statistics)
+    return ChannelScaling(rotation_factor(smoothing) if choice.rotate else smoothing)

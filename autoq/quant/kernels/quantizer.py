@@ -11,6 +11,7 @@ from autoq.engine.native.library import NotFinite
 from autoq.quant.kernels import memory
 from autoq.quant.kernels.engine import engine
 from autoq.quant.ranges import fit_range
+from autoq.quant.rotation import butterflies
 
 
 class QuantizedTensor(NamedTuple):
@@ -47,6 +48,7 @@ class Quantizer:
     factor: Tensor | None = None  # a positive multiplier for each channel, such as SmoothQuant's
     scale: Tensor | None = None
     zero: Tensor | None = None  # one, or one for each channel
+    rotation: int = 0  # the channels that one Hadamard matrix mixes after their factors, which then have signs
 
     @property
     def has_column_zeros(self) -> bool:
@@ -68,16 +70,12 @@ class Quantizer:
         source = {"data": x, "stride": width}
         zeros = memory.vector(zero, width if self.has_column_zeros else count)
         to = self.matrix(found.values, memory.vector(scale, count), zeros, width, count > 1)
-        codes = {"to": to, "range": "measured" if self.scale is None and self.per_token else "given"}
-        fields = {
-            "rows": {"count": rows},
-            "x": source,
-            "width": width,
-            "codes": [codes | {"symmetric": self.symmetric}],
-        }
+        codes: dict[str, Any] = {"to": to, "range": "measured" if self.scale is None and self.per_token else "given"}
+        codes |= {"symmetric": self.symmetric, "rotation": self.rotation}
+        fields = {"rows": {"count": rows}, "x": source, "width": width, "codes": [codes]}
         work = [jobs.Job("Normalize", fields, 16 * x.numel())]
         if self.scale is None and not self.per_token:
-            work[:0] = jobs.measuring(source, rows, width, to, self.symmetric, x.new_empty(rows, 2))
+            work[:0] = jobs.measuring(source, rows, width, codes, x.new_empty(rows, 2))
         library.run_jobs(work)
         return found
 
@@ -91,6 +89,8 @@ class Quantizer:
         rows = x.reshape(-1, x.shape[-1]).float()
         if self.factor is not None:
             rows = rows * self.factor
+        if self.rotation:
+            rows = butterflies(rows, self.rotation)
         scale, zero = self.scale, self.zero
         if scale is None or zero is None:
             measured = rows if self.per_token else rows.reshape(1, -1)
@@ -98,12 +98,6 @@ class Quantizer:
         steps = (rows * scale.reciprocal()[:, None]).round_()
         values = steps.add_(zero if self.has_column_zeros else zero[:, None]).clamp_(0, self.qmax)
         return QuantizedTensor(values.to(torch.uint8).reshape(x.shape), scale, zero)
-
-    def same_as(self, other: "Quantizer") -> bool:
-        pairs = (self.factor, other.factor), (self.scale, other.scale), (self.zero, other.zero)
-        return (self.qmax, self.symmetric, self.per_token) == (other.qmax, other.symmetric, other.per_token) and all(
-            a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs
-        )
 
 
 def quantize_weight(weight: Tensor, qmax: int, per_channel: bool) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """A linear layer or convolution on an integer kernel: eager, compiled or exported."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from autoq.quant.kernels.base import NO_EPILOGUE, Epilogue
 from autoq.quant.kernels.quantizer import QuantizedTensor, Quantizer
 from autoq.quant.kernels.registry import KERNELS, pick
 from autoq.quant.layers.linear import IntWeightLinear, is_differentiated
+from autoq.quant.rotation import rotated, rotation_of
 
 # A torch operator takes only tensors and numbers, so a compiled graph names its layer by a number.
 _BY_HANDLE: "weakref.WeakValueDictionary[int, Int8Linear]" = weakref.WeakValueDictionary()
@@ -89,27 +91,31 @@ class Int8Linear(IntWeightLinear):
         return self.choice.per_channel == CHANNEL_INPUTS
 
     @property
+    def rotation(self) -> int:
+        return rotation_of(self.choice, self.geometry.inputs)
+
+    @property
     def quantizer(self) -> Quantizer:
         c, held = self.choice, self._buffers
         per_token = bool(c.per_token) and not self.geometry.size
-        return Quantizer(
-            input_qmax(c), bool(c.symmetric), per_token, held["factor"], held["input_scale"], held["input_zero"]
-        )
+        tensors = held["factor"], held["input_scale"], held["input_zero"]
+        return Quantizer(input_qmax(c), bool(c.symmetric), per_token, *tensors, self.rotation)
 
     def float_weight(self) -> Tensor:
-        weight, g = super().float_weight(), self.geometry
+        weight, g = rotated(super().float_weight(), self.rotation), self.geometry
         if self.factor is None:
             return weight
         return (g.by_group(weight) * self.factor.reshape(g.groups, 1, -1, 1)).reshape(weight.shape)
 
     def input_step(self, x: Tensor) -> Tensor:
         quantizer = self.quantizer
-        factor = 1 if self.factor is None else self.factor.reshape(-1, *[1] * self.geometry.dims)
+        factor: Any = 1 if self.factor is None else self.factor.reshape(-1, *[1] * self.geometry.dims)
         if self.input_scale is not None:
             return self.input_scale / factor
-        magnitudes = (x * factor).abs()
+        magnitudes = rotated(x * factor, self.rotation).abs()
         largest = magnitudes.amax(-1, keepdim=True) if quantizer.per_token else magnitudes.max()
-        return 2 * largest / quantizer.qmax / factor
+        # Rotating back averages a block's independent errors.
+        return 2 * largest / quantizer.qmax / abs(factor) / math.sqrt(self.rotation or 1)
 
     def forward(self, input: Tensor) -> Tensor:
         if is_capturing() or self.geometry.size or type(input) is not Tensor or is_differentiated(input):

@@ -19,6 +19,7 @@ from autoq.quant.layers.base import Layer, LayerHandler, inherit
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear, PackedFloatLinear, QuantLinear, WeightOnlyLinear
 from autoq.quant.layers.weights import Weight, float_weight, key_of, weight_for
+from autoq.quant.rotation import block_for, rotated_back, rotation_of
 
 _ESTIMATE_POSITIONS = 512
 
@@ -26,7 +27,8 @@ _ESTIMATE_POSITIONS = 512
 def _quantizer(choice: Choice, statistics: Statistics, factor: Tensor | None, zeros: Tensor | None) -> Quantizer:
     qmax, symmetric = input_qmax(choice), bool(choice.symmetric)
     if choice.mode == "dynamic":
-        return Quantizer(qmax, symmetric, bool(choice.per_token) and not statistics.geometry.dims, factor)
+        per_token = bool(choice.per_token) and not statistics.geometry.dims
+        return Quantizer(qmax, symmetric, per_token, factor, rotation=rotation_of(choice, statistics.geometry.inputs))
     if zeros is not None:
         return Quantizer(qmax, symmetric, False, factor, torch.ones(1, dtype=torch.float32), zeros)
     assert choice.observer
@@ -36,7 +38,7 @@ def _quantizer(choice: Choice, statistics: Statistics, factor: Tensor | None, ze
 
 def rounding_error(quantizer: Quantizer, values: Tensor) -> Tensor:
     """What encoding adds to these positions, in the float input's units."""
-    decoded = quantizer(values).decode()
+    decoded = rotated_back(quantizer(values).decode(), quantizer.rotation)
     return (decoded if quantizer.factor is None else decoded.div_(quantizer.factor)).sub_(values)
 
 
@@ -106,7 +108,8 @@ class LinearHandler(LayerHandler):
 
     def _with_defaults(self, layer: Layer, choice: Choice) -> Choice:
         linear = isinstance(layer.source, nn.Linear)
-        unset = "dynamic" if choice.per_token is not None or (linear and not choice.observer) else "static"
+        is_dynamic = choice.per_token is not None or (linear and (choice.rotate or not choice.observer))
+        unset = "dynamic" if is_dynamic else "static"
         mode, per_channel = choice.mode or unset, choice.per_channel is not False
         if mode not in (*INT8_MODES, "weight_only"):
             return Choice(mode)
@@ -126,7 +129,8 @@ class LinearHandler(LayerHandler):
         smoothed = replace(shared, smooth=choice.smooth, smooth_by="share" if by_share else None)
         if mode == "static":
             return replace(smoothed, observer=choice.observer or "histogram")
-        return replace(smoothed, per_token=choice.per_token is not False)
+        rotates = choice.rotate and linear and block_for(layer.source.weight.shape[1]) > 0
+        return replace(smoothed, per_token=choice.per_token is not False, rotate=rotates or None)
 
     def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantLinear:
         geometry, weight = Geometry.of(layer.source).for_choice(choice), layer.source.weight
@@ -161,6 +165,8 @@ class LinearHandler(LayerHandler):
         assert isinstance(built, IntWeightLinear)
         weight = weight_for(layer, choice, statistics, cache)
         built.scale = weight.scale
+        if isinstance(built, Int8Linear):
+            built.factor = weight.factor
         if statistics and statistics.count:
             if choice not in cache:
                 is_int8 = choice.mode in INT8_MODES
@@ -169,7 +175,7 @@ class LinearHandler(LayerHandler):
             correction, quantizer = cache[choice]
             built.offset = built.offset + correction
             if quantizer:
-                built.factor, built.input_scale, built.input_zero = quantizer.factor, quantizer.scale, quantizer.zero
+                built.input_scale, built.input_zero = quantizer.scale, quantizer.zero
         if not isinstance(built, Int8Linear):
             built.qweight = weight.unpacked = weight.codes
             return

@@ -191,7 +191,8 @@ class RecurrentHandler(LayerHandler):
     def resolve(self, layer: Layer, choice: Choice) -> Choice:
         if choice.mode == "skip":
             return SKIP
-        return _LINEAR.resolve(_parts(layer)["hh_l0"], replace(eight_bit(choice), mode="dynamic", smooth=None))
+        plain = replace(eight_bit(choice), mode="dynamic", smooth=None, rotate=None)
+        return _LINEAR.resolve(_parts(layer)["hh_l0"], plain)
 
     def blank(self, layer: Layer, choice: Choice, kernel: str | None) -> QuantRecurrent:
         parts = {key: _LINEAR.blank(part, choice, kernel) for key, part in _parts(layer).items()}

@@ -16,6 +16,7 @@ from autoq.quant.geometry import Geometry
 from autoq.quant.kernels.quantizer import quantize_weight
 from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.layers.base import Layer
+from autoq.quant.rotation import rotated, rotated_back, rotation_of
 
 _KEPT = 2  # forms of one weight that stay between builds, besides those that GPTQ rounded
 
@@ -27,6 +28,7 @@ class Weight:
     scale: Tensor
     factor: Tensor | None
     channel_zeros: Tensor | None
+    rotation: int
     packs: dict[tuple[str, int], Any] = field(default_factory=dict)  # by kernel and largest input code
 
     @property
@@ -56,6 +58,7 @@ class Weight:
         """The float weight that the codes amount to, by group."""
         g = self.geometry
         values = g.by_group(g.integers(self.codes)).float().mul_(self.scale.reshape(g.groups, -1, 1, 1))
+        values = rotated(values, self.rotation)
         return values if self.factor is None else values.mul_(self.factor.reshape(g.groups, 1, -1, 1))
 
 
@@ -66,16 +69,17 @@ def float_weight(layer: Layer) -> Tensor:
 def key_of(choice: Choice) -> tuple[Any, ...]:
     """The same for choices that have the same weights."""
     own_ranges = choice.per_channel == CHANNEL_INPUTS and (input_qmax(choice), choice.symmetric)
-    scaling = choice.smooth, choice.smooth_by, own_ranges
+    scaling = choice.smooth, choice.smooth_by, own_ranges, choice.rotate
     return weight_qmax(choice), choice.per_channel, scaling, choice.weight_bits, choice.group_size, choice.rounding
 
 
-def _covariance(statistics: Statistics, factor: Tensor | None) -> Tensor:
+def _covariance(statistics: Statistics, factor: Tensor | None, rotation: int) -> Tensor:
     covariance, g = statistics.covariance(), statistics.geometry
     if factor is None:
         return covariance
     by_tap = factor.repeat_interleave(math.prod(g.size)).reshape(g.groups, g.depth, 1)
-    return covariance.mul_(by_tap).mul_(by_tap.mT)
+    scaled = covariance.mul_(by_tap).mul_(by_tap.mT)
+    return rotated(rotated(scaled, rotation).mT, rotation).mT
 
 
 def _made(layer: Layer, choice: Choice, statistics: Statistics | None) -> Weight:
@@ -83,10 +87,11 @@ def _made(layer: Layer, choice: Choice, statistics: Statistics | None) -> Weight
     factor, zeros = channel_scaling(weight, choice, statistics)
     if factor is not None:
         weight = weight / factor.reshape(g.groups, 1, -1, 1)
-    weight, covariance = weight.reshape(g.weight_shape), None
+    rotation = rotation_of(choice, g.inputs)
+    weight, covariance = rotated_back(weight.reshape(g.weight_shape), rotation), None
     if choice.rounding == "gptq":
         assert statistics
-        covariance = _covariance(statistics, factor)
+        covariance = _covariance(statistics, factor, rotation)
     if group := g.weight_group:
         importance = None if covariance is None else covariance[0].diagonal().clamp(min=1e-30).sqrt()
         multipliers, scale = low_bit.fit(weight, group, g.weight_bits, importance)
@@ -95,12 +100,12 @@ def _made(layer: Layer, choice: Choice, statistics: Statistics | None) -> Weight
         else:
             steps = multipliers * scale[:, None]
             codes = gptq(weight[None], covariance, steps[None], group, *low_bit.code_range(g.weight_bits))[0]
-        return Weight(g, low_bit.stored(codes, multipliers, g.weight_bits), scale, factor, zeros)
+        return Weight(g, low_bit.stored(codes, multipliers, g.weight_bits), scale, factor, zeros, rotation)
     codes, scale = quantize_weight(weight, qmax := weight_qmax(choice), bool(choice.per_channel))
     if covariance is not None:
         rows, steps = weight.reshape(g.groups, -1, g.depth), scale.reshape(g.groups, -1, 1)
         codes = gptq(rows, covariance, steps, g.depth, -qmax, qmax).reshape(g.weight_shape)
-    return Weight(g, codes, scale, factor, zeros)
+    return Weight(g, codes, scale, factor, zeros, rotation)
 
 
 def weight_for(layer: Layer, choice: Choice, statistics: Statistics | None, cache: dict[Any, Any]) -> Weight:

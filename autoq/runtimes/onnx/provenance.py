@@ -6,6 +6,7 @@ from onnx import numpy_helper
 from torch import nn
 
 from autoq.quant.builder import Builder, plan_of
+from autoq.quant.calibration.channels import scales_channels
 from autoq.quant.choice import INT8_MODES, weight_qmax
 from autoq.quant.kernels.quantizer import quantize_weight
 from autoq.quant.provenance import NEAREST_STEPS
@@ -31,7 +32,7 @@ def graph_could_be_made_from(model: OnnxModel, builder: Builder) -> bool:
     """Only the linear layers in plain int8 are compared. Calibration or a batch norm has changed the others' codes."""
     matrices = _matrices(model.graph)
     for name, choice in plan_of(model).items():
-        is_plain = choice.smooth is None and choice.rounding != "gptq" and not choice.is_low_bit
+        is_plain = not scales_channels(choice) and choice.rounding != "gptq" and not choice.is_low_bit
         if not (choice.mode in INT8_MODES and is_plain):
             continue
         if name not in builder.layers:

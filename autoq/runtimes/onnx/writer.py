@@ -16,6 +16,7 @@ from autoq.quant.geometry import Geometry
 from autoq.quant.layers.embedding import QuantEmbedding
 from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.layers.linear import Bf16Linear, IntWeightLinear
+from autoq.quant.rotation import hadamard_matrix
 from autoq.runtimes.onnx.graph import Site
 from autoq.runtimes.onnx.model import BAD_INDEX
 
@@ -162,6 +163,16 @@ class Writer:
         first = self.constant([0], np.int64)
         return self.op("Squeeze", self.op("Mul", self.op("Unsqueeze", x, first), self.constant(factor)), first)
 
+    def _linear_input(self, site: Site, built: Int8Linear) -> str:
+        """Smoothed, and then rotated. ONNX has no fast Hadamard transform, so that is a product in float."""
+        x = self._smoothed(site.input, built, site.rank)
+        if not (block := built.rotation):
+            return x
+        inputs, kept_axes = built.geometry.inputs, [0] * (site.rank - 1)
+        blocks = self.op("Reshape", x, self.constant([*kept_axes, inputs // block, block], np.int64))
+        mixed = self.op("MatMul", blocks, self.constant(_array(hadamard_matrix(block)), key=("hadamard", block)))
+        return self.op("Reshape", mixed, self.constant([*kept_axes, inputs], np.int64))
+
     def _measured(self, x: str, built: Int8Linear, axes: list[int] | None) -> tuple[str, str, str]:
         """Dynamic codes on a unit grid, with their scale and zero point."""
         qmax, key = input_qmax(built.choice), (x, built.choice.reduce_range is True, built.choice.symmetric, str(axes))
@@ -210,7 +221,7 @@ class Writer:
             multipliers.repeat(g.weight_group // block, 1)[:, : codes.shape[1] // block] * _array(built.scale)[:, None]
         )
         pairs = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(g.outputs, -1, block // 2)
-        x = self._smoothed(site.input, built, site.rank) if isinstance(built, Int8Linear) else site.input
+        x = self._linear_input(site, built) if isinstance(built, Int8Linear) else site.input
         stored = self.constant(pairs, np.uint8, (site.layer, "codes")), self.constant(steps, key=(site.layer, "steps"))
         sizes: dict[str, Any] = {"K": g.inputs, "N": g.outputs, "bits": 4, "block_size": block}
         level = 4 if isinstance(built, Int8Linear) else 1
@@ -221,7 +232,7 @@ class Writer:
         if not isinstance(built, Int8Linear):
             stored = self.op("Cast", self.constant(codes, np.int8, key), to=onnx.TensorProto.FLOAT)
             return self.op("MatMul", site.input, self.op("Mul", stored, self.constant(scale)))
-        x = self._smoothed(site.input, built, site.rank)
+        x = self._linear_input(site, built)
         if choice.mode == "static":
             return self.op("MatMul", self.on_grid(x, grid_of(built)), self._int8_weight(codes, scale, 1, built, key))
         plain = choice.reduce_range == "weights" or not (choice.reduce_range or self.unsigned_full_range)

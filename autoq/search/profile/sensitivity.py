@@ -139,7 +139,7 @@ def _residual_effects(
 
 def _kind(choice: Choice) -> tuple[Any, ...]:
     """A layer's own error ranks choices well within these groups. It misjudges clipping, and smoothing."""
-    scaling = choice.smooth is None, choice.smooth_by, choice.per_channel
+    scaling = choice.smooth is None, choice.smooth_by, choice.per_channel, choice.rotate
     return cost_class(choice), choice.observer == "minmax", scaling, choice.rounding
 
 

@@ -214,6 +214,14 @@ def test_the_one_pass_quantizer_gives_torchs_codes(engine, width, symmetric, per
     assert all(torch.equal(a, b) for a, b in zip(quantizer(x), quantizer.portable(x), strict=True))
 
 
+@pytest.mark.parametrize("block", [16, 32, 64, 128, 256])
+def test_a_rotating_quantizer_gives_torchs_codes(engine, block):
+    x = torch.randn(9, 3 * block)
+    for per_token in False, True:
+        quantizer = Quantizer(255, False, per_token, torch.randn(3 * block), rotation=block)
+        assert all(torch.equal(a, b) for a, b in zip(quantizer(x), quantizer.portable(x), strict=True))
+
+
 @pytest.mark.parametrize("wrong", ["scale", "width", "dtype", "meta"])
 def test_native_code_is_never_given_what_it_would_misread(engine, wrong):
     kernel, x, ones = KERNELS[engine.name], Quantizer(255)(torch.randn(4, 8)), torch.ones(5)

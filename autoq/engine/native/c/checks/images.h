@@ -5,6 +5,8 @@
 
 static void check_quantization(Check *check, const Quantization *codes, int64_t rows, int64_t width) {
     const Matrix *to = &codes->to;
+    const int64_t block = codes->rotation;
+    if (block) REQUIRE(to->factor && block >= 16 && !(block & (block - 1)) && width % block == 0);
     if (codes->range == NOTED) {
         MAY_READ(to->factor, sizeof(float), {width, 1});
         WRITES(to->data, sizeof(float), {2 * rows, 1});
@@ -24,7 +26,7 @@ static void check_normalize(Check *check, const Normalize *job) {
     reads_matrix(check, &job->x, rows, width);
     check_norm(check, &job->norm, width);
     check_activation(check, &job->activation, width);
-    NEEDS_SCRATCH(times(width, sizeof(float)));
+    NEEDS_SCRATCH(times(width, 2 * sizeof(float)));
     if (job->out) WRITES(job->out, sizeof(float), {rows, width}, {width, 1});
     for (int i = 0; i < LENGTH(job->codes) && job->codes[i].to.data; i++)
         check_quantization(check, &job->codes[i], rows, width);

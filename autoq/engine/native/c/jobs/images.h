@@ -3,10 +3,12 @@
 #include "parts.h"
 
 /* Normalizes each row, or not, and writes it as floats and as codes. A row's range may be given, measured and used at
- * once, or only noted in `data`, as two floats for Fit. `activation` and `out` need a `kind`. */
+ * once, or only noted in `data`, as two floats for Fit. `activation` and `out` need a `kind`.
+ * With a `rotation`, each block of that many columns is multiplied by a Hadamard matrix, after its factors, which may
+ * then be negative. It is a power of two from 16 that divides the width. */
 ENUM(Norm, NO_NORM, LAYER_NORM, RMS_NORM)
 ENUM(Range, GIVEN, MEASURED, NOTED)
-STRUCT(Quantization, Matrix to; Range range; int64_t symmetric;)
+STRUCT(Quantization, Matrix to; Range range; int64_t symmetric, rotation;)
 STRUCT(Normalize,
        Rows rows;
        Matrix x;

@@ -1,6 +1,7 @@
 /* Normalizes and quantizes rows, a block at a time. */
 #pragma once
 #include "../activations.h"
+#include "../hadamard.h"
 #include "../stores.h"
 
 /* The mean of a row's distances from `centre`, to the `power` 1 or 2. */
@@ -78,21 +79,37 @@ INLINE void normalize_rows(Worker *worker, const Normalize *job, const RowList *
     if (job->out) write_rows(worker, &out, rows->row, rows->count, 0, y, stride, width);
 }
 
-/* The listed rows' values are `stride` apart in `y`. */
-INLINE void quantize_rows(Worker *worker, const Quantization *quantization, const RowList *rows, const float *y,
-                          int64_t stride, int64_t width) {
+INLINE void quantize_row(Worker *worker, const Quantization *quantization, int64_t row, const float *y, int64_t width) {
     const Matrix *to = &quantization->to;
-    if (quantization->range == GIVEN && group_of(to, rows->row[0]) == group_of(to, rows->row[rows->count - 1])) {
+    float range[2];
+    if (quantization->range != GIVEN) measure_range(y, to->factor, width, range);
+    if (quantization->range == MEASURED) fit_range(range, quantization->symmetric, to, row);
+    if (quantization->range == NOTED) memcpy((float *)to->data + 2 * row, range, sizeof range);
+    else write_rows(worker, to, &row, 1, 0, y, 0, width);
+}
+
+/* The listed rows' values are `stride` apart in `y`. A rotation needs room for one row in `rotated`. */
+INLINE void quantize_rows(Worker *worker, const Quantization *quantization, const RowList *rows, const float *y,
+                          int64_t stride, int64_t width, float *rotated) {
+    const Matrix *to = &quantization->to;
+    if (quantization->rotation) {
+        Quantization plain = *quantization;
+        plain.to.factor = NULL;
+        for (int64_t r = 0; r < rows->count; r++) {
+            hadamard(rotated, y + r * stride, to->factor, width, quantization->rotation);
+            quantize_row(worker, &plain, rows->row[r], rotated, width);
+        }
+    } else if (quantization->range == GIVEN && group_of(to, rows->row[0]) == group_of(to, rows->row[rows->count - 1])) {
         write_rows(worker, to, rows->row, rows->count, 0, y, stride, width);
-        return;
+    } else {
+        for (int64_t r = 0; r < rows->count; r++) quantize_row(worker, quantization, rows->row[r], y + r * stride, width);
     }
-    for (const int64_t *row = rows->row; row < rows->row + rows->count; row++, y += stride) {
-        float range[2];
-        if (quantization->range != GIVEN) measure_range(y, to->factor, width, range);
-        if (quantization->range == MEASURED) fit_range(range, quantization->symmetric, to, *row);
-        if (quantization->range == NOTED) memcpy((float *)to->data + 2 * *row, range, sizeof range);
-        else write_rows(worker, to, row, 1, 0, y, 0, width);
-    }
+}
+
+INLINE bool rotates(const Normalize *job) {
+    for (int i = 0; i < LENGTH(job->codes); i++)
+        if (job->codes[i].rotation) return true;
+    return false;
 }
 
 NOINLINE void normalize(const Normalize *job, Worker *worker) {
@@ -102,9 +119,10 @@ NOINLINE void normalize(const Normalize *job, Worker *worker) {
     const bool has_norm = job->kind != NO_NORM;
     /* Without a norm the rows are read where they are, and chosen ones are not evenly spaced. */
     const int64_t block_rows = !has_norm && job->rows.chosen ? 1 : MIN(rows_in_a_block(padded_width), LISTED_ROWS);
-    const int64_t bytes = has_norm ? block_rows * padded_width * sizeof(float) : 0;
-    float *staging = begin_job(worker, divide_up(rows, task_rows), bytes);
+    const int64_t scratch_rows = (has_norm ? block_rows : 0) + rotates(job);
+    float *staging = begin_job(worker, divide_up(rows, task_rows), scratch_rows * padded_width * sizeof(float));
     FOR_EACH_TASK(task, worker) {
+        float *rotated = has_norm ? staging + block_rows * padded_width : staging;
         const int64_t stop = MIN((task + 1) * task_rows, rows);
         for (int64_t start = task * task_rows; start < stop; start += block_rows) {
             RowList block;
@@ -112,8 +130,9 @@ NOINLINE void normalize(const Normalize *job, Worker *worker) {
             for (int64_t r = 0; r < block.count; r++) block.row[r] = row_at(&job->rows, start + r);
             if (has_norm) normalize_rows(worker, job, &block, staging, padded_width);
             const float *y = has_norm ? staging : input_row(job, row_at(&job->rows, start));
+            const int64_t stride = has_norm ? padded_width : job->x.stride;
             for (int i = 0; i < LENGTH(job->codes) && job->codes[i].to.data; i++)
-                quantize_rows(worker, &job->codes[i], &block, y, has_norm ? padded_width : job->x.stride, width);
+                quantize_rows(worker, &job->codes[i], &block, y, stride, width, rotated);
         }
     }
 }
