@@ -6,6 +6,7 @@ code with noise of that size.
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,30 +34,38 @@ _TAIL_NOISE = 2e-6  # absolute, for the functions below: they flatten out, and t
 _EXACT_WHOLE = 2**16  # sums of larger whole numbers may be rounded
 _VAST = 1e18  # a sum of such squares overflows float32
 _SATURATING = frozenset({"gelu", "silu", "sigmoid", "tanh", "erf"})
+# A sum is off by a share of its terms, however much of them cancels, so these functions have their operands moved too.
+_SUMMING = re.compile(r"sum|mean|_*r?matmul_*|b?mm|einsum|linear|conv\dd|.*avg_pool\dd|interpolate")
+_CENTRING = re.compile("var|std|(layer|group|instance)_norm")
 
 
 class Error(NamedTuple):
     mismatches: float  # entries that differ in kind: as NaN, as an infinity, or as an integer
-    relative: float  # the L2 distance over the others
+    distance: float = 0.0  # in L2, over the others
+    relative: float = 0.0  # that, over the size of the expected output
+    largest: float = 0.0  # of the entries that differ
 
 
-def error_of(found: Tensor, expected: Tensor) -> Error:
+def error_of(found: Tensor, expected: Tensor, limit: float = math.inf) -> Error:
+    """Finite entries are first clamped to plus or minus `limit`."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        return Error(math.inf, math.inf)
+        return Error(math.inf, math.inf, math.inf)
     if found.is_complex():
         found, expected = torch.view_as_real(found.resolve_conj()), torch.view_as_real(expected.resolve_conj())
     differs = found != expected
     if not found.is_floating_point() or not differs.any():
-        return Error(int(differs.sum()), 0.0)
+        return Error(int(differs.sum()))
     mismatches = 0
     if not (finite := found.isfinite() & expected.isfinite()).all():
         mismatches = int((differs & ~finite & ~(found.isnan() & expected.isnan())).sum())
         found, expected = found.where(finite, 0), expected.where(finite, 0)
+    if limit < torch.finfo(found.dtype).max:
+        found, expected = found.clamp(-limit, limit), expected.clamp(-limit, limit)
     # Huge entries that are equal, such as a mask's, must not make the errors of the rest look small.
     largest = torch.maximum(found.abs(), expected.abs()).mul_(differs).max()
     distance = float(torch.linalg.vector_norm(found - expected, dtype=torch.float64))
     size = float(torch.linalg.vector_norm(expected.clamp(-largest, largest), dtype=torch.float64))
-    return Error(mismatches, distance / max(size, math.ulp(0)) if distance else 0.0)
+    return Error(mismatches, distance, distance / max(size, math.ulp(0)), float(largest))
 
 
 class Reference:
@@ -73,7 +82,6 @@ class Reference:
         """`expected` is what that code gave, in a capture."""
         self._module, self._layers, self._capture, self._arguments = module, layers, capture, arguments
         self._expected = self._run(module) if expected is None else expected
-        self._noise: list[list[Error]] = []
 
     def accepts(self, outputs: Sequence[Tensor], is_lossy: bool = False) -> bool:
         """Whether each of a program's outputs is right by itself."""
@@ -88,12 +96,15 @@ class Reference:
         judged = [place for place, x in enumerate(found) if x.is_floating_point() or not is_lossy]
         mismatching = {place for place in judged if errors[place].mismatches}
         far = {place for place in judged if errors[place].relative > close}
-        draws = (noise for noise in self._noisy_errors() if len(noise) == len(errors))
-        while (mismatching or far) and (noise := next(draws, None)):
-            mismatching = {
-                place for place in mismatching if errors[place].mismatches > _MARGIN * noise[place].mismatches
-            }
-            far = {place for place in far if errors[place].relative > _MARGIN * noise[place].relative}
+        draws = self._noisy_runs()
+        while (mismatching or far) and (draw := next(draws, None)):
+            for place in mismatching | far:
+                # Noise in entries that are far larger than all the wrong ones explains nothing.
+                noise = error_of(*draw[place], limit=2 * errors[place].largest)
+                if errors[place].mismatches <= _MARGIN * noise.mismatches:
+                    mismatching.discard(place)
+                if errors[place].distance <= _MARGIN * noise.distance:
+                    far.discard(place)
         return not (mismatching or far)
 
     def leaves_the_range(self) -> bool:
@@ -115,19 +126,19 @@ class Reference:
         result = Tree((output, passed) if self._capture.changes_arguments else (output,))
         return tensors_by_position(result.spec, [tensor.detach() for tensor in result.tensors])
 
-    def _noisy_errors(self) -> Iterator[list[Error]]:
-        """For each of some noisy runs, the error of each output. Runs are made only as they are needed."""
-        yield from self._noise
-        noise = _Noise(seed=len(self._noise))
+    def _noisy_runs(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """For each of some runs, each output with noise and without. Runs are made only as they are needed."""
+        noise = _Noise(seed=0)
         with torch.inference_mode(False):
             twin, _ = twin_of(self._module, self._layers, noise.call_layer)
         quiet = self._run(twin)  # the twin's own, so that a twin that differs from the module excuses nothing
-        for _ in range(_DRAWS - len(self._noise)):
+        if len(quiet) != len(self._expected):
+            return
+        for _ in range(_DRAWS):
             with noise:
-                found = self._run(twin)
-            if [x.shape for x in found] == [x.shape for x in quiet]:  # or the noise made it branch
-                self._noise.append(list(map(error_of, found, quiet)))
-                yield self._noise[-1]
+                noisy = self._run(twin)
+            if [x.shape for x in noisy] == [x.shape for x in quiet]:  # or the noise made it branch
+                yield list(zip(noisy, quiet, strict=True))
 
 
 class _RangeWatch(TorchFunctionMode):
@@ -172,15 +183,24 @@ class _Noise(TorchFunctionMode):
     def _draw(self, x: Tensor) -> Tensor:
         return torch.rand(x.shape, generator=self._random).mul_(2).sub_(1).to(x.dtype)
 
-    def _rounding(self, x: Tensor, absolute: float = 0.0) -> Tensor:
-        """Small whole numbers and a mask's fill are exact."""
-        is_rounded = (x.abs() < _VAST) & ((x != x.round()) | (x.abs() > _EXACT_WHOLE))
+    def _rounding(self, x: Tensor, absolute: float = 0.0, keeps_whole: bool = True) -> Tensor:
+        """A mask's fill is exact, and so as a rule are small whole numbers."""
+        is_rounded = x.abs() < _VAST
+        if keeps_whole:
+            is_rounded &= (x != x.round()) | (x.abs() > _EXACT_WHOLE)
         relative = torch.where(is_rounded, x.abs() * max(_FLOAT_NOISE, torch.finfo(x.dtype).eps), 0)
         return self._draw(x) * (relative + absolute)
 
+    def _term(self, x: Tensor, name: str) -> Tensor:
+        """Whole numbers are rounded once they are weighted. That matters only where they cancel, as no mask's do."""
+        can_cancel = _CENTRING.fullmatch(name) or (x < 0).any()
+        return x + self._rounding(x.detach(), keeps_whole=not can_cancel)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
+        if _SUMMING.fullmatch(name) or _CENTRING.fullmatch(name):
+            args = [self._term(x, name) if _is_float(x) else x for x in args]
+        result = func(*args, **(kwargs or {}))
         if _is_float(result) and name != "__get__" and not _shares_memory(result, [*args, *(kwargs or {}).values()]):
             with torch.no_grad():
                 result += self._rounding(result, _TAIL_NOISE if name in _SATURATING else 0.0)

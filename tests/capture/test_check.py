@@ -123,6 +123,28 @@ def test_an_output_that_rounding_decides_is_not_held_against_the_program(run, mo
     assert variants_of(model) == 1
 
 
+@pytest.mark.parametrize(
+    "cancel",
+    [
+        lambda x: nn.functional.avg_pool2d(x[None], (2, 4), divisor_override=3),
+        lambda x: nn.functional.group_norm(x[:, :1, None].expand(-1, 6, 7), 2),
+        lambda x: x[:, :1].expand(-1, 70).var(-1),
+        lambda x: (x / 7).sum(-1),
+        lambda x: torch.stack([x.sum(-1), x.amax(-1)]),
+    ],
+)
+def test_nor_is_an_output_whose_terms_cancel(cancel, spoil):
+    x = torch.tensor([5.0, -1, 3, -7]).repeat(4, 2)
+    spoil(0, lambda y: y + 1e-10)
+    model = quantized(lambda m, x: (cancel(x), m.inner(x)), "weight_only")
+    model(x)
+    assert variants_of(model) == 1
+
+    spoil(0, lambda y: y + 1)
+    with pytest.warns(UserWarning, match="runs unfused"):
+        quantized(lambda m, x: (cancel(x), m.inner(x)), "weight_only")(x)
+
+
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
 def test_a_call_that_leaves_the_range_of_floats_decides_nothing(value, spoil):
     spoil(0, with_first(7.0), when=lambda x: not x.abs().max() < 100)
