@@ -50,7 +50,7 @@ class Unavailable(Exception):
 
 _FAILURES: dict[str, Callable[[str], Exception]] = {
     "no_memory": lambda _: MemoryError(),
-    "not_finite": lambda _: NotFinite("a tensor to be quantized holds NaN or infinity"),
+    "not_finite": lambda _: NotFinite("a tensor to be quantized holds NaN or infinity, or a variance overflows"),
     "bad_index": lambda _: IndexError("index out of range in self"),
     "other_branch": lambda _: OtherBranch(),
     "too_large": lambda reason: MemoryError(reason or "the sizes are too large"),

@@ -71,7 +71,7 @@ INLINE void combine_sections(const FitGroups *job, const float *moments, int64_t
     }
     const double from_origin = sum / values, spread = sum_of_squares / values - from_origin * from_origin;
     *mean = origin + from_origin;
-    *variance = isinf(spread) ? NAN : spread < 0 ? 0 : spread; /* an overflow must not pass for a gain of zero */
+    *variance = spread < 0 ? 0 : spread;
 }
 
 NOINLINE void fit_group_norm(const FitGroups *job, Worker *worker) {
@@ -86,6 +86,7 @@ NOINLINE void fit_group_norm(const FitGroups *job, Worker *worker) {
             double mean, variance;
             combine_sections(job, job->moments + image * sections * SECTION_MOMENTS * width + first, count, &mean,
                              &variance);
+            if (isinf(variance)) fail(worker, NOT_FINITE); /* an overflow must not pass for a gain of zero */
             const double inverse_deviation = 1 / sqrt(variance + job->eps);
             for (int64_t i = first; i < first + count; i++) {
                 job->centre[image * width + i] = mean;

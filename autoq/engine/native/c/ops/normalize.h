@@ -35,7 +35,8 @@ INLINE const float *input_row(const Normalize *job, int64_t row) {
 
 /* A row is standardized as (x - mean) * inverse_deviation. Each step is a long chain of instructions, so it is done
  * for all rows before the next, and their chains overlap. */
-INLINE void measure_rows(const Normalize *job, const RowList *rows, float *mean, float *inverse_deviation) {
+INLINE void measure_rows(Worker *worker, const Normalize *job, const RowList *rows, float *mean,
+                         float *inverse_deviation) {
     const int64_t width = job->width;
     const bool is_centred = job->kind == LAYER_NORM;
     float variance[LISTED_ROWS];
@@ -49,7 +50,7 @@ INLINE void measure_rows(const Normalize *job, const RowList *rows, float *mean,
         const float *x = input_row(job, rows->row[r]);
         mean[r] = x[0] + moment(1, x, width, x[0]);
         variance[r] = moment(2, x, width, mean[r]);
-        if (isinf(variance[r])) variance[r] = NAN; /* an overflow must not pass for a gain of zero */
+        if (isinf(variance[r])) fail(worker, NOT_FINITE); /* an overflow must not pass for a gain of zero */
     }
     for (int64_t r = 0; r < rows->count; r++) inverse_deviation[r] = 1 / sqrtf(variance[r] + (float)job->norm.eps);
 }
@@ -59,7 +60,7 @@ INLINE void normalize_rows(Worker *worker, const Normalize *job, const RowList *
     const int64_t width = job->width;
     const float *gain = job->norm.weight, *shift = job->norm.bias;
     float means[LISTED_ROWS], inverse_deviations[LISTED_ROWS];
-    measure_rows(job, rows, means, inverse_deviations);
+    measure_rows(worker, job, rows, means, inverse_deviations);
     for (int64_t r = 0; r < rows->count; r++) {
         const float *x = input_row(job, rows->row[r]);
         const float mean = means[r], inverse_deviation = inverse_deviations[r];

@@ -23,14 +23,14 @@ INLINE Floats member(Series series, int64_t i, Floats missing) {
     return LIKELY(lanes == LANES) ? load(x) : blend(lane_numbers() < (int32_t)lanes, load_some(x, lanes), missing);
 }
 
-/* Each lane's sum or, with `squares`, its sum of squared distances from `centre`. */
+/* Each lane's sum of distances from `centre`, or of their `squares`. */
 INLINE void add_up(const bool squares, Series series, Floats centre, Doubles *total) {
     *total = (Doubles){0};
     for (int64_t start = 0; start < series.count; start += RUN_VECTORS) {
         Floats run = {0};
         for (int64_t i = start; i < MIN(start + RUN_VECTORS, series.count); i++) {
             const Floats x = member(series, i, centre);
-            run += squares ? (x - centre) * (x - centre) : x;
+            run += squares ? (x - centre) * (x - centre) : x - centre;
         }
         *total += __builtin_convertvector(run, Doubles);
     }
@@ -66,11 +66,18 @@ INLINE Floats highest_of(Series series, bool across, float sign) {
     return blend(is_nan, broadcast(NAN), highest);
 }
 
+/* The mean is measured from one of the values, so that equal values have no variance at all. */
+INLINE Floats variance_of(Series series, bool across, int64_t count) {
+    const Floats origin = across ? broadcast(*series.x) : member(series, 0, broadcast(0));
+    const Floats mean = origin + divided_total(false, series, across, origin, count);
+    return divided_total(true, series, across, mean, count);
+}
+
 NOINLINE Floats summary_of(int64_t summary, Series series, bool across, int64_t count) {
     if (summary == HIGHEST || summary == FIRST_HIGHEST) return highest_of(series, across, 1);
     if (summary == LOWEST || summary == FIRST_LOWEST) return -highest_of(series, across, -1);
-    const Floats mean = divided_total(false, series, across, broadcast(0), summary == TOTAL ? 1 : count);
-    return summary == VARIANCE ? divided_total(true, series, across, mean, count) : mean;
+    if (summary == VARIANCE && count) return variance_of(series, across, count);
+    return divided_total(false, series, across, broadcast(0), summary == TOTAL ? 1 : count);
 }
 
 /* NaN finds NaN. */
@@ -92,6 +99,8 @@ NOINLINE void summarize(const Summarize *job, Worker *worker) {
             const int64_t lanes = MIN(LANES, width - first), at = outer * width + first;
             const Series series = across ? along_row(x, count) : (Series){x, count, job->stride, lanes, lanes};
             const Floats y = summary_of(job->summary, series, across, count);
+            /* torch adds these squares in double, and takes the root for a deviation there. */
+            if (job->summary == VARIANCE && any_lane(y == INFINITY)) fail(worker, NOT_FINITE);
             if (job->summary == FIRST_HIGHEST || job->summary == FIRST_LOWEST) {
                 for (int64_t i = 0; i < lanes; i++)
                     ((int64_t *)job->out)[at + i] = first_place_of(y[i], x + i, count, job->stride);

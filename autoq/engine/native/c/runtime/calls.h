@@ -229,7 +229,9 @@ static autoq_status run_program(Attempt *attempt) {
                                        own_seat, NULL)) {
         case DONE: return AUTOQ_OK;
         case NO_MEMORY: return out_of_memory(attempt->error);
-        case NOT_FINITE: why = "the inputs hold NaN or infinity, or lead to one, where the model quantizes"; break;
+        case NOT_FINITE:
+            why = "the inputs hold NaN or infinity, or lead to one, where the model quantizes or takes a variance";
+            break;
         case BAD_INDEX: why = "an index, such as a token's id or its position, is out of range"; break;
         default:
             why = "the inputs' values lead the model to a branch that the export's data did not take";
