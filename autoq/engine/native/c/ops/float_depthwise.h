@@ -33,15 +33,17 @@ INLINE void copy_padded_line(const FloatDepthwise *job, int64_t image, int64_t y
     }
 }
 
-/* As [taps][WINDOW_CHANNELS]. Past the last of `count` channels, they repeat it. */
+/* As [taps][WINDOW_CHANNELS]. Past the last of `count` channels, they repeat it. They are scaled here, since sums of
+ * integer weights could overflow where the results do not. */
 INLINE void pack_window_weights(const FloatDepthwise *job, int64_t first, int64_t count, float *to) {
     const Weights *weights = &job->weights;
     const int64_t taps = taps_of(&job->windows);
     for (int64_t channel = 0; channel < WINDOW_CHANNELS; channel++) {
-        const int64_t start = (first + MIN(channel, count - 1)) * weights->output_stride;
+        const int64_t output = first + MIN(channel, count - 1), start = output * weights->output_stride;
+        const float scale = job->then.scale ? job->then.scale[output] : 1;
         for (int64_t tap = 0; tap < taps; tap++) {
             const int64_t at = start + tap * weights->input_stride;
-            to[tap * WINDOW_CHANNELS + channel] = weight_at(weights, at);
+            to[tap * WINDOW_CHANNELS + channel] = weight_at(weights, at) * scale;
         }
     }
 }
@@ -96,6 +98,8 @@ static void float_depthwise(const FloatDepthwise *job, Worker *worker) {
     float *sums = weights + weights_size, *lines = sums + sums_size;
     int64_t *out_row = (int64_t *)(lines + lines_size);
 
+    Epilogue unscaled = job->then;
+    unscaled.scale = NULL;
     Columns columns;
     clear_columns(&columns);
     FOR_EACH_TASK(task, worker) {
@@ -103,7 +107,7 @@ static void float_depthwise(const FloatDepthwise *job, Worker *worker) {
         const int64_t image = task / blocks / bands;
         const int64_t top = task / blocks % bands * band_lines, bottom = MIN(top + band_lines, height);
         if (columns.first != first) pack_window_weights(job, first, count, weights);
-        set_columns(&columns, &job->then, first, count, 1);
+        set_columns(&columns, &unscaled, first, count, 1);
 
         const int64_t first_line = top * windows->stride[1] - windows->before[1];
         for (int64_t line = 0; line < extent(windows, 1, bottom - top); line++)
@@ -113,7 +117,7 @@ static void float_depthwise(const FloatDepthwise *job, Worker *worker) {
             const int64_t first_row = (image * height + y) * outputs;
             for (int64_t at = 0; at < outputs; at++) out_row[at] = first_row + at;
             const Sums result = {.data = sums, .stride = WINDOW_CHANNELS, .rows = outputs, .row = out_row};
-            run_epilogue(worker, &job->then, &columns, &result);
+            run_epilogue(worker, &unscaled, &columns, &result);
         }
     }
 }

@@ -1,6 +1,7 @@
 /* A linear layer or convolution on floats. A strip is one panel, packed and used a piece of its depth at a time. */
 #pragma once
 #include "../epilogue.h"
+#include "../functions.h"
 #include "../split.h"
 #include "../tiles/float.h"
 #include "../windows.h"
@@ -51,9 +52,9 @@ INLINE void find_offsets(int64_t channels, int64_t taps, int64_t *offset) {
         for (int64_t tap = 0; tap < taps; tap++) offset[channel * taps + tap] = tap * channels + channel;
 }
 
-/* The band's sums for the outputs from `first`. */
-INLINE void multiply_float_band(const Weights *weights, const FloatBand *band, const int64_t *offset, int64_t depth,
-                                int64_t first, float *panel, float *sums) {
+/* The band's sums for the outputs from `first`, with the weights times `factor`. */
+NOINLINE void multiply_float_band(const Weights *weights, float factor, const FloatBand *band, const int64_t *offset,
+                                  int64_t depth, int64_t first, float *panel, float *sums) {
     const int64_t rows = band->rows, tiles = divide_up(rows, FLOAT_ROWS);
     memset(sums, 0, tiles * FLOAT_ROWS * FLOAT_COLUMNS * sizeof(float));
     for (int64_t k = 0; k < depth; k += FLOAT_DEPTH) {
@@ -61,12 +62,24 @@ INLINE void multiply_float_band(const Weights *weights, const FloatBand *band, c
         const bool is_last = k + piece == depth;
         const int64_t next_first = is_last ? first + FLOAT_COLUMNS : first, next_k = is_last ? 0 : k + piece;
         pack_float_panel(weights, first, k, piece, panel);
+        for (int64_t i = 0; factor != 1 && i < piece * FLOAT_COLUMNS; i += LANES)
+            store(panel + i, load(panel + i) * factor);
         for (int64_t tile = 0; tile < tiles; tile++) {
             const int64_t r = tile * FLOAT_ROWS;
             prefetch_float_panel(weights, next_first, next_k, tile, tiles);
             float_microkernel(rows - r)(band->x + r, offset + k, panel, piece, sums + r * FLOAT_COLUMNS);
         }
     }
+}
+
+/* Integer weights are scaled only in the epilogue, so their sums can overflow where the results do not. Such a band is
+ * done again with this much room. It is a power of two, so that the other sums keep their digits. */
+#define HEADROOM 0x1p24f
+
+INLINE bool has_infinite_sum(const float *sums, int64_t rows) {
+    Ints is_infinite = {0};
+    for (int64_t i = 0; i < rows * FLOAT_COLUMNS; i += LANES) is_infinite |= magnitude(load(sums + i)) == INFINITY;
+    return any_lane(is_infinite);
 }
 
 static void float_multiply(const FloatMultiply *job, Worker *worker) {
@@ -103,9 +116,16 @@ static void float_multiply(const FloatMultiply *job, Worker *worker) {
         if (band.top < 0) find_offsets(job->channels, taps, offset);
         if (band.top != top || band.group != group)
             prepare_float_band(job, group, top, MIN(tasks.band_rows, rows - top), &band, gathered);
-        multiply_float_band(&job->weights, &band, offset, depth, first, panel, sums);
-        set_columns(&columns, &job->then, first, MIN(FLOAT_COLUMNS, (group + 1) * group_outputs - first), 1);
+        multiply_float_band(&job->weights, 1, &band, offset, depth, first, panel, sums);
+        const bool overflows = job->then.scale && has_infinite_sum(sums, band.rows);
+        if (overflows) {
+            multiply_float_band(&job->weights, 1 / HEADROOM, &band, offset, depth, first, panel, sums);
+            clear_columns(&columns);
+        }
+        const int64_t count = MIN(FLOAT_COLUMNS, (group + 1) * group_outputs - first);
+        set_columns(&columns, &job->then, first, count, overflows ? HEADROOM : 1);
         const Sums result = {.data = sums, .stride = FLOAT_COLUMNS, .rows = band.rows, .row = band.row};
         run_epilogue(worker, &job->then, &columns, &result);
+        if (overflows) clear_columns(&columns);
     }
 }
