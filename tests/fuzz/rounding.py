@@ -29,7 +29,6 @@ _UNDERFLOW = 1e-33  # a difference below this is let pass
 _SATURATING_ERROR = 1e-6  # absolute
 _GELU_BIAS = 2e-5  # the engine's GELU is off by about this share near 0
 _LEAST_WEIGHT = 1e-17  # the engine's attention takes weights below 2**-60 for zero
-_LARGEST_TERM = 1e35  # a few thousand of these still add up to a float32
 _LARGEST_MOVED = 1e38  # beyond this, noise would turn a mask's finfo.min into infinity
 
 # These only move or select values, so they get no noise.
@@ -39,10 +38,8 @@ _EXACT = re.compile(
 )
 # A sum is off by a share of its terms, not of itself, so these have their operands moved too.
 _SUMS = re.compile(r".*(linear|conv|matmul|bmm|sum|mean|var|std|norm|avg_pool|attention|lerp|addcmul|interpolate).*")
-_SUMS_PRODUCTS = re.compile(".*(var|std|(layer|rms|group|instance)_norm|normalize|attention)")
 # These are computed as a difference from 1, in torch or in the engine, and so are off by a share of 1.
 _SATURATING = re.compile("erf|gelu|hardswish|hardsigmoid|elu|sin|cos|log_softmax")
-_SQUARES = re.compile("pow|square|mul")
 _ARITHMETIC = re.compile("[ri]?(add|sub|mul)")
 
 
@@ -81,28 +78,16 @@ class _Noise(TorchFunctionMode):
             return x + self._error(x, _largest(x), _CODE)
         return x + self._error(x, floor)
 
-    def _term(self, x, name):
-        """Near float32's limit, whether a sum overflows depends on its order and on the width of its accumulator."""
-        limit = _LARGEST_TERM**0.5 if _SUMS_PRODUCTS.fullmatch(name) else _LARGEST_TERM
-        return self._moved(torch.where(x.abs() > limit, x * math.inf, x))
-
     def __torch_function__(self, function, types, args=(), kwargs=None):
         full_name, kwargs = function.__name__, kwargs or {}
         name = full_name.strip("_")
         if _EXACT.fullmatch(name):
             return function(*args, **kwargs)
-        sums_finite_terms = _SUMS.fullmatch(name) and all(x.isfinite().all() for x in args if _is_float(x))
         if _SUMS.fullmatch(name):
-            args = [*(self._term(x, name) if _is_float(x) else x for x in args[:3]), *args[3:]]
+            args = [*(self._moved(x) if _is_float(x) else x for x in args[:3]), *args[3:]]
         result = function(*args, **kwargs)
         if not _is_float(result):
             return result
-        if sums_finite_terms:  # then NaN is an overflow, where a fused multiply-add or another order gives infinity
-            result.masked_fill_(result.isnan(), math.inf)
-        if _SQUARES.fullmatch(name) and _is_float(args[0]):  # a norm whose variance overflows is NaN in the engine
-            result.masked_fill_(result.isinf() & args[0].isfinite(), math.nan)
-        if name in ("gelu", "hardswish"):  # of a vast value, torch's give infinity or NaN as its layout has it
-            result.copy_(result.where(~(args[0] > _LARGEST_TERM), torch.where(result.isnan(), math.inf, math.nan)))
         if name == "erf":  # in a GELU that the engine takes over, its error is alike in all values and so adds up
             result.add_(result.sign() * self._error(torch.ones(()), share=_GELU_BIAS))
         writes = full_name == f"{name}_" or name in ("iadd", "isub", "imul", "itruediv") or kwargs.get("inplace")
@@ -144,33 +129,64 @@ def _distance(a, b):
     return (a - b).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
-def first_difference(found, expected, rerun):
-    """Describes an element of `found` that rounding does not explain, if there is one.
+class Differences:
+    """The elements of `found` that differ from `expected`, less those where torch's own answer is as uncertain.
 
-    Both are lists of tensors of like shapes. `rerun(seed)` computes `expected` again, within `noisy`.
+    Both are lists of tensors of like shapes.
     """
-    unexplained = {}
-    for place, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        if not ours.equal(theirs):
-            distance = _distance(ours, theirs)
-            slack = NOISE * theirs.detach().double().abs().nan_to_num(0, 0) + _UNDERFLOW
-            if (distance > slack).any():
-                unexplained[place] = distance.masked_fill(distance <= slack, 0)
-    for seed in range(_MOST_RUNS):
-        if not unexplained:
-            return None
-        moved = rerun(seed)
-        for place, distance in list(unexplained.items()):
-            if moved[place].shape == distance.shape:
-                noise = _distance(moved[place], expected[place])
-                has_no_digit = noise > expected[place].abs()  # as 0 / 0 has, where rounding left a little of each 0
-                distance.masked_fill_((distance <= _MARGIN * noise) | (has_no_digit & found[place].isnan()), 0)
+
+    def __init__(self, found, expected):
+        self._found, self._expected = found, expected
+        self._left = {}  # each output's distances, with zero for those that are explained
+        for place, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+            if not ours.equal(theirs):
+                distance = _distance(ours, theirs)
+                slack = NOISE * theirs.detach().double().abs().nan_to_num(0, 0) + _UNDERFLOW
+                if (distance > slack).any():
+                    self._left[place] = distance.masked_fill(distance <= slack, 0)
+
+    def __bool__(self):
+        return bool(self._left)
+
+    def are_finite(self):
+        return all(distance.isfinite().all() for distance in self._left.values())
+
+    def allow(self, other):
+        """`other` is `expected`, computed by torch in another way that is as right.
+
+        An element may be off by a few times as much as those two differ. If they share no digit, as in 0 / 0 where
+        rounding left a little of each 0, it may also be NaN or infinite. If just one of them is, it may be anything.
+        """
+        for place, distance in list(self._left.items()):
+            if other[place].shape == distance.shape:
+                doubt = _distance(other[place], self._expected[place])
+                has_no_digit = doubt > self._expected[place].abs()
+                distance.masked_fill_(
+                    (distance <= _MARGIN * doubt) | (has_no_digit & ~self._found[place].isfinite()), 0
+                )
             if not distance.any():
-                del unexplained[place]
-    for place, distance in unexplained.items():
-        index = tuple(int(i) for i in torch.unravel_index(distance.argmax(), distance.shape))
-        return (
-            f"output {place} differs in {int(distance.count_nonzero())} of {distance.numel()} values: "
-            f"at {list(index)} it is {found[place][index].item():.7g}, not {expected[place][index].item():.7g}"
-        )
-    return None
+                del self._left[place]
+
+    def allow_rounding(self, rerun):
+        """`rerun(seed)` computes `expected` again, within `noisy`."""
+        for seed in range(_MOST_RUNS):
+            if self:
+                self.allow(rerun(seed))
+
+    def first(self):
+        """Describes an element that is left, if there is one."""
+        for place, distance in self._left.items():
+            index = tuple(int(i) for i in torch.unravel_index(distance.argmax(), distance.shape))
+            ours, theirs = self._found[place][index].item(), self._expected[place][index].item()
+            return (
+                f"output {place} differs in {int(distance.count_nonzero())} of {distance.numel()} values: "
+                f"at {list(index)} it is {ours:.7g}, not {theirs:.7g}"
+            )
+        return None
+
+
+def first_difference(found, expected, rerun):
+    """Describes an element of `found` that rounding does not explain, if there is one."""
+    differences = Differences(found, expected)
+    differences.allow_rounding(rerun)
+    return differences.first()

@@ -39,7 +39,7 @@ class Tally:
         lines = [
             f"{self.modules} modules: {len(self.failed_seeds)} failed, {self.fused_modules} ran whole as programs",
             f"{self.calls} calls compared: {self.fused_calls} were programs, "
-            f"{self.excused_calls} differed by a NaN or an infinity in attention",
+            f"{self.excused_calls} were excused, since torch's answer had no correct digit",
         ]
         lines += [
             f"{count:7} ran their own code on some call: {reason}" for reason, count in self.refusals.most_common()

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import autoq
-from tests.fuzz.rounding import first_difference, noisy
+from tests.fuzz.float64 import in_float64
+from tests.fuzz.rounding import Differences, first_difference, noisy
 
 
 class Gated(nn.Module):
@@ -77,3 +78,35 @@ def test_a_number_in_place_of_nan_is_a_difference(model):
     x[1, 0] = math.nan
     assert difference(model(x), model, x) is None
     assert "not nan" in difference([y.nan_to_num() for y in model(x)], model, x)
+
+
+class Spreading(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        y = self.layer(x)[None, None]
+        attended = nn.functional.scaled_dot_product_attention(y, y, y, is_causal=True)
+        return [(y * y.square().mean(-1, keepdim=True).rsqrt())[0, 0], attended[0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("place", "last_row", "doubtful", "sure"),
+    [(0, 1e25, 3, 0), (1, math.nan, 0, 3)],
+    ids=["squares that overflow", "a hidden key that is NaN"],
+)
+@torch.no_grad()
+def test_float64_excuses_only_the_rows_that_torch_gets_wrong(place, last_row, doubtful, sure):
+    model, x = autoq.quantize(Spreading(), autoq.Choice("weight_only"), fuse=False), torch.randn(4, 16)
+    x[3] *= last_row
+
+    def is_excused(row):
+        found = model(x)
+        found[place][row] = math.inf
+        differences = Differences(found, model(x))
+        differences.allow(in_float64(model, [x]))
+        return not differences
+
+    assert is_excused(doubtful)
+    assert not is_excused(sure)

@@ -6,12 +6,11 @@ import warnings
 from dataclasses import dataclass, field
 
 import torch
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 import autoq
 from autoq.capture.report import fusion_of
-from tests.fuzz.rounding import first_difference, noisy
+from tests.fuzz.float64 import in_float64
+from tests.fuzz.rounding import Differences, noisy
 
 # A module may be refused for what it does. These reasons say that the fault is the compiler's.
 _COMPILER_FAULT = re.compile(r"changed its output|do not run|program stopped|verif|compil|\bpass\b")
@@ -34,7 +33,7 @@ class Verdict:
     failure: Failure | None = None
     compared: int = 0  # calls
     fused: int = 0  # calls that ran the whole module as a program with native code in it
-    excused: int = 0  # calls that differed by a NaN in attention
+    excused: int = 0  # calls that differed by more than rounding, where torch had no correct digit
     refusals: set[str] = field(default_factory=set)
 
 
@@ -85,28 +84,6 @@ def check_forms(found, expected):
             raise Failure("form", f"output {place} is a {forms[0]}, not a {forms[1]}")
 
 
-class _NanInAttention(TorchFunctionMode):
-    """Watches for the differences that are allowed. All need a NaN or an infinity in torch's attention.
-
-    In a key or value that is hidden, it spoils torch's result, since 0 * NaN is NaN. The engine may not read it at all.
-    And where it makes a query's scores NaN, torch's kernel can take that query for one that sees no key, and give 0.
-    An infinite value under a weight below 2 ** -60, which the engine takes for 0, is NaN and not infinity.
-    """
-
-    found = False
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        result = function(*args, **kwargs)
-        if function is F.scaled_dot_product_attention:
-            queries, keys, values, *mask = args[:4]
-            hides = kwargs.get("is_causal") or kwargs.get("attn_mask", *mask) is not None
-            self.found |= bool(values.isinf().any())
-            self.found |= hides and not (keys.isfinite().all() and values.isfinite().all())
-            self.found |= not (queries.isfinite().all() and keys.isfinite().all()) and bool((result == 0).any())
-        return result
-
-
 class _Run:
     """One model's calls. It keeps their outputs, which a later call must neither change nor give out again."""
 
@@ -153,11 +130,16 @@ def _compare_call(case, call, fused, unfused, verdict):
 
     check_forms(found, expected)
     # The arguments count as further outputs, since a module may write into them.
-    if difference := first_difference([*found, *ours], [*expected, *theirs], rerun):
-        with _NanInAttention() as watch, torch.no_grad():
-            unfused.model(*case.arguments(call))
-        if not watch.found:
-            raise Failure("values", difference)
+    differences = Differences([*found, *ours], [*expected, *theirs])
+    is_rounding = differences.are_finite()
+    if is_rounding:
+        differences.allow_rounding(rerun)
+    if differences:
+        differences.allow(in_float64(unfused.model, case.arguments(call)))
+        if not is_rounding:
+            differences.allow_rounding(rerun)
+        if differences:
+            raise Failure("values", differences.first())
         verdict.excused += 1
     if extra := fused.aliases(found, ours) - unfused.aliases(expected, theirs):
         raise Failure("aliasing", min(extra))
