@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from autoq import torch_private
 from autoq.capture.counters import Counters
 from autoq.capture.errors import NotCaptured
-from autoq.capture.trees import Tree
+from autoq.capture.trees import Spec, Tree
 from autoq.models.swapped import SwappedLayer, is_capturing
 from autoq.quant.discovery import find_layers
 from autoq.quant.kernels.memory import has_memory
@@ -50,6 +50,24 @@ def _layout(shape: torch.Size, strides: tuple[int, ...]) -> Layout:
     return Layout(is_dense and order == long_axes, tuple(min(size, 2) for size in shape), tuple(order), is_dense)
 
 
+class Kind(NamedTuple):
+    """Of a call. Its first fields have an entry for each tensor."""
+
+    are_contiguous: list[bool]
+    dtypes: list[torch.dtype]
+    ranks: list[int]
+    types: list[type]
+    require_grad: list[bool]
+    has_gradients: bool
+    default_dtype: torch.dtype
+    spec: Spec
+    fine_print: list[Any]
+
+    def is_like(self, other: "Kind") -> bool:
+        """Whether they differ at most in which tensors are contiguous."""
+        return self[1:] == other[1:]
+
+
 class Arguments(Tree):
     """Calls with equal `kind` may share a program. It is checked once for each value of `layouts`."""
 
@@ -59,9 +77,10 @@ class Arguments(Tree):
         if not all(map(has_memory, tensors)):
             raise NotCaptured("it is given a tensor that is not a plain one")
         self.layouts = tuple(map(_layout, map(_SHAPE, tensors), map(Tensor.stride, tensors)))
-        self.kind = (
+        self.kind = Kind(
+            [layout.is_contiguous for layout in self.layouts],
             list(map(_DTYPE, tensors)),
-            [(len(layout.sizes), layout.is_contiguous) for layout in self.layouts],
+            [len(layout.sizes) for layout in self.layouts],
             list(map(type, tensors)),
             list(map(_REQUIRES_GRAD, tensors)),
             torch.is_grad_enabled(),

@@ -88,12 +88,15 @@ class Capture:
     differentiable: list[bool]  # for each output
     layouts: tuple[Layout, ...]  # of the tensors that it was given
 
+    @property
+    def reads_layouts(self) -> bool:
+        return "is_contiguous" in self.footprint.reads.names
+
     def takes(self, arguments: Arguments) -> bool:
         """False if the code may see something of these tensors that their kind does not tell."""
-        names = self.footprint.reads.names
-        if "is_contiguous" in names and arguments.layouts != self.layouts:
+        if self.reads_layouts and arguments.layouts != self.layouts:
             return False
-        return names.isdisjoint(chain.from_iterable(map(vars, arguments.tensors)))
+        return self.footprint.reads.names.isdisjoint(chain.from_iterable(map(vars, arguments.tensors)))
 
 
 class Refused(NotCaptured):

@@ -198,9 +198,12 @@ class KeepingExecutor(Executor):
             self._by_sizes.forget()
         self._snapshot = snapshot
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def refresh(self) -> None:
         if not self._snapshot.is_current():
             self._compute_again()
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self.refresh()
         return self._by_sizes(inputs) if self._by_sizes else super().__call__(inputs)
 
 

@@ -37,6 +37,7 @@ class Count:
 class ComputedCount:
     def __init__(self, size: Size, inputs: Sequence[View]) -> None:
         """Each of the size's symbols is an axis of an input."""
+        self.size = size
         axes = {length: (place, axis) for place, view in enumerate(inputs) for axis, length in enumerate(view.shape)}
         by_number = {min(length.symbols): where for length, where in axes.items() if isinstance(length, Size)}
         self._axes = {number: by_number[number] for number in size.symbols}

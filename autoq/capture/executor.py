@@ -54,6 +54,9 @@ class Executor:
         self.grows_caches = bool(caches)
         self._outputs = [view.buffer if view in caches else reader(view, externals) for view in program.outputs]
 
+    def refresh(self) -> None:
+        """Brings what it keeps between calls up to date with the model's weights."""
+
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Raises Miss if the inputs do not fit. It changes nothing, so it can give up at any point."""
         values: Values = {}

@@ -5,10 +5,10 @@ Every module with layers inside has one. Where it cannot be captured its own cod
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,15 @@ from torch import Tensor, nn
 
 from autoq.capture import caches
 from autoq.capture.budget import Budget
-from autoq.capture.calls import HAS_HOOKS, Arguments, is_being_collected, is_observed, is_stock_layer, run_own_code
+from autoq.capture.calls import (
+    HAS_HOOKS,
+    Arguments,
+    Kind,
+    is_being_collected,
+    is_observed,
+    is_stock_layer,
+    run_own_code,
+)
 from autoq.capture.capture import Capture, Guards, Refused, capture
 from autoq.capture.check import Reference
 from autoq.capture.compiler import Compiler, Settings
@@ -45,12 +53,23 @@ Captures = dict[str, list[tuple[Any, Capture]]]  # by module, for each kind of a
 class Variant:
     """A program, and the calls that it serves."""
 
-    kind: Any
+    kind: Kind
     capture: Capture
     guards: Guards
     program: Executor
     checked: set[Any] = field(default_factory=set)  # the layouts of arguments with which it was checked
     misses: int = 0  # recent calls of its kind that it did not fit, less those that it did
+    as_step: Any = None  # for the step of a generation, what C's loop needs of it, once that has been asked for
+
+
+class Companion:
+    """A method of a module that goes with its fused forward. Each copy of the module gets one of its own."""
+
+    def __init__(self, forward: "Fused") -> None:
+        self.forward = forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.forward,)
 
 
 class _Refusal(NamedTuple):
@@ -68,13 +87,32 @@ class Fused:
         # These lists are replaced and never changed, so that threads can read them without the lock.
         self.variants: list[Variant] = []  # the last used first
         self._refusals: list[_Refusal] = []
+        self._captures, self._prefix = shared, f"{name}." if name else ""
         self._shared = None if shared is None else shared.setdefault(name, [])
+        self._answers_for = self  # the one whose module is blamed if a check fails
         self._counters: Counters = {}
         self._last_refusal = "its calls keep differing"
         self._budget, self._lock = Budget(), threading.RLock()
 
-    def install(self) -> None:
+    def install(self, companions: Mapping[str, type[Companion]]) -> None:
         vars(self.module).update(forward=self, __reduce_ex__=self._reduce_module)
+        vars(self.module).update({name: companion(self) for name, companion in companions.items()})
+
+    def around(self, outer: nn.Module, name: str) -> "Fused":
+        """A forward, which is not installed, for a module that has this one as its part `model`."""
+
+        def renamed(inner: str) -> str:
+            return f"{name}.model.{inner.removeprefix(self._prefix)}"
+
+        layers = frozenset(renamed(layer) for layer in self.settings.layers if layer.startswith(self._prefix))
+        scopes = self.settings.int8_residuals
+        is_in_scope = any(map(self._prefix.startswith, scopes))
+        inner_scopes = [renamed(scope) for scope in scopes if scope.startswith(self._prefix)]
+        settings = replace(self.settings, layers=layers, int8_residuals=[name] if is_in_scope else inner_scopes)
+        forward = Fused(outer, name, settings)
+        forward._shared = None if self._captures is None else self._captures.setdefault(self._prefix + name, [])
+        forward._answers_for = self
+        return forward
 
     def _reduce_module(self, protocol: int) -> Any:
         """Gives each copy of the module a forward of its own. A shallow one would otherwise run the original."""
@@ -82,10 +120,14 @@ class Fused:
         make, arguments, state, *rest = reduced
         if not isinstance(state, dict):
             return make, arguments, state, *rest
-        state = {name: value for name, value in state.items() if value is not self and name != "__reduce_ex__"}
+        companions = {
+            name: type(value) for name, value in state.items() if isinstance(value, Companion) and value.forward is self
+        }
+        dropped = {*companions, "__reduce_ex__"}
+        state = {name: value for name, value in state.items() if value is not self and name not in dropped}
         if vars(self.module).get("forward") is not self:  # the user has removed or wrapped it
             return make, arguments, state, *rest
-        return _blank_module, (make, arguments, self.name, self.settings), state, *rest
+        return _blank_module, (make, arguments, self.name, self.settings, companions), state, *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fused, (self.module, self.name, self.settings)
@@ -117,6 +159,17 @@ class Fused:
             self._budget.count_refusal()
         return output
 
+    def arguments(self, /, *args: Any, **kwargs: Any) -> Arguments:
+        return Arguments(args, kwargs, self._counters)
+
+    def may_run_unchecked(self) -> bool:
+        """Whether a caller may run a variant that fits by itself, on layouts with which that was checked."""
+        return not (self.distrust or _CHECKS_EVERY_CALL.get())
+
+    def note_served(self, variant: Variant) -> None:
+        self.last = variant.program
+        self._budget.count_hit()
+
     def _run(self, arguments: Arguments) -> Any:
         if self.distrust:
             raise NotCaptured(self.distrust)
@@ -128,14 +181,14 @@ class Fused:
                 newer = [variant for variant in self.variants if variant not in tried]
                 found = self._first_fit(newer, arguments) or self._add_variant(arguments)
         variant, outputs = found
-        is_new_layout = arguments.layouts not in variant.checked and self._shared is None
-        if is_new_layout or _CHECKS_EVERY_CALL.get():
+        if self._shared is not None:  # a search checks only what it delivers
+            variant.checked.add(arguments.layouts)
+        if arguments.layouts not in variant.checked or _CHECKS_EVERY_CALL.get():
             self._check(variant, arguments, outputs)
         if any(variant.capture.differentiable):
             call = Call(self.module, variant.capture, variant.guards, arguments.spec)
             outputs = with_gradients(call, arguments.tensors, trainable_tensors(variant.guards), outputs)
-        self.last = variant.program
-        self._budget.count_hit()
+        self.note_served(variant)
         result = variant.capture.rebuild(outputs, arguments.containers, arguments.tensors)[0]
         if variant.program.grows_caches:
             arguments.tensors.clear()
@@ -263,8 +316,9 @@ class Fused:
         """The same passes would make its parts' programs, and a part's error may be too small there to be seen."""
         for forward in fused_in(self.module).values():
             forward.distrust, forward.variants = "it is part of a module whose output fusing changed", []
-        self.distrust, self.variants = CHANGED_OUTPUT, []
-        warnings.warn(f'"{self.name or "the model"}" runs unfused: {CHANGED_OUTPUT}', stacklevel=2)
+        for forward in self, self._answers_for:
+            forward.distrust, forward.variants = CHANGED_OUTPUT, []
+        warnings.warn(f'"{self._answers_for.name or "the model"}" runs unfused: {CHANGED_OUTPUT}', stacklevel=2)
 
 
 def _outputs_of(variant: Variant, arguments: Arguments) -> list[Tensor] | None:
@@ -300,18 +354,29 @@ def _addresses(tensors: Iterable[Tensor]) -> set[int]:
     return set(map(Tensor.data_ptr, tensors))
 
 
-def _blank_module(make: Callable[..., nn.Module], arguments: tuple[Any, ...], name: str, settings: Settings) -> Any:
+def _blank_module(
+    make: Callable[..., nn.Module],
+    arguments: tuple[Any, ...],
+    name: str,
+    settings: Settings,
+    companions: Mapping[str, type[Companion]],
+) -> Any:
     module = make(*arguments)
-    Fused(module, name, settings).install()
+    Fused(module, name, settings).install(companions)
     return module
 
 
-def fuse(model: nn.Module, settings: Settings, shared: Captures | None = None) -> None:
+def fuse(
+    model: nn.Module,
+    settings: Settings,
+    shared: Captures | None = None,
+    companions_of: Callable[[nn.Module], Mapping[str, type[Companion]]] = lambda _: {},
+) -> None:
     around_layers = {name[:end] for name in settings.layers for end, mark in enumerate(name) if mark == "."}
     for name, module in model.named_modules():
         has_code = type(module).forward is not nn.Module.forward and "forward" not in vars(module)
         if (name in around_layers or not name) and has_code and name not in settings.layers:
-            Fused(module, name, settings, shared).install()
+            Fused(module, name, settings, shared).install(companions_of(module))
 
 
 def fused_in(model: nn.Module) -> dict[str, Fused]:

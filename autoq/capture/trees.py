@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import cache
+from itertools import zip_longest
 from types import MappingProxyType
 from typing import Any
 
@@ -163,6 +164,28 @@ def counters_in(before: Spec, after: Spec) -> Counters:
             if old[0] is int and new[0] in (int, _COUNTED) and new != old:
                 names[kind] = names.get(kind, frozenset()) | {name}
     return names
+
+
+def count_places(spec: Spec) -> set[int]:
+    """Of the tensors that stand for counters, in a call's arguments."""
+    return {node[1].place for node in _nodes_in(spec) if node[0] is _COUNTED}
+
+
+def successors(before: Spec, after: Spec) -> dict[int, Spec] | None:
+    """For each tensor and counter of a call's arguments, by its place, what stands in its position after the call.
+
+    None if anything else has changed, or if one that stood in several positions is now several.
+    """
+    found: dict[int, Spec] = {}
+    for old, new in zip_longest(_nodes_in(before), _nodes_in(after), fillvalue=(object, None)):
+        if old[0] is None or old[0] is _COUNTED:
+            fits = new[0] is None if old[0] is None else new[0] in (_COUNTED, int)
+            place = old[1] if old[0] is None else old[1].place
+            if not fits or found.setdefault(place, new) != new:
+                return None
+        elif old[:3] != new[:3] or (len(old) > 2 and (len(old[3]), [*old[4]]) != (len(new[3]), [*new[4]])):
+            return None
+    return found
 
 
 def _outline(spec: Spec) -> Any:

@@ -13,6 +13,7 @@ from torch import nn
 
 from autoq.capture import fused
 from autoq.capture.compiler import Settings
+from autoq.capture.generation.generate import companions_of
 from autoq.errors import InputError, nearest
 from autoq.models.batches import relative_error
 from autoq.models.borrowing import may_share, memory_of, return_memory
@@ -114,7 +115,7 @@ def assemble(
     scopes = [f"{name}." * bool(name) for name in record.rewrites.captured if options.get("int8_residuals", True)]
     floats = is_float(record.plan) and (shared is not None or options.get("fused_float", False))
     if fuse and (built or floats):
-        fused.fuse(model, Settings(names, scopes, options.get("int8_attention", False), floats), shared)
+        fused.fuse(model, Settings(names, scopes, options.get("int8_attention", False), floats), shared, companions_of)
     for part in model.modules():
         if hasattr(part, "save_pretrained") and (
             part is model or any(isinstance(inner, QuantLayer | Graft) for inner in part.modules())

@@ -35,6 +35,11 @@ class Runner:
         self._binding_address = self._binding.buffer_info()[0]
         self._write_symbols = struct.Struct(f"{block.symbol_count}q").pack_into
 
+    @property
+    def addresses(self) -> tuple[int, int]:
+        """Of C's Instance and Binding."""
+        return self._instance.value or 0, self._binding_address
+
     def bind(self, symbols: Sequence[int]) -> "array[int]":
         """Returns C's Binding, which holds until the next call. Raises OtherBranch if a guard fails."""
         self._write_symbols(self._binding, (SIZES + 1) * self._binding.itemsize, *symbols)

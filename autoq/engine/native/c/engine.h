@@ -101,13 +101,21 @@ int64_t run(const int64_t *words, int64_t count, int64_t threads, Parallel *para
     return run_on_team(words, count, threads, parallel, thread_number, seconds);
 }
 
-int64_t run_instance(Instance *instance, const Binding *binding, char *const *addresses, int64_t threads,
-                     Parallel *parallel, ThreadNumber *thread_number, double *seconds) {
-    place_jobs(instance, binding, addresses);
+/* After `place_jobs`. */
+static int64_t run_placed(Instance *instance, int64_t threads, Parallel *parallel, ThreadNumber *thread_number,
+                          double *seconds) {
     guard_slots(instance, true);
     const int64_t status =
         run_on_team(instance->words, instance->counts.words, threads, parallel, thread_number, seconds);
     guard_slots(instance, false);
     return status;
 }
+
+int64_t run_instance(Instance *instance, const Binding *binding, char *const *addresses, int64_t threads,
+                     Parallel *parallel, ThreadNumber *thread_number, double *seconds) {
+    place_jobs(instance, binding, addresses);
+    return run_placed(instance, threads, parallel, thread_number, seconds);
+}
+
+#include "decoding/loop.h"
 #endif

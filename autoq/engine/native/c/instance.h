@@ -25,6 +25,7 @@ struct Instance {
     Relocation *varying; /* those relocations that can differ between calls */
     int64_t varying_count;
     bool *holds_sound_weights; /* for each word, whether it starts a Packed whose contents have been checked */
+    bool *holds_tested_indices; /* for each region, whether the last check found a job that needs it to stay the same */
 };
 
 /* Returns what is wrong with the counts, or NULL. */
@@ -110,6 +111,7 @@ __attribute__((cold)) int64_t free_instance(Instance *self) {
     free(self->words);
     free(self->varying);
     free(self->holds_sound_weights);
+    free(self->holds_tested_indices);
     free(self);
     return DONE;
 }
@@ -135,7 +137,9 @@ __attribute__((cold)) int64_t new_instance(const int64_t *block, int64_t words, 
     self->words = calloc(counts->words + 1, sizeof(int64_t));
     self->varying = calloc(counts->relocations + 1, sizeof(Relocation));
     self->holds_sound_weights = calloc(counts->words + 1, sizeof(bool));
-    if (!(self->regions && self->slot_offsets && self->words && self->varying && self->holds_sound_weights)) {
+    self->holds_tested_indices = calloc(self->region_count, sizeof(bool));
+    if (!(self->regions && self->slot_offsets && self->words && self->varying && self->holds_sound_weights &&
+          self->holds_tested_indices)) {
         free_instance(self);
         return NO_MEMORY;
     }

@@ -76,6 +76,8 @@ __attribute__((cold)) int64_t check_instance(Instance *instance, const Binding *
     check.uses = calloc(instance->region_count, sizeof(RegionUse));
     if (!check.uses) return NO_MEMORY;
     check_until_refused(&check, binding->sizes);
+    for (int64_t region = 0; region < instance->region_count; region++)
+        instance->holds_tested_indices[region] = check.uses[region].last_relied_on;
     free(check.uses);
     return check.status;
 }

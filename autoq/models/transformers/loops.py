@@ -1,0 +1,104 @@
+"""What transformers' loops over tokens do, for a loop that takes their place."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+STOCK_LOOPS = {"greedy_search": "_sample", "sample": "_sample", "beam_search": "_beam_search"}  # by mode
+
+# `generate` hands these to its own loops alone.
+_ARGUMENTS_OF_STOCK_LOOPS = ("custom_generate", "assistant_model", "assistant_tokenizer", "tokenizer", "synced_gpus")
+_SETTINGS_OF_STOCK_LOOPS = (
+    "cache_implementation",
+    "compile_config",
+    "is_assistant",
+    "low_memory",
+    "output_attentions",
+    "output_hidden_states",
+)
+_KNOWN_GENERATES = ("GenerationMixin.generate", "WhisperGenerationMixin.generate")  # these pass `custom_generate` on
+
+
+def has_known_generate(model: Any) -> bool:
+    generate = getattr(type(model), "generate", None)
+    is_of_transformers = getattr(generate, "__module__", "").startswith("transformers.")
+    return is_of_transformers and getattr(generate, "__qualname__", "") in _KNOWN_GENERATES
+
+
+def _is_stock(model: Any, name: str) -> bool:
+    from transformers import GenerationMixin
+
+    return getattr(type(model), name, None) is vars(GenerationMixin).get(name, False)
+
+
+def loop_for(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
+    """The name of the method in which this call of `generate` would loop, if another loop can do the same."""
+    if len(args) > 1 or any(kwargs.get(name) is not None for name in _ARGUMENTS_OF_STOCK_LOOPS):
+        return None
+    if model._compiled_call_impl or hasattr(model, "_reorder_cache") or torch.distributed.is_initialized():
+        return None
+    # Each setting is the call's, or else that of the config it is given, or else the model's.
+    given = kwargs.get("generation_config")
+    config = object.__new__(type(model.generation_config))
+    vars(config).update(vars(model.generation_config))
+    if given is not None:
+        vars(config).update({name: value for name, value in vars(given).items() if value is not None})
+    vars(config).update({name: value for name, value in kwargs.items() if name in vars(config)})
+    if config.use_cache is False or any(getattr(config, name, None) for name in _SETTINGS_OF_STOCK_LOOPS):
+        return None
+    loop = STOCK_LOOPS.get(config.get_generation_mode().value)
+    if loop == STOCK_LOOPS["beam_search"] and kwargs.get("streamer") is not None:  # which `generate` refuses
+        return None
+    return loop if loop and _is_stock(model, loop) else None
+
+
+def sample(
+    input_ids: Tensor,
+    logits: Tensor,
+    logits_after: Callable[[Tensor], Tensor],
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+) -> tuple[Tensor, dict[str, tuple[Tensor, ...] | None]]:
+    """Chooses with the caller's own processors and torch's own random numbers. `logits` are those after the prompt.
+
+    Returns the sequences, and the scores and logits of each step where they are asked for.
+    """
+    kept: dict[str, Any] = {
+        name: () if config.return_dict_in_generate and getattr(config, f"output_{name}") else None
+        for name in ("scores", "logits")
+    }
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    is_finished = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu")
+    while True:
+        scores = processors(input_ids, logits)
+        for name, values in ("scores", scores), ("logits", logits):
+            if kept[name] is not None:
+                kept[name] += (values,)
+        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+        if pads:
+            tokens = torch.where(is_finished, config._pad_token_tensor, tokens)
+        input_ids = torch.cat([input_ids, tokens[:, None]], -1)
+        is_finished = is_finished | criteria(input_ids, kept["scores"])
+        if streamer is not None:
+            streamer.put(tokens)
+        if is_finished.all():
+            break
+        logits = logits_after(input_ids)
+    if streamer is not None:
+        streamer.end()
+    return input_ids, kept
+
+
+def output_of(model: Any, sequences: Tensor, cache: Any, extras: Mapping[str, Any]) -> Any:
+    """What `return_dict_in_generate` asks for."""
+    from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+
+    output = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    cache_name = next(field.name for field in dataclasses.fields(output) if field.name in CACHE_NAMES)
+    return output(sequences=sequences, **extras, **{cache_name: cache})
