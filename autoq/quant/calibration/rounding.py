@@ -1,5 +1,6 @@
 """GPTQ (Frantar et al. 2022): each weight is rounded so as to make up for the errors of those before it.
 
+It is computed in the equal form of LDLQ (Chee et al. 2023), which inverts no matrix.
 Every tensor here has a first axis for a convolution's groups, which share no inputs.
 """
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 _DAMPING = 0.01  # of the mean of the diagonal
 _CENTRING = 0.9  # not all of it, since other data has another mean
-_BLOCK = 64
+_BLOCK = 32
 
 
 class InputProducts:
@@ -46,8 +47,8 @@ class InputProducts:
         return torch.baddbmm(self._total() / self._weight, mean, mean.mT, alpha=-_CENTRING)
 
 
-def _inverse_factor(covariance: Tensor) -> Tensor:
-    """The upper Cholesky factor of the inverse, from the factor of the matrix in reverse order."""
+def _feedback(covariance: Tensor) -> Tensor:
+    """At [j, i], how much of the error at an earlier input i is added to the weight j before it is rounded."""
     reverse = covariance.flip(1, 2)
     diagonal = reverse.diagonal(dim1=1, dim2=2)
     damping = _DAMPING * diagonal.mean(1, keepdim=True).clamp(min=1e-20)
@@ -55,8 +56,8 @@ def _inverse_factor(covariance: Tensor) -> Tensor:
         diagonal.add_(damping)
         factor, failed = torch.linalg.cholesky_ex(reverse)
         if not failed.any():
-            identity = torch.eye(factor.shape[1], dtype=factor.dtype)
-            return torch.linalg.solve_triangular(factor, identity, upper=False).flip(1, 2)
+            lower = factor.flip(1, 2).mT.contiguous()  # the damped covariance is lower.mT @ lower
+            return (lower / lower.diagonal(dim1=1, dim2=2)[..., None]).tril_(-1)
         damping = torch.where(failed[:, None] > 0, 10 * damping, damping)
 
 
@@ -69,20 +70,18 @@ def gptq(weight: Tensor, covariance: Tensor, steps: Tensor, block: int, low: int
     if not covariance.isfinite().all():
         raise FloatingPointError("the layer's inputs are too large for GPTQ")
     order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
-    factor = _inverse_factor(covariance[:, order][:, :, order])
-    factor = (factor / factor.diagonal(dim1=1, dim2=2)[..., None]).contiguous()
-    left, blocks = weight.mT[:, order].contiguous(), (order // block).tolist()
+    feedback = _feedback(covariance[:, order][:, :, order])
+    errors = weight.mT[:, order].contiguous()  # each input's weights, until they are rounded
     block_steps = steps.mT.contiguous().split(1, 1)
-    codes = torch.empty(left.shape, dtype=torch.int8)
+    input_steps = [block_steps[number] for number in (order // block).tolist()]
+    codes = torch.empty(errors.shape, dtype=torch.int8)
     for start in range(0, len(order), _BLOCK):
-        stop = min(start + _BLOCK, len(order))
-        errors = left[:, start:stop]  # each input's weights become their errors
-        within = factor[:, start:stop, start:stop].mT.contiguous()
-        for place, row in enumerate(errors.split(1, 1)):
-            row.baddbmm_(within[:, place : place + 1, :place], errors[:, :place], alpha=-1)
-            step = block_steps[blocks[start + place]]
-            code = (row / step).round_().clamp_(low, high)
-            codes[:, start + place] = code[:, 0]
-            row.addcmul_(code, step, value=-1)
-        left[:, stop:].baddbmm_(factor[:, start:stop, stop:].mT, errors, alpha=-1)
+        inputs = slice(start, start + _BLOCK)
+        block_errors = errors[:, inputs]
+        targets = torch.baddbmm(block_errors, feedback[:, inputs, :start], errors[:, :start])
+        by_input = (tensor.split(1, 1) for tensor in (targets, block_errors, feedback[:, inputs, inputs]))
+        for target, error, shares, step in zip(*by_input, input_steps[inputs], strict=True):
+            code = target.baddbmm_(shares, block_errors).div_(step).round_().clamp_(low, high)
+            error.addcmul_(code, step, value=-1)
+        codes[:, inputs] = targets
     return codes[:, order.argsort()].mT.contiguous()
