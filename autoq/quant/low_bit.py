@@ -59,13 +59,21 @@ def _steps(groups: Tensor, bits: int, importance: Tensor | float) -> Tensor:
     return options.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0, ..., 0]
 
 
+def _largest_multiplier(inputs: int, bits: int) -> int:
+    """Less in a very long row, whose sum could else pass the 32 bits in which the fast kernels add.
+
+    The mean code is about a third of the largest in size, and this leaves room for a half.
+    """
+    return max(15, min(127, 2**24 // (inputs * -code_range(bits)[0])))
+
+
 def fit(weight: Tensor, group: int, bits: int, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The multipliers and scales with the least squared error, weighed by each input's `importance`."""
     weights = 1.0 if importance is None else _grouped(importance, group)
     steps = torch.cat([_steps(_grouped(rows, group), bits, weights) for rows in chunks(weight)])
-    largest = steps.abs().amax(1)
-    scale = torch.where(largest > 0, (largest / 127).clamp(min=1e-30), 1.0)
-    return (steps / scale[:, None]).abs_().round_().clamp_(1, 127).copysign_(steps).to(torch.int8), scale
+    largest, most = steps.abs().amax(1), _largest_multiplier(weight.shape[1], bits)
+    scale = torch.where(largest > 0, (largest / most).clamp(min=1e-30), 1.0)
+    return (steps / scale[:, None]).abs_().round_().clamp_(1, most).copysign_(steps).to(torch.int8), scale
 
 
 def nearest(weight: Tensor, multipliers: Tensor, scale: Tensor, group: int, bits: int) -> Tensor:

@@ -74,6 +74,27 @@ def test_gptq_makes_up_for_rounding_errors(bits, rows):
     assert errors[1] < 0.6 * errors[0]
 
 
+def test_gptq_gives_the_codes_of_its_published_form():
+    torch.manual_seed(0)
+    x, weight = correlated(400, 70).double() * torch.linspace(3, 1, 70), torch.randn(9, 70, dtype=torch.float64)
+    x = x[:, x.square().sum(0).argsort(descending=True)]
+    covariance, steps = x.T @ x, torch.rand(9, 3, dtype=torch.float64) + 0.1
+    damped = covariance + 0.01 * covariance.diagonal().mean() * torch.eye(70)
+    upper, left, expected = torch.linalg.cholesky(damped.inverse(), upper=True), weight.clone(), torch.empty(9, 70)
+    for i in range(70):
+        expected[:, i] = (left[:, i] / steps[:, i // 32]).round().clamp(-8, 7)
+        left -= torch.outer(left[:, i] - expected[:, i] * steps[:, i // 32], upper[i] / upper[i, i])
+    assert rounding.gptq(weight[None], covariance[None], steps[None], 32, -8, 7)[0].equal(expected.to(torch.int8))
+
+
+def test_a_very_long_row_of_five_bits_keeps_a_fast_kernel():
+    layer = nn.Linear(30_000, 2)
+    nn.init.normal_(layer.weight)
+    long, short = (autoq.quantize(own, autoq.Choice("dynamic", **FIVE)) for own in (layer, nn.Linear(64, 2)))
+    assert long.kernel == short.kernel
+    assert relative_error(long.weight.clone(), layer.weight) < 0.05
+
+
 def test_gptq_runs_once_for_a_layer_and_needs_calibration(monkeypatch):
     calls, gptq = [], rounding.gptq
     monkeypatch.setattr("autoq.quant.layers.weights.gptq", lambda *given: calls.append(1) or gptq(*given))
