@@ -17,17 +17,17 @@ from autoq.capture.executor import Executor
 from autoq.capture.values import Externals
 from autoq.engine.ir.dtypes import UINT8
 from autoq.engine.ir.graph import Graph
-from autoq.engine.ir.native_images import Join
-from autoq.engine.ir.native_ops import Linear, NativeOp
+from autoq.engine.ir.native_ops import Linear
 from autoq.engine.ir.native_tensors import Select
 from autoq.engine.ir.ops import Op, Opaque
 from autoq.engine.ir.sizes import Guards, Size, hint, symbols_in
-from autoq.engine.ir.views import Buffer, View, Weight, views_in
+from autoq.engine.ir.views import Buffer, View, Weight, axis_of_each_size, views_in
 from autoq.engine.native.jobs import Job
 from autoq.engine.program.constants import Split, pinned_symbols, reading_weights, split_constants, whole
 from autoq.engine.program.jobs import jobs_of
 from autoq.engine.program.memory import bytes_of
 from autoq.engine.program.program import Program, assemble
+from autoq.engine.program.schedule import runs_natively
 from autoq.quant.kernels.engine import Engine
 from autoq.quant.kernels.memory import span_of
 from autoq.quant.layers.embedding import QuantEmbedding
@@ -43,16 +43,12 @@ _MOST_BYTES_BY_SIZES = 32 << 20
 _MOST_SIZES = 1024  # a counter is new on every call, and each new size costs a pass over those that are kept
 
 
-def _runs_natively(op: Op) -> bool:
-    return isinstance(op, NativeOp) and not op.in_torch
-
-
 def _jobs(op: Op) -> list[Job]:
-    return [] if isinstance(op, Join) else jobs_of(op)  # its parts' writers do its work
+    return jobs_of(op) if runs_natively(op) else []
 
 
 def _work(op: Op) -> int:
-    return sum(hint(job.work) + _WORK_TO_START_A_JOB for job in _jobs(op)) if _runs_natively(op) else 0
+    return sum(hint(job.work) + _WORK_TO_START_A_JOB for job in _jobs(op))
 
 
 def _memory(tensor: Tensor) -> Any:
@@ -64,8 +60,8 @@ def _memory(tensor: Tensor) -> Any:
 def _sources(op: Op, externals: Externals) -> list[Tensor] | None:
     """The model's tensors that it reads, or None where torch's code may read others."""
     views = op.reads
-    if _runs_natively(op) and not isinstance(op, Join):
-        views = views_in([job.fields for job in _jobs(op)])
+    if jobs := _jobs(op):
+        views = views_in([job.fields for job in jobs])
         if isinstance(op, Linear) and op.layer.quantization:  # packed weights are replaced, and never written
             packed = views_in(op.layer.weights)
             views = [view for view in views if view not in packed]
@@ -96,7 +92,7 @@ class _Chooser:
         needed = compared + sum(results)
         if 0 in results or needed > _MOST_BYTES_OF_AN_OPERATION or self._bytes + needed > _MOST_BYTES:
             return False
-        if _runs_natively(op) and _WORK_TO_COMPARE_A_BYTE * compared > _work(op):
+        if runs_natively(op) and _WORK_TO_COMPARE_A_BYTE * compared > _work(op):
             return False
         self._bytes += needed
         return True
@@ -137,13 +133,12 @@ class _BySizes:
     """Runs a graph, with the results of its early part for each of the latest sizes kept."""
 
     def __init__(self, graph: Graph, split: Split, externals: Externals, engine: Engine | None) -> None:
-        axis_of = {size: (place, axis) for place, x in enumerate(graph.inputs) for axis, size in enumerate(x.shape)}
+        axis_of = axis_of_each_size(graph.inputs)
         symbols = [graph.symbols[number] for number in sorted(set().union(*(op.symbols for op in split.early)))]
         self._axes = [axis_of[symbol] for symbol in symbols]
         # The early part may rely on any guard, and so is told every size.
-        all_symbols = [size for size in axis_of if isinstance(size, Size)]
-        self._all_axes = [axis_of[symbol] for symbol in all_symbols]
-        self._compute = _early_part(graph, split, all_symbols, graph.guards, externals, engine)
+        self._all_axes = list(axis_of.values())
+        self._compute = _early_part(graph, split, list(axis_of), graph.guards, externals, engine)
         starts = [View(buffer, (), ()) for buffer in split.results]  # a tensor need only start where its buffer does
         rest = replace(graph, inputs=[*graph.inputs, *starts], ops=split.rest)
         self._run = Executor(_assembled(rest, engine), externals, engine)
@@ -219,7 +214,7 @@ def _split_by_sizes(graph: Graph, externals: Externals) -> Split | None:
         return None
     chooser = _Chooser(externals)
     given = symbols_in(size for view in graph.inputs for size in view.shape)
-    split = split_constants(graph, given, lambda op: _runs_natively(op) and chooser(op))
+    split = split_constants(graph, given, lambda op: runs_natively(op) and chooser(op))
     return split if sum(map(_work, split.early)) >= _LEAST_WORK_BY_SIZES else None
 
 

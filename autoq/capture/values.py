@@ -11,7 +11,7 @@ from autoq.capture.errors import Miss
 from autoq.engine.ir.nesting import leaves_in
 from autoq.engine.ir.ops import Foreign
 from autoq.engine.ir.sizes import Int, Size, evaluator
-from autoq.engine.ir.views import Buffer, View, Weight
+from autoq.engine.ir.views import Buffer, View, Weight, axis_of_each_size
 from autoq.quant.kernels.memory import has_memory
 
 Values = dict[Buffer, Tensor]  # each tensor starts where its buffer does
@@ -77,7 +77,7 @@ def writer(views: Sequence[View], binds: Iterable[Int], have_memory: bool = Fals
 
     It first takes the values of the symbols in `binds` from the tensors' shapes.
     """
-    axis_of = {size: (place, axis) for place, view in enumerate(views) for axis, size in enumerate(view.shape)}
+    axis_of = axis_of_each_size(views)
     bindings = [(min(size.symbols), *axis_of[size]) for size in set(binds) if isinstance(size, Size)]
     layouts = evaluator(tuple((view.shape, view.strides) for view in views))
     buffers = [view.buffer for view in views]

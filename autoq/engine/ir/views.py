@@ -192,6 +192,12 @@ def views_in(value: Any) -> list[View]:
     return leaves_in(value, View)
 
 
+def axis_of_each_size(views: Sequence[View]) -> dict[Size, tuple[int, int]]:
+    """For each size that is not a number: the place of a view that has it, and its axis there."""
+    axes = {size: (place, axis) for place, view in enumerate(views) for axis, size in enumerate(view.shape)}
+    return {size: where for size, where in axes.items() if isinstance(size, Size)}
+
+
 def merged_axes(views: Sequence[View]) -> list[View]:
     """Views of the first one's shape, without the axes of size 1, and with neighbours joined where all allow it."""
     shape: list[Int] = []

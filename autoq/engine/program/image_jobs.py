@@ -1,6 +1,6 @@
 """The C jobs of the operations on images."""
 
-from autoq.engine.ir.native_images import MOST_SPATIAL_AXES, Affine, GroupStatistics, QuantizePlanes, Resample
+from autoq.engine.ir.native_images import MOST_SPATIAL_AXES, Affine, GroupStatistics, Join, QuantizePlanes, Resample
 from autoq.engine.ir.native_ops import Store, StoringOp
 from autoq.engine.ir.sizes import product
 from autoq.engine.native.jobs import Fields, Job
@@ -82,3 +82,8 @@ def _quantize_planes(op: QuantizePlanes) -> list[Job]:
     return [
         Job("QuantizePlanes", {"x": op.x, **sizes, **strides, "to": matrix_fields(op.out)}, 16 * product(op.x.shape))
     ]
+
+
+@jobs_of.register
+def _join(op: Join) -> list[Job]:
+    return []  # its parts' writers do its work

@@ -16,6 +16,10 @@ class Stage(NamedTuple):
     ops: list[Op]
 
 
+def runs_natively(op: Op) -> bool:
+    return isinstance(op, NativeOp) and not op.in_torch
+
+
 def stages(graph: Graph) -> list[Stage]:
     """Each operation runs in the first stage of its kind that comes after all it needs. torch has the even stages."""
     stage_of_buffer: dict[Buffer, int] = {}
@@ -26,8 +30,7 @@ def stages(graph: Graph) -> list[Stage]:
         if stage_of_symbol:
             needed += [stage_of_symbol.get(number, 0) for number in op.symbols]
         stage = max(needed, default=0)
-        runs_natively = isinstance(op, NativeOp) and not op.in_torch
-        if _is_native(stage) != runs_natively:
+        if _is_native(stage) != runs_natively(op):
             stage += 1
         ops_in[stage].append(op)
         stage_of_buffer.update(dict.fromkeys(op.writes, stage))
