@@ -59,7 +59,8 @@ class Attention(NativeOp):
     causal: bool
     scale: float
     if_all_masked: float  # what a query that sees no key gets
-    int8: bool = False
+    int8: bool = False  # both products are in integers, where there are several queries
+    int8_cache: bool = False  # the keys and values are rounded to 8 bits
     query_spans: View | None = None
     key_spans: View | None = None
 

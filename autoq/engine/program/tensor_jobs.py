@@ -51,6 +51,7 @@ def _attention(op: Attention) -> list[Job]:
         "value_width": value_width,
         "causal": op.causal,
         "int8": op.int8,
+        "int8_cache": op.int8_cache,
         "scale": op.scale,
         "blind": op.if_all_masked,
     }

@@ -44,11 +44,20 @@ INLINE void hide_scores(float *scores, int64_t visible, int64_t count) {
     for (s += LANES; s < count; s += LANES) store(scores + s, broadcast(-INFINITY));
 }
 
-/* Turns whole chunks of scores into exp(score - highest), and finds what those must be multiplied by to add up to 1.
- * Where every score is minus infinity they are all 0, and that is `if_all_hidden`.
+/* exp(scores - highest). Tiny weights become 0, since denormal products are very slow. */
+INLINE Floats weights_of(Floats scores, Floats highest) {
+    const Floats exponent = (scores - highest) * LOG2_E;
+    return zero_where(exponent < -60.f, power_of_two(exponent));
+}
+
+/* What weights with this total must be multiplied by to add up to 1. */
+INLINE float normalizer_of(float total, float if_all_hidden) { return total == 0 ? if_all_hidden : 1 / total; }
+
+/* Turns whole chunks of scores into weights, and gives each row's highest score and total weight. Where every score is
+ * minus infinity, the weights are all 0.
  * Each step of a row waits for the one before, so short rows keep the CPU busy only if several go together. */
-INLINE void exponentiate(const int rows, float *scores, int64_t stride, int64_t count, float if_all_hidden,
-                         float *normalizers) {
+INLINE void exponentiate(const int rows, float *scores, int64_t stride, int64_t count, float *highest_scores,
+                         float *totals) {
     enum { MOST_ROWS = 6 };
     Floats highest[MOST_ROWS], total[MOST_ROWS];
     UNROLLED(r, rows) highest[r] = broadcast(-FLT_MAX), total[r] = broadcast(0);
@@ -62,9 +71,7 @@ INLINE void exponentiate(const int rows, float *scores, int64_t stride, int64_t 
         UNROLLED(r, rows) section[r] = broadcast(0);
         for (int64_t s = start; s < stop; s += LANES) {
             UNROLLED(r, rows) {
-                const Floats exponent = (load(scores + r * stride + s) - highest[r]) * LOG2_E;
-                /* Tiny weights become 0, since denormal products are very slow. */
-                const Floats weights = zero_where(exponent < -60.f, power_of_two(exponent));
+                const Floats weights = weights_of(load(scores + r * stride + s), highest[r]);
                 store(scores + r * stride + s, weights);
                 section[r] += weights;
             }
@@ -72,7 +79,7 @@ INLINE void exponentiate(const int rows, float *scores, int64_t stride, int64_t 
         UNROLLED(r, rows) total[r] += section[r];
     }
     UNROLLED(r, rows) {
-        const float sum = sum_across(total[r]);
-        normalizers[r] = sum == 0 ? if_all_hidden : 1 / sum;
+        highest_scores[r] = highest[r][0];
+        totals[r] = sum_across(total[r]);
     }
 }

@@ -22,6 +22,11 @@ static void check_attention(Check *check, const Attention *job) {
     ANY_VALUE(job->blind);
     LOOPS(batch, heads, queries, keys);
     NEEDS_SCRATCH(times(keys + 1, times(job->width + job->value_width + 1, sizeof(float))));
+    if (queries == 1) { /* what a History holds */
+        NEEDS_SCRATCH(times(times(batch, heads), times(sections_of(job), partial_bytes(job))));
+        const int64_t coded_heads = job->int8_cache ? times(batch, heads / job->shared) : 0;
+        NEEDS_SCRATCH(times(coded_heads, times(keys + CHUNK, coded_head_bytes(job, 1))));
+    }
     check_heads(check, &job->q, batch, heads, queries, job->width);
     check_heads(check, &job->k, batch, heads / job->shared, keys, job->width);
     check_heads(check, &job->v, batch, heads / job->shared, keys, job->value_width);

@@ -7,6 +7,8 @@
 ENUM(Masking, ADDS, KEEPS, FILLS, SCALES)
 STRUCT(Mask, const void *data; Masking masking; int64_t batch, head, row; double fill, factor;)
 
+typedef struct HistoryMemory HistoryMemory;
+
 /* What a decoding loop keeps for an attention job with one query, from step to step. Programs have none.
  *
  * The loop sets the first three fields, and zeroes the rest at the start. It promises that what a sequence's own memory
@@ -18,18 +20,19 @@ typedef struct {
      * origins[(first + s) * origins_stride + b]. The stride is 0 for cross-attention. */
     const int32_t *origins;
     int64_t origins_stride;
-    void *memory;
+    HistoryMemory *memory;
 } History;
 
 /* Each `shared` heads of queries read one of keys and values. The spans are Select's. A query whose scores are all
- * minus infinity gets `blind`, which is 0 or NaN. The output has a row for each query, with its heads side by side. */
+ * minus infinity gets `blind`, which is 0 or NaN. The output has a row for each query, with its heads side by side.
+ * `int8` multiplies several queries in integers. `int8_cache` rounds the keys and values, for any number of queries. */
 STRUCT(Heads, const float *data; int64_t batch, head, row;)
 STRUCT(Attention,
        Heads q, k, v;
        Mask masks[4];
        Matrix out;
        const int64_t *query_spans, *key_spans;
-       int64_t batch, heads, shared, queries, keys, width, value_width, causal, int8;
+       int64_t batch, heads, shared, queries, keys, width, value_width, causal, int8, int8_cache;
        double scale, blind;
        History *history;)
 

@@ -11,6 +11,7 @@ typedef struct {
     Span span; /* of the keys that are packed */
     HeadPanels keys, values;
     float *queries, *scores, *staging;
+    float *rounded; /* the keys, and then the values, as the 8-bit cache holds them */
     int64_t scores_stride;
 } Head;
 
@@ -22,12 +23,13 @@ typedef struct {
 
 INLINE void pack_head(Worker *worker, const Attention *job, int64_t sequence, int64_t key_head, Head *head) {
     head->span = span_of(job->key_spans, sequence, job->keys);
-    const int64_t first = head->span.start, count = head->span.stop - first;
-    const Tokens keys = {token_at(&job->k, sequence, key_head, first), job->k.row, count, job->width};
-    const Tokens values = {token_at(&job->v, sequence, key_head, first), job->v.row, count, job->value_width};
-    head->values.depth = round_up(count, CHUNK);
+    head->values.depth = round_up(head->span.stop - head->span.start, CHUNK);
     head->scores_stride = head->values.depth + CHUNK;
+    Tokens keys = tokens_in(&job->k, sequence, key_head, head->span, job->width);
+    if (job->int8_cache) keys = rounded_tokens(worker, keys, head->rounded);
     pack_keys(worker, job->int8, keys, head->keys, head->staging);
+    Tokens values = tokens_in(&job->v, sequence, key_head, head->span, job->value_width);
+    if (job->int8_cache) values = rounded_tokens(worker, values, head->rounded);
     pack_values(worker, job->int8, values, head->values);
 }
 
@@ -95,11 +97,13 @@ NOINLINE void attend(Worker *worker, const Attention *job, Queries queries, cons
         hide_scores(scores, visible_keys(job, head->span, queries.top + r), padded_keys);
     }
     enum { TOGETHER = REGISTERS > 16 ? HEAD_ROWS : 2 }; /* the tile has filled two rows, or all */
+    float highest[HEAD_ROWS], totals[HEAD_ROWS];
     for (int r = 0; r < rows; r += TOGETHER) {
         float *scores = head->scores + r * head->scores_stride;
-        if (rows > 2) exponentiate(TOGETHER, scores, head->scores_stride, padded_keys, job->blind, output_scales + r);
-        else exponentiate(2, scores, head->scores_stride, padded_keys, job->blind, output_scales);
+        if (rows > 2) exponentiate(TOGETHER, scores, head->scores_stride, padded_keys, highest + r, totals + r);
+        else exponentiate(2, scores, head->scores_stride, padded_keys, highest, totals);
     }
+    for (int r = 0; r < rows; r++) output_scales[r] = normalizer_of(totals[r], job->blind);
     for (int r = 0; int8 && r < rows; r++) {
         float *scores = head->scores + r * head->scores_stride;
         output_scales[r] *= encode_weights(head->values.scales, scores, padded_keys, &taint);
@@ -143,6 +147,7 @@ INLINE bool begin_attention(Worker *worker, const Attention *job, int64_t tasks,
         {&head->scores, HEAD_ROWS * (keys + CHUNK)},
         {&head->queries, round_up(HEAD_ROWS * depth, CHUNK)},
         {&head->staging, MAX(8 * depth, HEAD_ROWS * width)},
+        {&head->rounded, job->int8_cache ? keys * coded_width(MAX(job->width, job->value_width)) : 0},
     };
     int64_t floats = 0;
     UNROLLED(i, LENGTH(parts)) floats += parts[i].floats;

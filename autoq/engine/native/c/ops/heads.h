@@ -1,7 +1,7 @@
 /* Where an attention job's tokens are. */
 #pragma once
 #include "../autoq.h"
-#include "../compiler.h"
+#include "../cache_codes.h"
 
 typedef struct {
     int64_t start, stop;
@@ -20,4 +20,8 @@ INLINE int64_t visible_keys(const Attention *job, Span keys, int64_t query) {
 
 INLINE const float *token_at(const Heads *heads, int64_t sequence, int64_t head, int64_t token) {
     return heads->data + sequence * heads->batch + head * heads->head + token * heads->row;
+}
+
+INLINE Tokens tokens_in(const Heads *heads, int64_t sequence, int64_t head, Span span, int64_t width) {
+    return (Tokens){token_at(heads, sequence, head, span.start), heads->row, span.stop - span.start, width};
 }

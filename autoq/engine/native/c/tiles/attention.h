@@ -7,7 +7,7 @@
  * Assumes:  a number of columns that is a multiple of CHUNK.
  */
 #pragma once
-#include "../codes.h"
+#include "../cache_codes.h"
 
 enum { HEAD_ROWS = 6, HEAD_VECTORS = REGISTERS / 8, HEAD_COLUMNS = HEAD_VECTORS * LANES, SEVEN_BITS = 63 };
 
@@ -15,12 +15,6 @@ enum { HEAD_ROWS = 6, HEAD_VECTORS = REGISTERS / 8, HEAD_COLUMNS = HEAD_VECTORS 
  * sum of floats loses little to rounding. */
 enum { HEAD_SECTION = 2048 };
 _Static_assert(4LL * HEAD_SECTION * 255 * (SEVEN_BITS + 1) <= INT32_MAX, "a section's sum fits in 32 bits");
-
-/* Rows of `width` floats. */
-typedef struct {
-    const float *data;
-    int64_t stride, count, width;
-} Tokens;
 
 typedef struct {
     float *data;
@@ -32,13 +26,6 @@ typedef struct {
 /* ---- Packing ---- */
 
 INLINE int64_t depth_of(bool int8, int64_t values) { return int8 ? divide_up(values, 4) : values; }
-
-/* The scale at which a row's largest magnitude becomes `most`. */
-INLINE float scale_for(const float *x, int64_t count, float most) {
-    Floats largest = {0};
-    for (int64_t i = 0; i < count; i += LANES) largest = maximum(magnitude(load_some(x + i, count - i)), largest);
-    return MAX(maximum_across(largest) / most, LEAST_SCALE);
-}
 
 /* Writes signed codes, and returns the key's taint. */
 INLINE Floats encode_key(const float *key, int64_t width, uint8_t *to, float *scale, float *offset) {
