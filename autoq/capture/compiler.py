@@ -32,6 +32,17 @@ class Settings:
     int8_residuals: Sequence[str] = ()  # the modules within which a residual may stay in int8
     int8_attention: bool = False
     floats: bool = False  # what has no quantized layer is fused too
+    int8_cache: bool = False
+    encoders: Sequence[str] = ()  # the modules that `int8_cache` leaves alone
+
+    def under(self, prefix: str) -> "Settings":
+        """For a module that holds the model, and so has this prefix, such as "model.", before each name."""
+        return replace(
+            self,
+            layers=frozenset(prefix + name for name in self.layers),
+            int8_residuals=[prefix + scope for scope in self.int8_residuals],
+            encoders=[prefix + scope for scope in self.encoders],
+        )
 
 
 def _is_layer(name: str, part: nn.Module) -> bool:
@@ -60,12 +71,19 @@ class Compiler:
     @property
     def _target(self) -> Target:
         settings = self._settings
-        return Target(self._described.layers, bool(self._engine), settings.int8_residuals, settings.int8_attention)
+        return Target(
+            layers=self._described.layers,
+            native=bool(self._engine),
+            int8_residuals=settings.int8_residuals,
+            int8_attention=settings.int8_attention,
+            int8_cache=settings.int8_cache,
+            encoders=settings.encoders,
+        )
 
     @property
     def is_lossy(self) -> bool:
         """Whether its programs may round where the module's own code does not."""
-        return bool(self._settings.int8_residuals or self._settings.int8_attention)
+        return bool(self._settings.int8_residuals or self._settings.int8_attention or self._settings.int8_cache)
 
     def has_quantized_layer(self, recording: Recording) -> bool:
         return any(isinstance(self.layers[name], QuantLayer) for op in recording.graph.ops for name in op.layers)
@@ -79,7 +97,8 @@ class Compiler:
 
     def exact_program(self, recording: Recording) -> Executor:
         """One that rounds only where the module's own code does."""
-        return self._compiled(recording, replace(self._target, int8_residuals=(), int8_attention=False))
+        exact = replace(self._target, int8_residuals=(), int8_attention=False, int8_cache=False)
+        return self._compiled(recording, exact)
 
 
 def fixed_widths(layers: Mapping[str, nn.Module]) -> set[tuple[int, int]]:

@@ -174,6 +174,30 @@ def _rows_of(emit: Emitter, out: View) -> View | None:
     return copy.out.reshaped(shape)
 
 
+def _nearest_layers(graph: Graph, view: View) -> set[str]:
+    """Those whose results reach the view through no other layer."""
+    layers: set[str] = set()
+    pending, seen = [view.buffer], {view.buffer}
+    while pending:
+        op = graph.writer.get(pending.pop())
+        if op and op.layers:
+            layers.update(op.layers)
+        elif op:
+            earlier = {read.buffer for read in op.reads} - seen
+            seen |= earlier
+            pending += earlier
+    return layers
+
+
+def _has_int8_cache(graph: Graph, target: Target, q: View) -> bool:
+    """It goes by whose queries these are, which is the same in a whole sequence's graph as in a decoding step's."""
+    if not target.int8_cache:
+        return False
+    layers = _nearest_layers(graph, q)
+    is_in_an_encoder = bool(layers) and all(name.startswith(tuple(target.encoders)) for name in layers)
+    return not is_in_an_encoder
+
+
 def _lowered(emit: Emitter, match: _Match, result: View) -> Op | None:
     guards = emit.guards
     if any(view.dtype != FLOAT32 for view in (match.q, match.k, match.v, result)):
@@ -213,6 +237,7 @@ def _lowered(emit: Emitter, match: _Match, result: View) -> Op | None:
         scale=width**-0.5 if match.scale is None else match.scale,
         if_all_masked=match.if_all_masked,
         int8=emit.target.int8_attention,
+        int8_cache=_has_int8_cache(emit.graph, emit.target, match.q),
         out=rows or View.new(FLOAT32, (batch, queries, heads * value_width)),
     )
     if rows:
