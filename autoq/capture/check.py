@@ -25,7 +25,7 @@ from autoq.quant.layers.base import QuantLayer
 # Relative errors that pass with no noisy run.
 _CLOSE_IN_FLOAT = 1e-3
 _CLOSE_IN_INT8 = 0.02  # where a layer rounds its input
-_CLOSE_IF_LOSSY = 1.0  # `int8_residuals` and `int8_attention` may cost accuracy, but not more than all of it
+_CLOSE_IF_LOSSY = 1.0  # `int8_residuals`, `int8_attention` and `int8_cache` may cost accuracy, but not all of it
 
 _DRAWS = 8
 _MARGIN = 3  # times the error of a noisy run

@@ -23,6 +23,7 @@ from autoq.models.copies import copy_of, loose_tensors, own_buffers, state_of
 from autoq.models.sources import described
 from autoq.models.tensor_forms import dense_parts
 from autoq.models.transformers.companions import processor_of
+from autoq.models.transformers.decoding import encoders_in
 from autoq.quant.calibrator import Calibration
 from autoq.quant.choice import SKIP, Choice, Plan, is_float, to_gather_for
 from autoq.quant.discovery import find_layers, outside_layers, prepare
@@ -115,7 +116,10 @@ def assemble(
     scopes = [f"{name}." * bool(name) for name in record.rewrites.captured if options.get("int8_residuals", True)]
     floats = is_float(record.plan) and (shared is not None or options.get("fused_float", False))
     if fuse and (built or floats):
-        fused.fuse(model, Settings(names, scopes, options.get("int8_attention", False), floats), shared, companions_of)
+        settings = Settings(names, scopes, options.get("int8_attention", False), floats)
+        if options.get("int8_cache"):
+            settings = replace(settings, int8_cache=True, encoders=[f"{name}." for name in encoders_in(model)])
+        fused.fuse(model, settings, shared, companions_of)
     for part in model.modules():
         if hasattr(part, "save_pretrained") and (
             part is model or any(isinstance(inner, QuantLayer | Graft) for inner in part.modules())

@@ -78,7 +78,7 @@ def _started(setup: Setup, runtime: str, plan: Plan) -> tuple[Any, Plan]:
     setup.builder.calibrate(setup.splits.calibration, to_gather_for(plan))
     plan = setup.builder.expand(plan)
     started = runtimes.runtime_class(runtime)(setup.builder)
-    started.start(setup.splits.calibration, setup.workload.example)
+    setup.start_runtime(started)
     return started, replace(plan, options={key: on for key, on in plan.options.items() if key in started.options})
 
 

@@ -24,6 +24,9 @@ class Runtime(ABC):
     def start(self, calibration: Iterable[Any], example: Any) -> None:  # noqa: B027 (optional)
         """Called once, after calibration."""
 
+    def add_generation_options(self) -> None:  # noqa: B027 (optional)
+        """Called after `start`, if what is timed is generating tokens."""
+
     @abstractmethod
     def offers(self, layer: Layer, choice: Choice) -> bool:
         """Whether it runs this resolved choice correctly, on real kernels."""

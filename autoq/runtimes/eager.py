@@ -27,6 +27,10 @@ class Torch(Runtime):
         if self.followers():
             self.options["shared_tables"] = True
 
+    def add_generation_options(self) -> None:
+        if self.builder.calibration.attends and engine():
+            self.options["int8_cache"] = False
+
     def followers(self) -> dict[str, str]:
         found: dict[str, str] = {}
         for names in self.builder.ties:

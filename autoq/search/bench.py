@@ -69,7 +69,7 @@ def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
     for name, runtime in list(runtimes.items()):
         listener.phase(f"Preparing the {name} runtime")
         try:
-            runtime.start(setup.splits.calibration, setup.workload.example)
+            setup.start_runtime(runtime)
         except InputError as error:
             if len(runtimes) == 1:
                 raise

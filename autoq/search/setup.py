@@ -64,6 +64,12 @@ class Setup:
         if not self.builder.layers:
             raise InputError(f"model: {type(problem.model).__name__} has no layers with weights to quantize")
 
+    def start_runtime(self, runtime: Runtime) -> None:
+        """Once the builder is calibrated."""
+        runtime.start(self.splits.calibration, self.workload.example)
+        if self.terms.latency.new_tokens:
+            runtime.add_generation_options()
+
     def spaces_for(self, runtimes: Mapping[str, Runtime]) -> dict[str, Space]:
         """They narrow once the builder is calibrated."""
         limited = self.terms.limits.size_mb is not None

@@ -18,6 +18,14 @@ def can_generate(model: Any) -> bool:
     return hasattr(model, "can_generate") and model.can_generate()
 
 
+def encoders_in(model: nn.Module) -> list[str]:
+    """The name of each encoder-decoder's encoder, which runs once for an answer and so keeps no cache."""
+    generators: list[Any] = [part for part in model.modules() if can_generate(part)]
+    paired = [part for part in generators if getattr(part.config, "is_encoder_decoder", False)]
+    encoders = {encoder for part in paired if (encoder := part.get_encoder()) is not part}
+    return [name for name, part in model.named_modules() if part in encoders]
+
+
 def generate(model: Any, batch: Any, **settings: Any) -> Tensor:
     """By the model's own generation config, but one answer a row and never by sampling, since models are compared."""
     args, kwargs = inputs_of(batch)

@@ -68,6 +68,5 @@ class Whole(nn.Module):
         if fused is None:
             return Settings(frozenset(names), floats=True)
         of_head = [name for name in names if name.startswith("head_modules.")]
-        layers = frozenset([*(f"model.{name}" for name in fused.settings.layers), *of_head])
-        scopes = [f"model.{scope}" for scope in fused.settings.int8_residuals]
-        return replace(fused.settings, layers=layers, int8_residuals=scopes, floats=True)
+        settings = fused.settings.under("model.")
+        return replace(settings, layers=settings.layers.union(of_head), floats=True)
