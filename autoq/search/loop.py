@@ -20,6 +20,7 @@ RECIPES = {
     "uniform dynamic": Choice("dynamic", per_token=True),
     "uniform static minmax": Choice("static", "minmax"),
     "uniform static histogram": Choice("static", "histogram"),
+    "uniform rotated": Choice("dynamic", per_token=True, smooth=0.5, smooth_by="share", rotate=True),
     "uniform 5-bit": Choice("dynamic", per_token=True, weight_bits=5, group_size=32, rounding="gptq"),
     "uniform 4-bit": Choice("dynamic", per_token=True, weight_bits=4, group_size=32, rounding="gptq"),
 }
@@ -28,13 +29,19 @@ _REACH = 1.15  # a runtime whose best trial costs more than this times another's
 _MOST_REPEATS = 200  # a strategy that proposes only measured plans for this long has run out
 
 
+def _follows(choice: Choice, recipe: Choice) -> bool:
+    if recipe.rotate and not choice.rotate:
+        return False
+    return (choice.mode, choice.observer, choice.weight_bits) == (recipe.mode, recipe.observer, recipe.weight_bits)
+
+
 def _recipes(search: Search) -> list[tuple[str, Plan]]:
     """The recipes that the space leaves mostly whole or, if it leaves none so, its nearest uniform plan."""
     found = []
     for origin, recipe in RECIPES.items():
         plan = search.plan(recipe)
-        kinds: list[tuple] = [(c.mode, c.observer, c.weight_bits) for c in plan.values() if c.mode in INT8_MODES]
-        if 2 * kinds.count((recipe.mode, recipe.observer, recipe.weight_bits)) > len(kinds):
+        followed = [_follows(choice, recipe) for choice in plan.values() if choice.mode in INT8_MODES]
+        if 2 * sum(followed) > len(followed):
             found.append((origin, plan))
     return found or [("uniform", search.plan(Choice("static")))]
 

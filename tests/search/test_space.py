@@ -122,5 +122,6 @@ def test_where_calibration_finds_massive_values_a_search_rotates_or_else_rounds_
     model = nn.Sequential(nn.Linear(width, 8))
     model[0].weight.data[:, 0] /= 1000
     result = small.tuner(model, metric="cosine", space=[{"mode": ["skip", "dynamic"]}], trials=4, **splits).tune()
+    assert ("uniform rotated" in list(result.trials["origin"])) == bool(remedy[0])
     choice = result.plan["0"]
     assert (choice.smooth_by, choice.rotate, choice.rounding) == ("share", *remedy)
