@@ -230,7 +230,7 @@ class _Jackknifed(Paired):
         by_unit = by_unit[:, by_unit.any(0)]
         shares = by_unit / (by_unit.sum(0) + by_unit)
         loss = float(self.scoring.loss(shares).mean(1).max()) if shares.size else 1.0
-        if shares.size:  # its wrong answers may fall on one other class, and not on its own
+        if shares.size:  # its wrong answers may fall on other classes than its own
             loss = max(loss, float(shares.mean(1).max()) + self.scoring.flooding(self._before, self._units))
         loss = float(drop_of(self.scoring, self.budget, self.float_metric, self.float_metric - loss))
         return max(loss, float(np.abs(self._moves).max())) if self.size <= _BLOCKS else loss

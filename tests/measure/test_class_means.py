@@ -115,10 +115,11 @@ def test_the_bound_holds_where_most_classes_are_seen_once_or_twice(name):
     for _ in range(40):
         rows = sample(name, random.integers(40, size=50), random.random(50) < 0.3)
         bounds.append(Paired.of(METRICS[name], budget, *rows, None).upper(0.05))
-    assert np.mean(np.array(bounds) < 0.3) <= 0.05 and np.median(bounds) < 0.55
+    assert np.mean(np.array(bounds) < 0.3) <= 0.05
+    assert name == "map" or np.median(bounds) < 0.55  # one image's false boxes could take all of so small a map
 
 
-@pytest.mark.parametrize("name", ["map", "miou", "dice"])
+@pytest.mark.parametrize("name", ["miou", "dice"])
 def test_rows_that_all_agree_certify_only_if_no_class_is_too_rare(name):
     def certifies(classes):
         rows = sample(name, classes, np.zeros(len(classes), bool))
@@ -135,6 +136,21 @@ def test_the_bound_allows_for_an_unseen_image_that_floods_a_small_class(name):
     inverted = np.vstack([[0, 0, 9900, 100, 100, 9900], rows[1:]])
     bound = Paired.of(scoring, autoq.Budget(absolute=0.03), rows, rows.copy()).upper(0.05)
     assert bound > scoring.total(rows) - scoring.total(inverted) > 0.1
+
+
+def test_the_bound_allows_for_an_unseen_image_full_of_confident_false_boxes():
+    def images(objects):
+        found = Matches(objects, np.full(objects, 0.9), np.ones((1, objects), bool), np.zeros((1, objects), bool))
+        return [{place % 3: found} for place in range(300)]
+
+    def paired(objects):
+        rows = column(images(objects))[:, None]
+        return Paired.of(MAP, autoq.Budget(absolute=0.1), rows, rows)
+
+    false = Matches(0, np.ones(100), np.zeros((1, 100), bool), np.zeros((1, 100), bool))
+    flooded = column([dict.fromkeys(range(3), false), *images(5)])[:, None]
+    assert paired(5).upper(0.05) > 1 - MAP.total(flooded) > 0.1
+    assert paired(80).certifies(0.05)
 
 
 def test_black_and_white_masks_are_not_judged_on_their_background_alone():

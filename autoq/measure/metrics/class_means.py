@@ -27,8 +27,8 @@ class ClassMean(Scoring):
         return 1 - (1 - share) ** 2
 
     def flooding(self, rows: np.ndarray, units: np.ndarray) -> float:
-        """What the mean loses if one more unit's wrong answers all go to the class for which that costs most."""
-        return 0.0
+        """What the mean loses if one more unit's wrong answers go to the classes for which that costs most."""
+        raise NotImplementedError
 
 
 def mean_over_classes(scores: np.ndarray, amounts: np.ndarray) -> np.ndarray:

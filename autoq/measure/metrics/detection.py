@@ -20,6 +20,7 @@ from autoq.measure.metrics.class_means import ClassMean, mean_over_classes
 from autoq.models.batches import column, target_of
 
 _RECALLS = np.linspace(0, 1, 101)  # at which precision is read
+_MOST_OF_A_CLASS = 100  # the boxes that pycocotools counts in one image
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,17 @@ class _Curve:
         self._right, self._ignored = right[:, :count], np.hstack([image.ignored for image in matches])[:, order[:count]]
         self._images = np.repeat(list(by_image), [len(image.scores) for image in matches])[order[:count]]
 
-    def average_precision(self, weights: np.ndarray, objects: np.ndarray) -> np.ndarray:
-        """For [draws, images] of weights, under which the class has that many `objects`."""
+    def average_precision(self, weights: np.ndarray, objects: np.ndarray, false_first: int = 0) -> np.ndarray:
+        """For [draws, images] of weights, under which the class has that many `objects`.
+
+        `false_first` further boxes are wrong, and more confident than all others.
+        """
         weights, total = weights[:, self._images], np.zeros(len(weights))
         ranks = weights.cumsum(1)
         for right, ignored in zip(self._right, self._ignored, strict=True):
             counted = (weights * ~ignored).cumsum(1) if ignored.any() else ranks
             hits = weights[:, right].cumsum(1)
-            precision = hits / np.maximum(counted[:, right], 1e-300)
+            precision = hits / np.maximum(counted[:, right] + false_first, 1e-300)
             best_from_here = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
             reached = np.searchsorted(_RECALLS, hits / np.maximum(objects, 1e-300)[:, None], side="right")
             total += (best_from_here * np.diff(reached, prepend=0)).sum(1)
@@ -130,7 +134,7 @@ class MeanAveragePrecision(ClassMean):
         counts = [[image[category].objects if category in image else 0 for category in classes] for image in rows[:, 0]]
         return np.array(counts, float)
 
-    def weighted(self, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def weighted(self, rows: np.ndarray, false_first: int = 0) -> Callable[[np.ndarray], np.ndarray]:
         by_class: dict[int, dict[int, Matches]] = defaultdict(dict)
         for place, image in enumerate(rows[:, 0]):
             for category, matches in image.items():
@@ -144,13 +148,21 @@ class MeanAveragePrecision(ClassMean):
 
         def value(weights: np.ndarray) -> np.ndarray:
             objects = weights @ amounts
-            scores = [curve.average_precision(weights, objects[:, place]) for place, curve in enumerate(curves)]
+            scores = [
+                curve.average_precision(weights, objects[:, place], false_first) for place, curve in enumerate(curves)
+            ]
             return mean_over_classes(np.stack(scores, 1), objects)
 
         return value
 
     def value(self, sums: np.ndarray) -> np.ndarray:
         return self.weighted(sums)(np.ones((1, len(sums))))[0]
+
+    def flooding(self, rows: np.ndarray, units: np.ndarray) -> float:
+        """An image can be full of confident boxes of every class at once."""
+        false_boxes = _MOST_OF_A_CLASS * int(np.bincount(units).max())
+        [flooded] = self.weighted(rows, false_boxes)(np.ones((1, len(rows))))
+        return float(self.value(rows) - flooded)
 
     def by_class(self, output: Any, target: Any) -> np.ndarray | None:
         raise InputError('checks: "map" cannot be sliced by label, since an image has several; slice by a column')
