@@ -92,5 +92,6 @@ def untimed(monkeypatch):
         return 0.01
 
     monkeypatch.setattr("autoq.measure.latency._timed", timed)
+    monkeypatch.setattr("autoq.measure.latency.has_cores_for", lambda threads: False)  # so no wait is counted
     racing_clock = SimpleNamespace(perf_counter=itertools.count(step=1000).__next__, sleep=lambda seconds: None)
     monkeypatch.setattr("autoq.measure.latency.time", racing_clock)

@@ -2,14 +2,16 @@
 
     a measured time = the model's own time × the machine's drift × jitter + interruptions
 
-Drift is slow, so models that are timed in one round share it, and it cancels in their ratio. An interruption only adds
-time, so the rounds in which both models were quickest are those that had none. Jitter is what then remains. It is
-taken as log-normal, and its standard error, as a share of the time, is called a timing's noise.
+Drift is slow, so models that are timed in one round share it, and it cancels in their ratio. Most interruptions are
+known, since the system counts how long each thread waits for a core. Any other only adds time, so the rounds in which
+both models were quickest are those that had none. Jitter is what then remains. It is taken as log-normal, and its
+standard error, as a share of the time, is called a timing's noise.
 
 Noise decides only what is timed further. Plans are ranked by their estimated times alone.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +23,16 @@ NEGLIGIBLE = 0.015
 SETTLED = 2.5
 # The further noise of times from different races, whose entrants left other things in the caches.
 BETWEEN_RACES = 0.03
+# A call is disturbed if its threads waited for cores for over this share of its time. An idle system takes less.
+DISTURBED = 0.03
+# A time less its waits is good to about this share, since the caches were emptied meanwhile, and waits may overlap.
+SUBTRACTED = 0.2
+DRIFT = 0.1  # the noise of a ratio of times from different rounds
+LEAST_QUIET = 3  # rounds: the fewest with a median that survives one that is spoilt
 
 _QUIET_SHARE = 1 / 3  # of the rounds count. A neighbour may then spoil the other two thirds, and more for a median.
 _AS_QUIET = 1.1  # so do those within this factor of them, in the product of two times: on a quiet machine, nearly all
-_LEAST_QUIET = 3  # rounds: the fewest with a median that survives one that is spoilt
+_MOST_WAIT = 0.99  # of a time. Several threads' waits can add up to more than all of it.
 _INTERRUPTED = 1.5  # times a call's fastest run. Clock speed and a shared core explain up to about this much.
 _ENOUGH_FOR_QUARTILES = 12
 _NORMAL_IQR = 1.349  # in standard deviations
@@ -37,7 +45,7 @@ class Estimate(NamedTuple):
 
 
 def _quiet_count(rounds: int) -> int:
-    return min(rounds, max(_LEAST_QUIET, math.ceil(rounds * _QUIET_SHARE)))
+    return min(rounds, max(LEAST_QUIET, math.ceil(rounds * _QUIET_SHARE)))
 
 
 def usual_time(seconds: np.ndarray) -> float:
@@ -45,9 +53,15 @@ def usual_time(seconds: np.ndarray) -> float:
     return float(np.median(seconds[seconds <= _INTERRUPTED * seconds.min()]))
 
 
+def quiet_runs(seconds: np.ndarray) -> np.ndarray:
+    """The places of a call's quickest runs: a third of those that were not interrupted."""
+    uninterrupted = int(np.sum(seconds <= _INTERRUPTED * seconds.min()))
+    return np.argsort(seconds)[: max(LEAST_QUIET, _quiet_count(uninterrupted))]
+
+
 def quiet_time(seconds: np.ndarray) -> float:
     """The median of a call's quickest runs. It is steadier than `usual_time`, and a little lower."""
-    return float(np.median(np.sort(seconds)[: _quiet_count(len(seconds))]))
+    return float(np.median(seconds[quiet_runs(seconds)]))
 
 
 def _deviation(values: np.ndarray) -> float:
@@ -69,6 +83,26 @@ def ratio(seconds: np.ndarray, other: np.ndarray) -> Estimate:
     return Estimate(math.exp(np.median(logs)), few * _MEDIAN_ERROR * _deviation(logs) / math.sqrt(count))
 
 
+def least_disturbed(waits: np.ndarray) -> np.ndarray:
+    """Which times count: the undisturbed, or else those whose waits were subtracted, or else all."""
+    return waits <= next((level for level in (DISTURBED, SUBTRACTED) if waits.min() <= level), 1.0)
+
+
+def _noise_of_waits(waits: np.ndarray) -> float:
+    """A time may be too long by all of its wait, which is taken as two standard errors."""
+    return 0.0 if waits.min() <= DISTURBED else -math.log(1 - min(float(waits.min()), _MOST_WAIT)) / 2
+
+
+def ratio_with_cores(seconds: np.ndarray, other: np.ndarray, waits: np.ndarray, other_waits: np.ndarray) -> Estimate:
+    """The same for calls that have their cores. `waits` are the shares of their times for which they may not have."""
+    counts, other_counts = least_disturbed(waits), least_disturbed(other_waits)
+    if (paired := counts & other_counts).sum() >= min(LEAST_QUIET, len(seconds)):
+        found = ratio(seconds[paired], other[paired])
+    else:
+        found = Estimate(usual_time(seconds[counts]) / usual_time(other[other_counts]), DRIFT)
+    return Estimate(found.value, math.hypot(found.noise, max(_noise_of_waits(waits), _noise_of_waits(other_waits))))
+
+
 def pooled(first: Estimate, second: Estimate) -> Estimate:
     """Two estimates of one time, each weighed by its precision."""
     variance = first.noise**2 + second.noise**2
@@ -77,6 +111,13 @@ def pooled(first: Estimate, second: Estimate) -> Estimate:
     weight = first.noise**2 / variance
     value = first.value ** (1 - weight) * second.value**weight
     return Estimate(value, first.noise * second.noise / math.sqrt(variance))
+
+
+def median_of(estimates: Sequence[Estimate]) -> float:
+    """Each is weighed by its precision. A negligible noise is added to each, so that no one of them decides by luck."""
+    values, noises = np.array(sorted(estimates)).T
+    weights = np.cumsum(1 / (noises**2 + NEGLIGIBLE**2))
+    return float(values[np.searchsorted(weights, weights[-1] / 2)])
 
 
 def is_settled(first: Estimate, second: Estimate) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from autoq.errors import InputError, nearest
 from autoq.measure.latency import Laps, take_turns
-from autoq.measure.noise import Estimate, ratio, usual_time
+from autoq.measure.noise import Estimate, least_disturbed, ratio, ratio_with_cores, usual_time
 from autoq.models.batches import cloned, inputs_of, is_empty, parts_of, rows_of, target_of, tensors_in
 from autoq.models.caller import Caller
 
@@ -104,17 +104,26 @@ class Timing:
         return replace(self, **{name: time * factor for name, time in times.items() if time is not None})
 
 
-def _usual_times(turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From seconds for [model, round, batch]: the time and its noise, for [model, batch].
+def _usual_times(laps: Sequence[Laps]) -> tuple[np.ndarray, np.ndarray]:
+    """The time and its noise, for [model, batch].
 
     Each model is compared with the fastest, whose short calls are the least often interrupted.
     """
-    fastest = int(turns.min(1).sum(1).argmin())
-    pairs = [[ratio(*batch) for batch in zip(own.T, turns[fastest].T, strict=True)] for own in turns]
+    turns = np.array([model.turns for model in laps]).swapaxes(1, 2)  # [model, batch, round]
+    waits = np.array([model.waits for model in laps]).swapaxes(1, 2)
+    fastest = int(turns.min(2).sum(1).argmin())
+    pairs = [
+        [
+            ratio_with_cores(*batch)
+            for batch in zip(turns[model], turns[fastest], waits[model], waits[fastest], strict=True)
+        ]
+        for model in range(len(laps))
+    ]
     ratios, noises = np.moveaxis(np.array(pairs), -1, 0)
     if len(turns) > 1:
         noises[fastest] = np.delete(noises, fastest, 0).min(0)
-    return ratios * [usual_time(batch) for batch in turns[fastest].T], noises
+    usual = [usual_time(batch[least_disturbed(own)]) for batch, own in zip(turns[fastest], waits[fastest], strict=True)]
+    return ratios * usual, noises
 
 
 def _size(batch: Any) -> float:
@@ -237,7 +246,7 @@ class Workload:
         passes = math.ceil(_TAIL_CALLS / len(self.batches)) if self.statistic == "p95" else 1
         laps = take_turns(entrants, seconds, rounds, settle, self.workers, passes)
         whole, first_tokens = laps[: len(timed)], laps[len(timed) :]
-        usual, noises = _usual_times(np.array([own.turns for own in whole]))
+        usual, noises = _usual_times(whole)
         timings = [self._timing(*own) for own in zip(whole, usual, noises, strict=True)]
         for place, first in enumerate(first_tokens):
             share = ratio(np.sum(first.turns, 1), np.sum(whole[place].turns, 1)).value

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from autoq.measure import noise
 from autoq.measure.workload import Timing
 from autoq.search.ranking import MOST_RIVALS, Ranking
@@ -17,6 +15,7 @@ EAGER, BEST_FLOAT = -2, -1  # the entrants that are not trials. A trial enters b
 # The most rounds of each heat. Doubling them keeps the time that is spent within twice what was needed.
 _HEATS = 24, 36, 72, 144
 _FIRST_HEAT = 1 / 4  # of the race's seconds: it has every entrant, and the slow float models
+_SPEEDUP_DOUBT = 0.05  # a speed-up that is known less well than this gets a heat of its own
 
 # Times entrants for some seconds and at most some rounds. Gives the first's milliseconds, and timings in that unit.
 Timer = Callable[[Sequence[int], float, int], tuple[float, list[Timing]]]
@@ -48,8 +47,8 @@ class Race:
     def joined_by(self, heat: Mapping[int, Timing]) -> "Race":
         """The entrants that both have in common put the heat on this race's scale."""
         timings = self.timings
-        shifts = [math.log(timings[number].value / heat[number].value) for number in heat if number in timings]
-        scale = math.exp(np.median(shifts))
+        common = [(timings[number], heat[number]) for number in heat if number in timings]
+        scale = noise.median_of([noise.Estimate(a.value / b.value, math.hypot(a.noise, b.noise)) for a, b in common])
         for number, timing in heat.items():
             estimate = timing.scaled(scale).estimate
             if number in timings:
@@ -87,14 +86,25 @@ def first_heat(timer: Timer, numbers: Sequence[int], seconds: float) -> Race:
     return Race.of(gauge_ms, dict(zip(entrants, timings, strict=True)))
 
 
+def _with_known_speedup(timer: Timer, race: Race, seconds: float) -> Race:
+    """Eager float is too slow to stay in the race, and the first heat has few rounds for so many entrants."""
+    fastest = min(race.trials, key=lambda number: race.trials[number].value, default=None)
+    if fastest is None or noise.SETTLED * race.eager.noise <= _SPEEDUP_DOUBT:
+        return race
+    _, (eager, trial) = timer([EAGER, fastest], seconds, _HEATS[2])
+    return race.joined_by({EAGER: eager, fastest: trial})
+
+
 def run_race(timer: Timer, ranking_by: Callable[[Race], Ranking], numbers: Sequence[int], seconds: float) -> Race:
     """After the first heat, any trial enters whose place is in doubt."""
     race = first_heat(timer, numbers, seconds)
     end = time.monotonic() + (1 - _FIRST_HEAT) * seconds
     for done, rounds in enumerate(_HEATS[1:]):
         ranking, left = ranking_by(race), end - time.monotonic()
-        if not ranking.minimises_latency or left <= 0 or not (entrants := _contenders(race, ranking)):
+        if not ranking.minimises_latency:
+            return race
+        if left <= 0 or not (entrants := _contenders(race, ranking)):
             break
         _, timings = timer(entrants, left / (len(_HEATS) - 1 - done), rounds)
         race = race.joined_by(dict(zip(entrants, timings, strict=True)))
-    return race
+    return _with_known_speedup(timer, race, _FIRST_HEAT * seconds)

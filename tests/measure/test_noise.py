@@ -1,5 +1,8 @@
 """The model of noise, against simulated timers."""
 
+import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -12,6 +15,7 @@ from simulated import Machine
 import autoq
 from autoq.measure import noise
 from autoq.measure.latency import take_turns
+from autoq.measure.run_queue import watching_waits
 from autoq.measure.workload import Workload
 from autoq.models.caller import Caller
 
@@ -19,6 +23,7 @@ MACHINES = {
     "quiet": {},
     "drifting": {"drift": 0.4},
     "busy neighbour": {"busy": 0.6},
+    "uncounted neighbour": {"busy": 0.6, "counts_waits": False},
     "both": {"drift": 0.4, "busy": 0.6},
 }
 
@@ -43,6 +48,49 @@ def test_a_busy_neighbour_does_not_flatter_a_quick_model_against_a_slow_one(monk
     races = [raced(Machine(monkeypatch, seed, busy=0.5), [8.0, 0.5]) for seed in range(9)]
     assert np.median([ms for ms, _ in races]) == pytest.approx(8, rel=0.04)
     assert np.median([slow.value / quick.value for _, (slow, quick) in races]) == pytest.approx(16, rel=0.04)
+
+
+def test_a_timing_waits_until_the_threads_have_their_cores(monkeypatch):
+    """For most of each second every call is slow, and by the same amount, so no quantile would show it."""
+    for seed in range(6):
+        machine = Machine(monkeypatch, seed, crowded=0.85)
+        models = [machine.model(ms) for ms in (2.0, 0.2, 0.6)]
+        ms, timings = Workload([torch.zeros(1)], "median", Caller()).race(models[0], models, 0.3, (5, 18))
+        assert [ms * timing.value for timing in timings] == pytest.approx([2.0, 0.2, 0.6], rel=0.05)
+
+
+def test_a_timing_that_never_has_its_cores_ends_and_owns_to_its_noise(monkeypatch):
+    machine = Machine(monkeypatch, 0, crowded=1.0)
+    models = [machine.model(0.2), machine.model(0.6)]
+    _, (quick, slow) = Workload([torch.zeros(1)], "median", Caller()).race(models[0], models, 0.3, (5, 18))
+    assert machine.now < 3 and abs(np.log(slow.value / quick.value / 3)) < noise.SETTLED * slow.noise
+
+
+def test_calls_too_long_to_escape_a_neighbour_have_their_waits_subtracted(monkeypatch):
+    ms, (slow, quick) = raced(Machine(monkeypatch, 0, busy=1.0), [60.0, 1.0], rounds=9)
+    assert (ms * slow.value, ms * quick.value) == pytest.approx((60, 1), rel=0.05) and slow.noise > 0.1
+
+
+def test_a_quiet_timing_takes_no_further_rounds(monkeypatch):
+    [laps] = take_turns([[Machine(monkeypatch, 0).model(1.0)]], 0.3, (5, 7))
+    assert len(laps.turns) == 7
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the system counts no waits")
+def test_the_system_counts_a_wait_for_a_core_that_a_neighbour_has():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        with (
+            subprocess.Popen([sys.executable, "-S", "-c", "sum(range(3 * 10**6))"]) as neighbour,
+            watching_waits() as waited,
+        ):
+            before = waited()
+            while neighbour.poll() is None:
+                pass
+            assert waited() > before
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def test_a_percentile_counts_the_interrupted_calls(monkeypatch):

@@ -51,6 +51,7 @@ def test_a_plan_that_is_four_percent_faster_wins_on_any_machine(kind, monkeypatc
 def test_a_race_ends_once_it_is_settled_and_only_close_plans_go_on(monkeypatch):
     assert len(winner(Machine(monkeypatch, 0), [1.0, 1.5, 2.0], [1.0, 1.5, 2.0])[1]) == 1
     _, (first, *later) = winner(Machine(monkeypatch, 0, jitter=0.06), [1.0, 1.005, 2.0], [1.0, 1.005, 2.0])
+    later = [heat for heat in later if EAGER not in heat]
     assert len(first) == 5 and later and all(sorted(heat) == [1, 2] for heat in later)
 
 
@@ -62,3 +63,8 @@ def test_a_trial_joins_the_race_when_those_ahead_of_it_prove_to_have_been_lucky(
 def test_a_noisy_timing_drops_no_trial(monkeypatch):
     number, _ = winner(Machine(monkeypatch, 0, busy=0.6), [2.7], [2.7], stored_noise=3.0)
     assert number == 1
+
+
+def test_a_speed_up_that_the_first_heat_leaves_in_doubt_gets_a_heat_of_its_own(monkeypatch):
+    number, heats = winner(Machine(monkeypatch, 0, jitter=0.15), [1.0, 3.0], [1.0, 3.0], best_float_ms=5.0)
+    assert number == 1 and heats[-1] == [EAGER, 1]

@@ -3,15 +3,16 @@
 A layer timed alone has warm weights, converts its own input and output, and works on tokens that the program skips.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autoq.capture.times import TIMES
-from autoq.measure.latency import interleave
-from autoq.measure.noise import quiet_time
+from autoq.measure.latency import take_turns
+from autoq.measure.noise import quiet_runs
 from autoq.measure.workload import Workload
 from autoq.quant.builder import Builder, plan_of
 from autoq.quant.choice import SKIP, Choice, Plan
@@ -20,23 +21,39 @@ Entrants = Mapping[str, Mapping[tuple[str, str], Choice]]  # layer -> cost class
 _SECONDS = 3.0
 
 
-def _recording(calls: Sequence[Callable[[], Any]], runs: list[dict[str, float]]) -> Callable[[], None]:
+class Run(NamedTuple):
+    seconds: float
+    by_layer: dict[str, float]
+
+
+def _recording(calls: Sequence[Callable[[], Any]], runs: list[Run]) -> Callable[[], None]:
     def run() -> None:
-        runs.append({})
-        token = TIMES.set(runs[-1])
+        by_layer: dict[str, float] = {}
+        token, start = TIMES.set(by_layer), time.perf_counter()
         try:
             for call in calls:
                 call()
         finally:
             TIMES.reset(token)
+        runs.append(Run(time.perf_counter() - start, by_layer))
 
     return run
+
+
+def layer_seconds(runs: Sequence[Run]) -> dict[str, float]:
+    """From the runs that were quickest as a whole.
+
+    A layer's own quickest times will not do. One thread holds the clock, and while that one has no core the others go
+    on, so that the layers which they finish seem to take no time.
+    """
+    quiet = [runs[place].by_layer for place in quiet_runs(np.array([run.seconds for run in runs]))]
+    return {name: float(np.median([run.get(name, 0.0) for run in quiet])) for name in runs[0].by_layer}
 
 
 def time_fused(builder: Builder, entrants: Entrants, workload: Workload) -> dict[str, dict[tuple[str, str], float]]:
     """Milliseconds for the layers that a program runs. Each entrant is timed in a model made of its like."""
     waiting = {name: dict(own) for name, own in entrants.items()}
-    models: list[tuple[dict[str, tuple[str, str]], list[dict[str, float]]]] = []
+    models: list[tuple[dict[str, tuple[str, str]], list[Run]]] = []
     calls, batches = [], workload.typical
     while fullest := max(waiting.values(), key=len, default=None):
         wanted = next(iter(fullest))
@@ -48,9 +65,10 @@ def time_fused(builder: Builder, entrants: Entrants, workload: Workload) -> dict
         model = builder.build(Plan(choices, kernels={name: key[1] for name, key in picked.items()}), trial=True)
         models.append(({name: key for name, key in picked.items() if plan_of(model)[name] == choices[name]}, []))
         calls.append(_recording([workload.caller.bind(model, batch) for batch in batches], models[-1][1]))
-    interleave(calls, _SECONDS, (3, 25))
+    take_turns([[call] for call in calls], _SECONDS, (3, 25))
     found: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
     for picked, (_, *runs) in models:  # the first call makes the program
-        for name in picked.keys() & runs[0].keys():
-            found[name][picked[name]] = quiet_time(np.array([run.get(name, 0.0) for run in runs])) * 1e3 / len(batches)
+        seconds = layer_seconds(runs)
+        for name in picked.keys() & seconds.keys():
+            found[name][picked[name]] = seconds[name] * 1e3 / len(batches)
     return {name: own for name, own in found.items() if own.keys() == entrants[name].keys()}

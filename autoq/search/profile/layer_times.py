@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from autoq.measure.latency import interleave
+from autoq.measure.latency import take_turns
 from autoq.measure.noise import quiet_time
 from autoq.measure.workload import Workload
 from autoq.models.batches import cloned, tensors_in
@@ -95,7 +95,8 @@ def _time_alone(runtime: Runtime, entrants: Entrants, workload: Workload) -> dic
     timed = {}
     for key, (name, args, kwargs) in inputs.items():
         own = [runtime.layer_call(name, choice, kernel, args, kwargs) for (_, kernel), choice in entrants[name].items()]
-        timed[key] = np.apply_along_axis(quiet_time, 1, interleave(own, 0.25, (3, 7))) * 1e3 / len(batches)
+        laps = take_turns([[call] for call in own], 0.25, (3, 7))
+        timed[key] = [quiet_time(np.ravel(entrant.turns)) * 1e3 / len(batches) for entrant in laps]
     totals = {name: np.sum([timed[key] for key in keys], 0).tolist() for name, keys in calls.items()}
     return {name: dict(zip(entrants[name], own, strict=True)) for name, own in totals.items()}
 
