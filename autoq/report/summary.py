@@ -23,6 +23,7 @@ from autoq.report.result import BEST_FLOAT, Result
 from autoq.report.sentences import sentences_for
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.bench import Bench
+from autoq.search.judged_plan import JudgedPlan
 from autoq.search.profile.profiler import COLUMNS
 from autoq.search.profile.reasons import alternatives, fragility
 from autoq.search.trial import Trial, figures
@@ -198,7 +199,7 @@ def summarize(
     amend(model, files={**record.files, CARD: card(facts, sentences[:2], storable(record.source, model), record.files)})
     return Result(
         model,
-        plan,
+        JudgedPlan.of(plan, outcome.evidence),
         **{key: facts[key] for key in _HEADLINE},
         trials=trials,
         front=trials[trials["on_front"]].sort_values(ranking.resource),

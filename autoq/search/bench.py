@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,6 @@ from autoq.runtimes.base import Runtime
 from autoq.runtimes.onnx.library_methods import CANNOT_GENERATE
 from autoq.search.listener import Listener
 from autoq.search.profile.profiler import Profiler
-from autoq.search.quick_float import linears_on_onednn
 from autoq.search.racing import BEST_FLOAT, EAGER, Race, Timer
 from autoq.search.ranking import Ranking
 from autoq.search.setup import Setup
@@ -34,6 +33,7 @@ _LEAST_ROUNDS = 5
 _LEAST_LONG_ROUNDS = 3  # where a round is many calls or tokens
 # A trial's timing only has to tell whether it belongs in the last race.
 _TRIAL_SECONDS, _TRIAL_ROUNDS = 0.3, 18
+_BASELINE_SECONDS = 1.0
 _UNRANKED_ROUNDS = 6  # if its latency is not what it is ranked by
 _TOO_NOISY = 0.05  # such a timing would mislead the strategy, so it is taken again
 
@@ -49,6 +49,19 @@ class Baseline:
     size_mb: float
 
 
+class _Pacer(NamedTuple):
+    """What a trial is timed beside."""
+
+    model: nn.Module
+    ms: float
+    noise: float
+
+    @property
+    def is_sure(self) -> bool:
+        """If not, it says less of a trial's time than the clock does, drift and all."""
+        return self.noise < noise.DRIFT
+
+
 def _to_gather(spaces: Mapping[str, Space]) -> set[str]:
     return set().union(*(space.to_gather() for space in spaces.values()))
 
@@ -62,7 +75,7 @@ def _started(setup: Setup, listener: Listener) -> dict[str, Runtime]:
             listener.note(f"{'On ' + name if name in runtimes else name + ' is left out'}: {CANNOT_GENERATE}.")
     listener.phase("Calibrating")
     gathered = _to_gather(setup.spaces)
-    with linears_on_onednn(setup.builder.prepared):
+    with setup.quick(setup.builder.prepared):
         setup.builder.calibrate(setup.splits.calibration, gathered)
         if more := _to_gather(setup.spaces_for(runtimes)) - gathered:  # what it saw has added choices
             setup.builder.calibrate(setup.splits.calibration, gathered | more)
@@ -95,7 +108,8 @@ class Bench:
             self._once,
             listener,
         )
-        self._pacers: dict[str, tuple[nn.Module, float]] = {}  # for each runtime: a model, and its latency
+        self._pacers: dict[str, _Pacer] = {}  # for each runtime
+        self._float_models: dict[str, nn.Module] = {}  # for each runtime, while only an earlier plan has been judged
         self._is_current = False  # whether the study's timings are of these kernels
         study.refresh({name: space.choices for name, space in self.spaces.items()}, self._measured_again)
         self._is_current = True
@@ -116,6 +130,7 @@ class Bench:
 
     def time_layers(self) -> None:
         """This comes before the baseline, whose float models take their kernels from it."""
+        self._float_models.clear()
         for name in self.runtimes:
             self.profiler.times(name)
 
@@ -131,7 +146,11 @@ class Bench:
         return replace(plan, options={"fused_float": True}) if self.runtimes[runtime].fuses else plan
 
     def _best_float(self, runtime: str) -> nn.Module:
-        return self.runtimes[runtime].build(self._fast_float_plan(runtime))
+        if self.has_searched:  # one that was kept would hold a copy of the weights throughout the search
+            return self.runtimes[runtime].build(self._fast_float_plan(runtime))
+        if runtime not in self._float_models:
+            self._float_models[runtime] = self.runtimes[runtime].build(self._fast_float_plan(runtime))
+        return self._float_models[runtime]
 
     def _race(self, models: Sequence[nn.Module], seconds: float, rounds: int) -> tuple[float, list[Timing]]:
         """The first model's milliseconds, and timings in that unit. `rounds` are the most."""
@@ -147,7 +166,10 @@ class Bench:
 
         def measure() -> dict[str, Any]:
             eager_model = self.setup.builder.float_model
-            ms, (eager, *floats) = self._race([eager_model, *map(self._best_float, self.runtimes)], 1.0, _TRIAL_ROUNDS)
+            models = [eager_model, *map(self._best_float, self.runtimes)]
+            # With no search, a race follows at once, and nothing is decided by this timing.
+            seconds = _BASELINE_SECONDS if self.has_searched else _TRIAL_SECONDS
+            ms, (eager, *floats) = self._race(models, seconds, _TRIAL_ROUNDS)
             least, best = min(zip((timing.value for timing in floats), self.runtimes, strict=True))
             size_mb = max(size_of(eager_model), 1) / 1e6
             return asdict(Baseline(ms, asdict(eager), best, ms * min(eager.value, least), size_mb))
@@ -169,27 +191,35 @@ class Bench:
             rows_per_second=1e3 * workload.rows / (ms * (timing.mean or timing.median)),
         )
 
-    def _pacer(self, runtime: str) -> tuple[nn.Module, float]:
-        """What a trial is timed beside, and its latency: the runtime's first quantized trial, or else eager float.
+    def _pacer(self, runtime: str) -> _Pacer:
+        """The runtime's first quantized trial with a sure timing, or its first of all, or else eager float.
 
         A model of about the trial's own speed is disturbed alike, and takes far less time than the float one.
         """
         if runtime not in self._pacers and self._is_current:
             for trial in self.study.trials():
                 if trial.runtime == runtime and trial.origin != "float" and trial.status != "failed":
-                    self._pacers[runtime] = self.runtimes[runtime].build(trial.plan), trial.latency_ms
+                    self._offer_as_pacer(trial, self.runtimes[runtime].build(trial.plan))
                     break
-        eager_ms = self.baseline.eager_ms * Timing(**self.baseline.eager).value
-        return self._pacers.get(runtime, (self.setup.builder.float_model, eager_ms))
+        eager = Timing(**self.baseline.eager)
+        eager_ms = self.baseline.eager_ms * eager.value
+        return self._pacers.get(runtime, _Pacer(self.setup.builder.float_model, eager_ms, eager.noise))
+
+    def _offer_as_pacer(self, trial: Trial, model: nn.Module) -> None:
+        offered, present = _Pacer(model, trial.latency_ms, trial.latency_noise), self._pacers.get(trial.runtime)
+        if present is None or (offered.is_sure and not present.is_sure):
+            self._pacers[trial.runtime] = offered
 
     def _paced_timing(self, runtime: str, model: nn.Module) -> Timing:
-        pacer, pacer_ms = self._pacer(runtime)
+        pacer = self._pacer(runtime)
         terms = self.setup.terms
         is_ranked = terms.objective == "latency" or terms.limits.latency_ms is not None
 
         def timing(seconds: float, rounds: int) -> Timing:
-            _, (theirs, own) = self._race([pacer, model], seconds, rounds)
-            return own.scaled(pacer_ms / self.baseline.eager_ms / theirs.value)
+            ms, (theirs, own) = self._race([pacer.model, model], seconds, rounds)
+            if not pacer.is_sure or theirs.noise >= noise.DRIFT:
+                return own.scaled(ms / self.baseline.eager_ms)
+            return own.scaled(pacer.ms / self.baseline.eager_ms / theirs.value)
 
         with self.timing_lock.alone():
             first = timing(_TRIAL_SECONDS, _TRIAL_ROUNDS if is_ranked else _UNRANKED_ROUNDS)
@@ -234,7 +264,7 @@ class Bench:
                 rows=paired.rows if (paired := score.findings[0].paired) else 0,
             )
             trial = self.timed(trial, self._paced_timing(trial.runtime, model))
-            self._pacers.setdefault(trial.runtime, (model, trial.latency_ms))
+            self._offer_as_pacer(trial, model)
         except Exception as error:
             trial = replace(trial, status="failed", metric=np.nan, error=one_line(error))
         return replace(trial, seconds=time.monotonic() - start)
@@ -265,7 +295,10 @@ class Bench:
                 return self.setup.builder.float_model
             if number == BEST_FLOAT:
                 return self._best_float(self.baseline.best)
-            return self.runtimes[trials[number].runtime].build(trials[number].plan)
+            trial = trials[number]
+            if (pacer := self._pacers.get(trial.runtime)) and plan_of(pacer.model) == trial.plan:
+                return pacer.model
+            return self.runtimes[trial.runtime].build(trial.plan)
 
         def timed(numbers: Sequence[int], seconds: float, rounds: int) -> tuple[float, list[Timing]]:
             models = [model(number) for number in numbers]

@@ -1,6 +1,7 @@
 """The plan that `start_from` names: reading it, and fitting it to this run's model, space and machine."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from autoq.errors import InputError
 from autoq.quant.choice import SKIP, Plan
 from autoq.runtimes.base import Runtime
+from autoq.search.judged_plan import JudgedPlan, evidence_for
 from autoq.search.setup import Setup
 from autoq.search.strategy import Search
 from autoq.storage import folder
@@ -17,7 +19,11 @@ from autoq.storage import folder
 class Earlier:
     plan: Plan
     runtime: str | None = None
-    evidence: dict[str, Any] | None = None  # a saved model's
+    evidence: Mapping[str, Any] | None = None  # of the run that delivered it
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Earlier":
+        return cls(plan, evidence=evidence_for(plan))
 
     def expanded(self, setup: Setup) -> Plan:
         """Refuses a plan for another architecture."""
@@ -27,20 +33,21 @@ class Earlier:
             raise InputError(f"start_from: it is for another model ({error})") from None
 
     def objection(self, setup: Setup) -> str | None:
-        """Why this holdout cannot certify it: where the weights or the rows are the same, it may owe them its place."""
+        """Why this holdout cannot certify it: it may owe its place to some of these rows."""
         evidence = self.evidence or {}
-        if not (evidence.get("searched") and any(evidence[key] == setup.origin[key] for key in ("weights", "judged"))):
-            return None
+        if not evidence.keys() >= {"weights", "searched", "judged", "finalists"}:
+            return "no run's record says how it was chosen"
         if not evidence["finalists"]:
             return "it was picked after a look at a holdout"
-        if evidence["searched"] != setup.origin["searched"]:
+        is_akin = any(evidence[key] == setup.origin[key] for key in ("weights", "judged"))
+        if is_akin and evidence["searched"] != setup.origin["searched"]:
             return "it was tuned on other calibration and validation rows, and the holdout may hold some of those"
         return None
 
 
 def _plan_file(path: Path) -> Plan:
     try:
-        return Plan.from_dict(json.loads(path.read_bytes()))
+        return JudgedPlan.from_dict(json.loads(path.read_bytes()))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} does not hold a plan, as a run's plan.json does") from None
 
@@ -55,16 +62,16 @@ def _saved_model(place: Path) -> Earlier | None:
 def read_earlier(source: str | Plan) -> Earlier:
     """From a run's folder, a saved model or a plan.json. No weights are read."""
     if isinstance(source, Plan):
-        return Earlier(source)
+        return Earlier.of(source)
     path = Path(source).expanduser()
     try:
         if path.is_file() and path.name != folder.MANIFEST:
             plan, beside = _plan_file(path), _saved_model(path.parent / "model")
-            return beside if beside and beside.plan == plan else Earlier(plan)
+            return beside if beside and beside.plan == plan else Earlier.of(plan)
         if saved := _saved_model(path.parent if path.is_file() else path) or _saved_model(path / "model"):
             return saved
         if (path / "plan.json").is_file():  # a report without its model, as MLflow keeps it
-            return Earlier(_plan_file(path / "plan.json"))
+            return Earlier.of(_plan_file(path / "plan.json"))
     except (InputError, OSError) as error:
         raise InputError(f"start_from: {error}") from None
     problem = "is neither a finished run's folder nor a saved model" if path.exists() else "does not exist"

@@ -22,6 +22,7 @@ from autoq.measure.outputs import Head, head_of
 from autoq.measure.reference import Reference
 from autoq.measure.splits import Batches
 from autoq.models.batches import target_of, tensors_in
+from autoq.models.borrowing import memory_of
 from autoq.models.checksums import raw_bytes, weights_checksum
 from autoq.models.copies import state_of
 from autoq.models.sources import adopt, described
@@ -94,10 +95,12 @@ class Setup:
         """The main budget, the checks, and then the same again for each part of an output that needs its own."""
         model, sample = self.builder.float_model, self.splits.validation.sample(_SAMPLE_ROWS)[0]
         self.caller.check(model, self.splits.first)
-        head = head_of(model, sample, self.caller)
+        with self.quick(model):
+            head = head_of(model, sample, self.caller)
 
         def reading(scoring: Scoring) -> Scoring:
-            return scoring.reading(head, ((batch, self.caller(model, batch)) for batch in sample))
+            with self.quick(model):
+                return scoring.reading(head, ((batch, self.caller(model, batch)) for batch in sample))
 
         main = reading(self.terms.scoring or self._default_scoring(head))
         found = [Goal(main.name, main, self.terms.budget)]
@@ -128,10 +131,15 @@ class Setup:
                 counts.update((by, key) for key in own)
         return min(counts.values(), default=batches.rows) / batches.rows
 
+    def quick(self, model: nn.Module) -> AbstractContextManager[None]:
+        """For passes of the builder's float models. It borrows weights only if the model never writes to them."""
+        borrows = not memory_of(self.builder.float_model).isdisjoint(memory_of(self.problem.model))
+        return linears_on_onednn(model, weights_are_fixed=borrows)
+
     def _quickly(self) -> AbstractContextManager[None]:
         """A black box may do anything with the model, and so gets it as it is."""
         has_box = any(goal.scoring.evaluate for goal in self.goals)
-        return nullcontext() if has_box else linears_on_onednn(self.builder.float_model)
+        return nullcontext() if has_box else self.quick(self.builder.float_model)
 
     @cached_property
     def validation(self) -> Reference:

@@ -21,7 +21,8 @@ from autoq.search.ranking import MOST_RIVALS, Ranking
 from autoq.search.trial import EARLIER, Trial, rescaled
 
 # The last race may take as long as this many passes of eager float over the workload, within these seconds.
-_RACE_PASSES, _LEAST_RACE, _LONGEST_RACE = 100, 0.5, 10.0
+_RACE_PASSES, _LEAST_RACE, _LONGEST_RACE = 250, 0.5, 10.0
+_EARLIER_RACE = 1 / 3  # of that time gives as many rounds to an earlier plan, whose only rivals are the float models
 _FIRST_LOOK = "first look"  # the study's record of the earlier plan's trial, if that was judged before any search
 _DISQUALIFIED = "disqualified"  # and of the earlier plans' trials that may have been chosen on the holdout's rows
 _CHECKED_TOKENS = 4  # of a workload that generates
@@ -63,7 +64,7 @@ def seconds_needed(bench: Bench, holdout: Holdout, trials: Sequence[Trial]) -> f
     """For the verdict and the report, once the float model has been through the holdout. It errs on the long side."""
     speedup = max((t.speedup for t in trials if t.status == "complete"), default=1.0)
     one_round = _float_seconds(bench) * (2 + MOST_RIVALS / speedup)
-    race = max(_retiming(bench), 6 * one_round)  # a warm-up and the fewest rounds
+    race = max(1.25 * _retiming(bench), 6 * one_round)  # with the speed-up's heat; or a warm-up and the fewest rounds
     one_look = holdout.reference.seconds / max(1.0, speedup / 2)  # reading rows and scoring them get no faster
     report = 3 + bench.baseline.size_mb / 25  # saving, loading and logging go at about 25 MB a second
     return race + 2 * one_look + report
@@ -183,6 +184,8 @@ def _raced(bench: Bench, trials: Sequence[Trial], decides: bool, barred: Collect
     """If the race `decides` between trials, it goes on until that is settled among those that are not `barred`."""
     bench.listener.phase("Timing the finalists side by side")
     numbers, seconds = [trial.number for trial in trials], _retiming(bench) if trials else _LEAST_RACE
+    if not bench.has_searched:
+        seconds *= _EARLIER_RACE
     if decides:
         return run_race(bench.timer(), lambda race: bench.ranking_by(race).without(barred), numbers, seconds)
     return first_heat(bench.timer(), numbers, seconds)

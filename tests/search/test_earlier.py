@@ -1,7 +1,9 @@
 """`start_from`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import small
@@ -10,10 +12,20 @@ from torch import nn
 
 import autoq
 from autoq.measure.grading import Holdout
+from autoq.search.earlier import read_earlier
+from autoq.search.judged_plan import JudgedPlan
 from autoq.search.quick_float import linears_on_onednn
 
 pytestmark = [pytest.mark.usefixtures("untimed"), pytest.mark.filterwarnings("ignore::UserWarning")]
-STATIC = autoq.Plan(dict.fromkeys("024", autoq.Choice("static", "minmax")))
+
+
+def delivered(layers):
+    """As by a run on other weights and other rows."""
+    plan = autoq.Plan(dict.fromkeys(layers, autoq.Choice("static", "minmax")))
+    return JudgedPlan.of(plan, {"weights": "old", "searched": "old", "judged": "old", "finalists": 1})
+
+
+STATIC = delivered("024")
 
 
 def retrained():
@@ -44,7 +56,7 @@ def test_an_earlier_plan_that_passes_is_delivered_for_the_new_weights_without_a_
 
 
 def test_a_search_after_an_earlier_plan_passed_cannot_replace_it():
-    small.tuner(start_from=autoq.Plan({"0": STATIC["0"]}), storage="s.journal").tune()
+    small.tuner(start_from=delivered("0"), storage="s.journal").tune()
     result = small.tuner(storage="s.journal", trials=3).tune()
     assert (result.trial, result.verdict) == (1, "certified") and "Trial 2 looks better" in repr(result)
 
@@ -88,9 +100,21 @@ def test_a_trial_that_was_picked_after_a_look_is_not_certified_by_starting_from_
     picked.save("picked")
     assert small.tuner(start_from="picked").tune().verdict == "observed"
     more_rows = small.labelled(640, 3) + small.labelled(8, 4)
-    assert small.tuner(start_from="picked", holdout=more_rows).tune().verdict == "observed"
+    assert small.tuner(retrained(), start_from=picked.plan, holdout=more_rows).tune().verdict == "observed"
     strict = small.tuner(start_from="picked", budget=autoq.Budget(absolute=0.02, strict=True), trials=2).tune()
     assert strict.plan != picked.plan and "picked after a look" in repr(strict)
+
+
+def test_only_a_plan_whose_run_is_known_can_be_certified():
+    plan = small.tuner(trials=2).tune().plan
+    Path("plan.json").write_text(json.dumps(plan.to_dict()))
+    edited = replace(plan, choices={**plan, "4": autoq.Choice("skip")})
+    autoq.save(autoq.quantize(small.mlp(), autoq.Choice("dynamic")), "by hand")
+    same_run = SimpleNamespace(origin=plan.evidence)
+    assert not any(read_earlier(start).objection(same_run) for start in (plan, "plan.json"))
+    assert all(read_earlier(start).objection(same_run) for start in (edited, "by hand"))
+    result = small.tuner(start_from=autoq.Plan(dict(plan))).tune()
+    assert result.verdict == "observed" and "no run's record says how it was chosen" in repr(result)
 
 
 def test_rows_that_a_plan_was_tuned_on_do_not_certify_it():
@@ -128,11 +152,15 @@ def test_a_bad_start_is_refused_before_the_long_work(start, message, monkeypatch
         small.tuner(start_from=start).tune()
 
 
+@pytest.mark.parametrize("fixed", [False, True])
 @torch.no_grad()
-def test_the_quicker_float_passes_give_the_models_own_outputs_and_leave_it_as_it_was():
+def test_the_quicker_float_passes_give_the_models_own_outputs_and_leave_it_as_it_was(fixed):
     model, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 600, bias=False)), torch.randn(512, 40, 2)
     x = x.permute(2, 1, 0)
-    with linears_on_onednn(model):
+    with linears_on_onednn(model, weights_are_fixed=fixed):
+        model(x[:1])
+        if not fixed:
+            model[0].weight.data.neg_()
         found = model(x)
     torch.testing.assert_close(found, model(x))
     assert not any("forward" in vars(layer) for layer in model)
