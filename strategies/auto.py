@@ -49,6 +49,25 @@ def _binds(search: Search) -> bool:
     return search.objective != "accuracy" and curve.points[0].distortion > search.distortion_limit()
 
 
+def _whatever_the_profiles_times(search: Search) -> Iterator[Plan]:
+    """If no plan keeps the budget though a trial is faster than float: that trial's gentlest layers alone.
+
+    The curve offers no such plan where it takes each layer to be faster in float. This trial shows whether that is so.
+    """
+    quantized = [t for t in search.trials if t.status != "failed" and t.origin != "float"]
+    if search.objective != "latency" or not quantized or any(map(search.within_budget, quantized)):
+        return
+    quickest = min(quantized, key=search.cost)
+    if search.cost(quickest) >= search.cost(search.trials[0]):
+        return
+    plan = quickest.plan
+    harms = {row.layer: row.distortion for row in search.profile.itertuples() if row.choice == plan[row.layer]}
+    order = sorted(harms, key=harms.__getitem__)
+    sums = np.cumsum([harms[layer] for layer in order])
+    count = int(np.sum(sums * quickest.distortion <= sums[-1] * search.distortion_limit()))
+    yield search.plan({layer: plan[layer] for layer in order[:count]}, plan.options)
+
+
 class Auto(Strategy):
     def propose(self, search: Search) -> Iterator[Plan]:
         yield from islice(for_the_budget(search), _BEFORE_SWITCHES)
@@ -56,6 +75,9 @@ class Auto(Strategy):
             if best := _best(search):
                 yield search.plan(best.plan, {**best.plan.options, name: not best.plan.options[name]})
         yield from for_the_budget(search)
+        for plan in _whatever_the_profiles_times(search):
+            yield plan
+            yield from for_the_budget(search)
         binds = _binds(search)
         yield from islice(_drawn(search), _DRAWN_TRIALS if binds else _DRAWN_WHERE_SLACK)
         yield from for_the_budget(search)

@@ -15,6 +15,8 @@ _MIXES = 0.02, 0.1, 0.25, 0.5, 0.75, 0.95  # where two resources matter: the oth
 _KIND_DOUBT = 0.08  # the time of all layers with one kind of choice
 _OVERHEAD_DOUBT = 2.0  # the time outside the layers, which the profile does not measure
 _TIME_NOISE = 0.03  # a trial's time, beyond its own timing's noise
+_SPOILT = 0.4  # a timing with more noise never had its cores, so its time is mostly waiting, and is left out
+_CONTRADICTED = 5  # times a trial's noise. If the corrected profile is off by more, some layer was timed wrongly.
 _HARM_DOUBT = 0.7  # one choice's distortion, which rests on a few random projections
 _HARM_NOISE = 0.15  # a trial's distortion, since layers' errors are not quite independent
 _DRAW_DOUBT = 0.2  # one choice's time or distortion, after the trials have corrected what they can
@@ -40,10 +42,15 @@ class _Flip:
     harm_share: float = 1.0
 
 
-def _multipliers(parts: np.ndarray, wanted: np.ndarray, doubt: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Factors near 1, by `doubt`, with which each row of `parts` sums to `wanted`, by `noise`: ridge regression."""
+def _ridge(parts: np.ndarray, wanted: np.ndarray, doubt: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Factors near 0, by `doubt`, with which each row of `parts` sums to `wanted`, by `noise`."""
     spread = parts * doubt**2
-    return 1 + spread.T @ np.linalg.solve(spread @ parts.T + np.diag(noise**2), wanted - parts.sum(1))
+    return spread.T @ np.linalg.solve(spread @ parts.T + np.diag(noise**2), wanted)
+
+
+def _multipliers(parts: np.ndarray, wanted: np.ndarray, doubt: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """The same, for factors near 1."""
+    return 1 + _ridge(parts, wanted - parts.sum(1), doubt, noise)
 
 
 def _front(cost: np.ndarray, harm: np.ndarray) -> np.ndarray:
@@ -112,6 +119,12 @@ class Curve:
     def _measured(self, trial: Trial, name: str) -> float:
         return self._search.cost(trial) if name == "cost" else getattr(trial, name)
 
+    def _is_time(self, name: str) -> bool:
+        return name == "latency_ms" or (name == "cost" and not self._by_size)
+
+    def _tells(self, trial: Trial, name: str) -> bool:
+        return not (self._is_time(name) and trial.latency_noise > _SPOILT)
+
     def _flipped(self, options: Mapping[str, bool]) -> set[str]:
         return {name for name, default in self._search.options.items() if options.get(name, default) != default}
 
@@ -121,7 +134,10 @@ class Curve:
         for plain, other in product(trials if self._search.options else (), repeat=2):
             before, after = self._flipped(plain.plan.options), self._flipped(other.plan.options)
             if before < after and len(after - before) == 1 and plain.plan.choices == other.plan.choices:
-                costs = {name: self._measured(other, name) - self._measured(plain, name) for name in self._costs}
+                costs = dict.fromkeys(self._costs, 0.0)
+                for name in costs:
+                    if self._tells(plain, name) and self._tells(other, name):
+                        costs[name] = self._measured(other, name) - self._measured(plain, name)
                 share = other.distortion / plain.distortion if plain.distortion > 0 else 1.0
                 [name] = after - before
                 found[name] = _Flip(costs, max(0.0, other.distortion - plain.distortion), min(1.0, share) or 1.0)
@@ -134,12 +150,15 @@ class Curve:
 
     def _kinds(self) -> np.ndarray:
         """A layer timed alone misses what fusion and the caches do, and that goes by the kind of choice."""
-        names = [f"{c.mode} {c.per_token} {bool(c.reduce_range)} {c.weight_bits}" for c in self._choices]
+        names = [f"{c.mode} {c.per_token} {bool(c.reduce_range)} {c.weight_bits} {c.rotate}" for c in self._choices]
         return np.unique(names, return_inverse=True)[1]
 
-    def _correct_costs(self, trials: list[Trial]) -> None:
-        used, kinds = self._used(trials), self._kinds()
+    def _correct_costs(self, known: list[Trial]) -> None:
+        kinds = self._kinds()
         for name, own in self._costs.items():
+            if not (trials := [trial for trial in known if self._tells(trial, name)]):
+                continue
+            used = self._used(trials)
             parts = np.stack([used @ (own * (kinds == kind)) for kind in range(kinds.max() + 1)], 1)
             measured = np.array([self._measured(trial, name) for trial in trials])
             costs = measured - [self._flip(trial.plan.options).costs[name] for trial in trials]
@@ -149,12 +168,33 @@ class Curve:
                 continue
             rest = max(rest, 0.05 * float(measured.min()))  # a factor can do nothing with an overhead of 0
             parts = np.column_stack([parts, np.full(len(trials), rest)])
-            is_time = name == "latency_ms" or not self._by_size
+            is_time = self._is_time(name)
             noise = measured * np.hypot(_TIME_NOISE, [trial.latency_noise * is_time for trial in trials])
             doubt = np.append(np.full(parts.shape[1] - 1, _KIND_DOUBT), _OVERHEAD_DOUBT)
             factors = _multipliers(parts, costs, doubt, noise)
             own *= factors[kinds].clip(0.5, 2)
             self._overheads[name] = rest * float(factors[-1])
+            errors = costs - used @ own - self._overheads[name]
+            if is_time and (np.abs(errors) > _CONTRADICTED * noise).any():
+                self._correct_layers(name, used, errors, noise)
+
+    def _correct_layers(self, name: str, used: np.ndarray, errors: np.ndarray, noise: np.ndarray) -> None:
+        """Shares the trials' `errors` out among the layers in which they differ, the slow layers first.
+
+        It adds to a time and does not multiply it, since a layer that was timed wrongly may seem to take none.
+        """
+        times, kinds = self._costs[name], self._kinds()
+        groups = [rows[kinds[rows] == kind] for rows in self._layers.values() for kind in np.unique(kinds[rows])]
+        slowest = np.empty(len(times))
+        for rows in self._layers.values():
+            slowest[rows] = times[rows].max()
+        doubts = np.array([slowest[group[0]] for group in groups] + [np.abs(errors).max()])  # the overhead's is last
+        doubts = np.maximum(doubts, doubts.mean() / 4)
+        taken = np.column_stack([*(used[:, group].sum(1) for group in groups), np.ones(len(used))])
+        *shifts, overhead = _ridge(taken, errors, doubts, noise)
+        for group, shift in zip(groups, shifts, strict=True):
+            times[group] += shift
+        self._overheads[name] += overhead
 
     def _correct_harm(self, trials: list[Trial]) -> None:
         """One factor for all, then one for each choice that the trials used."""
