@@ -4,16 +4,22 @@ Only the newest tensor on a memory may be extended, and only once. If the caller
 moves, so that a write to either never reaches the other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from autoq import torch_private
+from autoq.quant.kernels.memory import span_of
 
 _ATTRIBUTE = "_autoq_newest"
+_ROOM_START = "_autoq_room_start"
 _LEAST_ROOM = 64
+
+ROOM = ContextVar("room", default=0.0)
 
 
 class _Room(NamedTuple):
@@ -33,6 +39,33 @@ def grown(old: Tensor, shape: Sequence[int], strides: tuple[int, ...]) -> Tensor
     new = torch.empty(tokens * strides[2], dtype=old.dtype, device="cpu").as_strided(shape, strides)
     vars(new)[_ATTRIBUTE] = _Room(id(new), tokens, torch_private.storage_users(new))
     return new
+
+
+@contextmanager
+def leaving_room(share: float) -> Iterator[None]:
+    """Meanwhile each output of a native call gets this share of its size after it, for a cache to grow into."""
+    token = ROOM.set(share)
+    try:
+        yield
+    finally:
+        ROOM.reset(token)
+
+
+def with_room(memory: Tensor, shape: Sequence[int]) -> Tensor:
+    """The start of some fresh memory, whose rest `claim_room` will find."""
+    tensor = memory.resize_(shape)
+    vars(tensor.untyped_storage())[_ROOM_START] = tensor.nbytes
+    return tensor
+
+
+def claim_room(tensor: Tensor) -> int:
+    """The bytes after its last value that nothing else uses. Only the first caller gets them."""
+    storage = tensor.untyped_storage()
+    end = (int(tensor.storage_offset()) + span_of(tensor)) * tensor.element_size()
+    if vars(storage).get(_ROOM_START) != end:
+        return 0
+    del vars(storage)[_ROOM_START]
+    return storage.nbytes() - end
 
 
 def separate(tensors: Sequence[Tensor]) -> None:

@@ -58,14 +58,17 @@ class GraphBuilder:
         return out.broadcast(x.shape, self.guards)
 
     def caches(self, held: Sequence[View], inputs: Sequence[View]) -> dict[Buffer, Cache]:
-        """Those of the `held` views that have taken the place of an input of [batch, heads, tokens, width]."""
+        """Those of the `held` views that have taken the place of an input of [batch, heads, tokens, width].
+
+        A sliding window's has only the last of its buffer's tokens.
+        """
         caches = {}
         for view in held:
             op = self.writer.get(view.buffer)
-            if isinstance(op, Concat) and op.out == view and (len(op.parts), view.rank, op.axis) == (2, 4, 2):
+            if isinstance(op, Concat) and (len(op.parts), view.rank, op.out.rank, op.axis) == (2, 4, 4, 2):
                 old = op.parts[0]
-                if old in inputs and old not in held:
-                    caches[view.buffer] = Cache(view, old.buffer)
+                if old in inputs and old not in held and view.strides == op.out.strides:
+                    caches[view.buffer] = Cache(view, old.buffer, is_window=view != op.out)
         return caches
 
     def graph(self, inputs: Sequence[View], outputs: Sequence[View], caches: dict[Buffer, Cache]) -> Graph:

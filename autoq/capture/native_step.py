@@ -1,5 +1,6 @@
 """Runs a native call on torch's tensors and threads."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoq.capture.caches import grown
+from autoq.capture.caches import ROOM, grown, with_room
 from autoq.capture.dtypes import torch_dtype
 from autoq.capture.errors import Miss
 from autoq.capture.times import TIMES, note_time
@@ -63,7 +64,7 @@ class NativeStep:
         shapes: dict[Shape, int] = {}  # a model's caches share theirs
         for buffer in call.outputs:
             cache = program.caches.get(buffer)
-            if cache and cache.old in call.inputs:
+            if cache and not cache.is_window and cache.old in call.inputs:
                 self.caches.append(cache.new)
                 shape = shapes.setdefault(cache.new.shape, len(shapes))
                 strides = shapes.setdefault(cache.new.strides, len(shapes))
@@ -92,12 +93,17 @@ class NativeStep:
         finally:
             self._idle_runners.append(runner)
 
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if not (room := ROOM.get()):
+            return self._engine.empty(shape, dtype)
+        return with_room(self._engine.empty((math.ceil(math.prod(shape) * (1 + room)),), dtype), shape)
+
     def _run(self, runner: Runner, values: Values, symbols: list[int]) -> None:
         call, engine = self._call, self._engine
         binding = runner.bind(symbols)
         shapes = [read(binding) for read in self._shape_readers]
         outputs = [
-            grown(values[old], shapes[shape], shapes[strides]) if old else engine.empty(shapes[shape], dtype)
+            grown(values[old], shapes[shape], shapes[strides]) if old else self._empty(shapes[shape], dtype)
             for dtype, shape, strides, old in self._outputs
         ]
         tensors = _arena(engine, binding[ARENA_BYTES]), *map(values.__getitem__, call.inputs), *outputs

@@ -1,4 +1,4 @@
-"""A fused model's `generate`. It is transformers' own up to the loop over tokens, for which it passes one of its own."""
+"""A fused model's `generate`. It is transformers' own but for the loop over tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoq.capture.caches import leaving_room
 from autoq.capture.calls import is_observed
 from autoq.capture.fused import Companion, Fused
 from autoq.capture.generation.stepper import Stepper
@@ -18,6 +19,7 @@ from autoq.models.transformers.steps import Step, take_outputs
 from autoq.quant.kernels.engine import Engine, engine
 
 _STEP = "<step>"  # the name of its module
+_MOST_ROOM = 0.5  # for new tokens in the prompt's cache, as a share of that. With more, one copy of it costs little.
 
 
 class Generate(Companion):
@@ -76,7 +78,9 @@ class _Loop:
             streaming = {} if self.streamer is None else {"streamer": self.streamer}
             return getattr(type(model), self.stock_loop)(model, input_ids, *rules, **streaming, **model_kwargs)
 
-        logits = take_outputs(model, model._prefill(input_ids, generation_config, model_kwargs), model_kwargs)
+        length = input_ids.shape[-1]
+        with leaving_room(min((generation_config.max_length - length) / length, _MOST_ROOM) if length else 0):
+            logits = take_outputs(model, model._prefill(input_ids, generation_config, model_kwargs), model_kwargs)
         keeps_state = self.has_callers_cache or generation_config.return_dict_in_generate
         with Stepper(self.step, self.engine, model_kwargs, self._has_beams, keeps_state) as stepper:
             if settings and (self._has_beams or settings.vocabulary == logits.shape[1]):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from autoq.capture import counters
+from autoq.capture import caches, counters
 from autoq.capture.calls import Arguments
 from autoq.capture.errors import NotCaptured
 from autoq.capture.fused import Fused, Variant
@@ -57,8 +57,9 @@ def loop_of(variant: Variant, engine: Engine) -> _Loop | str:
 
 
 def _state_tensor(tensor: Tensor) -> StateTensor:
-    item_bytes = tensor.element_size()
-    return StateTensor(tensor.data_ptr(), span_of(tensor) * item_bytes, item_bytes, tensor.shape, tensor.stride())
+    item_bytes, room = tensor.element_size(), caches.claim_room(tensor)
+    size = span_of(tensor) * item_bytes + room
+    return StateTensor(tensor.data_ptr(), size, item_bytes, tensor.shape, tensor.stride(), may_grow=room > 0)
 
 
 def _size_classes(shapes: Iterator[Sequence[int]]) -> list[tuple[int, ...]]:
@@ -166,9 +167,15 @@ class NativeSteps:
         arguments = self._arguments
         tensors, counts = list(arguments.tensors), count_places(arguments.spec)
         for place, (given, held) in enumerate(zip(self._given, self._decoder.state(), strict=True)):
+            moved_by = held.address - given.address
             if place in counts:
                 tensors[place] = counters.tensor_for(held.shape[1])
-            elif place and held.address != given.address:
+            elif not place or (not moved_by and tuple(held.shape) == given.shape):
+                continue
+            elif 0 <= moved_by < given.bytes and not self._has_beams:  # it has grown in its own memory
+                offset = tensors[place].storage_offset() + moved_by // held.item_bytes
+                tensors[place] = tensors[place].as_strided(held.shape, held.strides, offset)
+            else:
                 tensors[place] = torch.empty_strided(held.shape, held.strides, dtype=tensors[place].dtype, device="cpu")
                 self._decoder.read_state(place, tensors[place].data_ptr())
         built(arguments.spec, tensors, dict(enumerate(arguments.containers)))

@@ -18,6 +18,7 @@ class Cache(NamedTuple):
 
     new: View
     old: Buffer
+    is_window: bool = False  # `new` may lack some tokens of its buffer, and then only a decoder grows it in place
 
 
 @dataclass(frozen=True, eq=False)

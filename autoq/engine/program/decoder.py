@@ -14,7 +14,7 @@ from autoq.engine.program.runner import Runner
 from autoq.engine.program.steps import StepBlock
 
 _AXES = 8
-_STATE_TENSOR_WORDS = 4 + 2 * _AXES
+_STATE_TENSOR_WORDS = 5 + 2 * _AXES
 _REASON_BYTES = 256
 
 
@@ -24,10 +24,11 @@ class StateTensor(NamedTuple):
     item_bytes: int
     shape: Sequence[int]
     strides: Sequence[int]
+    may_grow: bool = False  # into the bytes after its last value
 
     def words(self) -> list[int]:
         padding = [0] * (_AXES - len(self.shape))
-        return [*self[:3], len(self.shape), *self.shape, *padding, *self.strides, *padding]
+        return [*self[:3], len(self.shape), *self.shape, *padding, *self.strides, *padding, self.may_grow]
 
 
 class StepProgram:

@@ -44,15 +44,16 @@ class _Carry(NamedTuple):
 
     @property
     def grows_in_place(self) -> bool:
+        """At the sizes that it was captured with."""
         if self.extended is None:
             return False
-        prefix = self.extended.narrowed(_TOKEN_AXIS, 0, self.before.shape[_TOKEN_AXIS])
-        return View(self.before.buffer, prefix.shape, prefix.strides).is_same_as(self.before)
+        axes = zip(self.before.shape, self.before.strides, self.extended.strides, strict=True)
+        return all(hint(size) == 1 or hint(old) == hint(new) for size, old, new in axes)
 
     @property
     def change(self) -> str:
         if self.extended:
-            return "extended_in_place" if self.grows_in_place else "extended"
+            return "extended"
         return "unchanged" if self.is_unchanged else "replaced"
 
 
@@ -148,7 +149,10 @@ def _layout(view: View | Int) -> tuple[Buffer | None, Int, Sequence[Int], Sequen
 def step_block(
     program: Program, graph: Graph, next_state: Sequence[View | Int], logits: View, declarations: Declarations
 ) -> StepBlock:
-    """`graph` is the program's before any pass. `next_state` has an output or a count for each input. Raises NotAStep."""
+    """`graph` is the program's before any pass, and `next_state` has an output or a count for each input.
+
+    Raises NotAStep.
+    """
     call = _only_call(program)
     pairs = zip(program.inputs, next_state, strict=True)
     carries = [_Carry(before, after, _extended(graph, before, after)) for before, after in pairs]

@@ -1,4 +1,4 @@
-"""One step of transformers' generation as a module, so that it can be captured with all that happens around the model."""
+"""One step of transformers' generation as a module, so that what happens around the model is captured with it."""
 
 from typing import Any
 

@@ -16,18 +16,19 @@
 enum { STATE_AXES = 8, MOST_STATES = 1 << 12 };
 enum { ROW_AXIS = 0, TOKEN_AXIS = 2 }; /* of a cache, which is [rows][heads][tokens][width] */
 
-/* `bytes` may be read from `data` on. A counter has a shape alone, and no bytes. The strides count items. */
+/* `bytes` may be read from `data` on, and with `may_grow` those after its last value may be written. A counter has a
+ * shape alone, and no bytes. The strides count items. */
 typedef struct {
     char *data;
-    int64_t bytes, item_bytes, rank, shape[STATE_AXES], strides[STATE_AXES];
+    int64_t bytes, item_bytes, rank, shape[STATE_AXES], strides[STATE_AXES], may_grow;
 } StateTensor;
 
 /* With NO_REGION, the program neither reads nor writes its values. */
 STRUCT(StepView, int64_t region, offset, shape[8], strides[8];)
 
-/* An EXTENDED tensor is a cache: it gets one more token, and may lose its first ones. It is EXTENDED_IN_PLACE if its
- * output's region starts with the very bytes of its input's. */
-ENUM(Change, UNCHANGED, REPLACED, EXTENDED, EXTENDED_IN_PLACE)
+/* An EXTENDED tensor is a cache: it gets one more token, and may lose its first ones. Where its strides stay the
+ * same, its output's region starts with the very bytes of its input's, and so it can grow in place. */
+ENUM(Change, UNCHANGED, REPLACED, EXTENDED)
 STRUCT(Carry, StepView before, after; Change change; int64_t item_bytes, rank;)
 
 STRUCT(SymbolSource, int64_t state, axis;)
@@ -59,7 +60,7 @@ typedef struct {
 
 typedef struct Decoder Decoder;
 
-/* It borrows the tensors' memory, and never writes to it. state[0] stands for the tokens, and its contents are ignored.
+/* It borrows the tensors' memory, and never changes their values. state[0] stands for the tokens, and is ignored.
  * With beams, each row must hold the state of the beam that it continues. */
 EXPORT int64_t new_decoder(const StateTensor *state, int64_t count, Decoder **decoder, char reason[REASON_BYTES]);
 EXPORT int64_t free_decoder(Decoder *decoder);

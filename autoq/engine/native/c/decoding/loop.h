@@ -83,8 +83,16 @@ static int64_t hold_tokens(Decoder *self, const int64_t *tokens, int64_t rows, i
     if (rows < 1 || length < 1 || rows > INT32_MAX / length) return TOO_LARGE;
     const int64_t row_bytes = length * sizeof(int64_t);
     if (!reserve(&held->memory, rows * row_bytes, 0)) return NO_MEMORY;
-    for (int64_t row = 0; row < rows; row++) memcpy(held->memory.start + row * row_bytes, tokens + row * stride, row_bytes);
-    held->tensor = (StateTensor){held->memory.start, rows * row_bytes, sizeof(int64_t), 2, {rows, length}, {length, 1}};
+    for (int64_t row = 0; row < rows; row++)
+        memcpy(held->memory.start + row * row_bytes, tokens + row * stride, row_bytes);
+    held->tensor = (StateTensor){
+        .data = held->memory.start,
+        .bytes = rows * row_bytes,
+        .item_bytes = sizeof(int64_t),
+        .rank = 2,
+        .shape = {rows, length},
+        .strides = {length, 1},
+    };
     return DONE;
 }
 
@@ -145,7 +153,8 @@ static const char *fault_in_views(const Stepping *stepping) {
             return "a step reads a state outside its memory";
         if (carry->after.region && !has_its_values(&after)) return "a step leaves a state outside its buffer";
         if (!is_cache(carry)) continue;
-        if (after.shape[TOKEN_AXIS] > before.shape[TOKEN_AXIS] + 1 || before.shape[TOKEN_AXIS] > decoder->origins.positions)
+        const int64_t tokens = before.shape[TOKEN_AXIS];
+        if (after.shape[TOKEN_AXIS] > tokens + 1 || tokens > decoder->origins.positions)
             return "a cache has more tokens than it was given";
         if (decoder->origins.table && after.shape[ROW_AXIS] != rows) return "a cache has no row for each beam";
     }
@@ -159,9 +168,12 @@ static bool extends_in_place(const Stepping *stepping, int64_t state) {
     const Instance *instance = stepping->program->instance;
     const Carry *carry = stepping->step.carries + state;
     const HeldTensor *held = stepping->decoder->held + state;
-    return carry->change == EXTENDED_IN_PLACE && held->memory.allocation &&
-           held->tensor.bytes >= instance->regions[carry->after.region].bytes &&
-           !instance->holds_tested_indices[carry->before.region];
+    if (!is_cache(carry) || !held->tensor.may_grow || instance->holds_tested_indices[carry->before.region]) return false;
+    const StateTensor after = tensor_after(stepping, carry);
+    const int64_t token_bytes = bytes_spanned(&held->tensor) / held->tensor.shape[TOKEN_AXIS];
+    const int64_t bytes = instance->regions[carry->after.region].bytes;
+    const bool has_tokens_first = after.strides[TOKEN_AXIS] == token_bytes / after.item_bytes;
+    return has_tokens_first && have_same_strides(&held->tensor, &after) && held->tensor.bytes >= bytes;
 }
 
 static char **address_of(const Stepping *stepping, int64_t region) {
@@ -253,6 +265,7 @@ static void advance_state(const Stepping *stepping) {
         } else if (extends_in_place(stepping, i)) {
             next.data = held->tensor.data + offset;
             next.bytes = held->tensor.bytes - offset;
+            next.may_grow = true;
             held->tensor = next;
         } else {
             move_to_spare(held, next, offset, !is_cache(carry));

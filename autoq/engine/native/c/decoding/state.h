@@ -88,6 +88,7 @@ static void move_to_spare(HeldTensor *held, StateTensor next, int64_t offset, bo
     if (!keeps_spare) release(&held->spare);
     next.data = held->memory.start + offset;
     next.bytes = held->memory.bytes - offset;
+    next.may_grow = true;
     held->tensor = next;
 }
 

@@ -10,7 +10,7 @@ typedef struct {
     const AttentionLink *links;
 } StepParts;
 
-INLINE bool is_cache(const Carry *carry) { return carry->change >= EXTENDED; }
+INLINE bool is_cache(const Carry *carry) { return carry->change == EXTENDED; }
 
 static bool has_known_sizes(const Instance *instance, const StepView *view) {
     const int64_t sizes = 1 + instance->counts.symbols + instance->counts.formulas;
@@ -30,7 +30,7 @@ static bool claim_region(bool *claimed, int64_t region, int64_t first, int64_t e
 static const char *fault_in_carries(const Instance *instance, const StepParts *step, bool *claimed) {
     const int64_t inputs = instance->first_input, outputs = instance->first_output, slots = instance->first_slot;
     for (const Carry *carry = step->carries; carry < step->carries + step->counts->states; carry++) {
-        if (!is_below(carry->change, EXTENDED_IN_PLACE + 1)) return "a state changes in no known way";
+        if (!is_below(carry->change, EXTENDED + 1)) return "a state changes in no known way";
         if (!has_known_sizes(instance, &carry->before) || !has_known_sizes(instance, &carry->after))
             return "a state has a size that its program lacks";
         if (!claim_region(claimed, carry->before.region, inputs, outputs) ||
