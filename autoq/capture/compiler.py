@@ -1,7 +1,7 @@
 """Compiles a module's recordings for its present layers, and says what came of that."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -34,6 +34,16 @@ class Settings:
     floats: bool = False  # what has no quantized layer is fused too
     int8_cache: bool = False
     encoders: Sequence[str] = ()  # the modules that `int8_cache` leaves alone
+
+    def of_part(self, prefix: str) -> "Settings":
+        """For the part whose names start with this prefix, as a model of its own."""
+
+        def inside(scopes: Iterable[str]) -> list[str]:
+            overlapping = (scope for scope in scopes if scope.startswith(prefix) or prefix.startswith(scope))
+            return [scope[len(prefix) :] for scope in overlapping]
+
+        layers = frozenset(name.removeprefix(prefix) for name in self.layers if name.startswith(prefix))
+        return replace(self, layers=layers, int8_residuals=inside(self.int8_residuals), encoders=inside(self.encoders))
 
     def under(self, prefix: str) -> "Settings":
         """For a module that holds the model, and so has this prefix, such as "model.", before each name."""

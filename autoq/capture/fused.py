@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -100,16 +100,7 @@ class Fused:
 
     def around(self, outer: nn.Module, name: str) -> "Fused":
         """A forward, which is not installed, for a module that has this one as its part `model`."""
-
-        def renamed(inner: str) -> str:
-            return f"{name}.model.{inner.removeprefix(self._prefix)}"
-
-        layers = frozenset(renamed(layer) for layer in self.settings.layers if layer.startswith(self._prefix))
-        scopes = self.settings.int8_residuals
-        is_in_scope = any(map(self._prefix.startswith, scopes))
-        inner_scopes = [renamed(scope) for scope in scopes if scope.startswith(self._prefix)]
-        settings = replace(self.settings, layers=layers, int8_residuals=[name] if is_in_scope else inner_scopes)
-        forward = Fused(outer, name, settings)
+        forward = Fused(outer, name, self.settings.of_part(self._prefix).under(f"{name}.model."))
         forward._shared = None if self._captures is None else self._captures.setdefault(self._prefix + name, [])
         forward._answers_for = self
         return forward

@@ -108,6 +108,8 @@ class _Loop:
             self._has_beams or config.output_scores or config.output_logits
         )
         vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        if self._has_beams and self.has_callers_cache:  # its last order is that of beams which tie
+            return None
         if wants_scores or self.streamer is not None or not vocabulary or input_ids.dim() != 2:
             return None
         settings = choice_settings(processors, criteria, config, len(input_ids), input_ids.shape[1], vocabulary)
