@@ -26,6 +26,8 @@ def _widened(value):
         return torch.float64
     if not isinstance(value, Tensor) or value.dtype is not torch.float32:
         return value
+    if type(value) not in (Tensor, torch.nn.Parameter):  # a quantized layer's `weight`, which has no memory
+        return value.double()
     memory = torch.empty(0, dtype=torch.float32).set_(value.untyped_storage())
     return memory.double().as_strided(value.shape, value.stride(), value.storage_offset())
 
@@ -59,7 +61,7 @@ class _Widening(TorchFunctionMode):
 
 def _multiply(layer, x):
     with torch._C.DisableTorchFunction():
-        return layer.geometry.apply(x, layer.float_weight().double(), layer.offset.double())
+        return layer.geometry.apply(x.double(), layer.float_weight().double(), layer.offset.double())
 
 
 def _in_float32(forward, *args, **kwargs):
@@ -68,15 +70,23 @@ def _in_float32(forward, *args, **kwargs):
         return tree_map(_widened, forward(*args, **kwargs))
 
 
+def _patches(module):
+    """Layers that sum integers run as they are, and so do any inside them."""
+    if isinstance(module, QuantLinear) and module.choice.mode not in ("static", "dynamic"):
+        yield mock.patch.dict(vars(module), multiply=partial(_multiply, module))
+    elif isinstance(module, QuantLayer):
+        yield mock.patch.dict(vars(module), forward=partial(_in_float32, module.forward))
+    else:
+        for child in module.children():
+            yield from _patches(child)
+
+
 @torch.no_grad()
 def in_float64(model, arguments):
-    """The model's outputs, and then its arguments as it leaves them. Layers that sum integers run as they are."""
+    """The model's outputs, and then its arguments as it leaves them."""
     arguments = list(map(_widened, arguments))
     with ExitStack() as stack:
-        for layer in model.modules():
-            if isinstance(layer, QuantLinear) and layer.choice.mode not in ("static", "dynamic"):
-                stack.enter_context(mock.patch.dict(vars(layer), multiply=partial(_multiply, layer)))
-            elif isinstance(layer, QuantLayer):
-                stack.enter_context(mock.patch.dict(vars(layer), forward=partial(_in_float32, layer.forward)))
+        for patch in _patches(model):
+            stack.enter_context(patch)
         with _Widening():
             return [*model(*arguments), *arguments]

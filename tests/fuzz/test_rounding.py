@@ -110,3 +110,23 @@ def test_float64_excuses_only_the_rows_that_torch_gets_wrong(place, last_row, do
 
     assert is_excused(doubtful)
     assert not is_excused(sure)
+
+
+class Varied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.recurrent = nn.Linear(16, 16), nn.GRU(16, 16)
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x):
+        y = (self.layer(x) + x @ self.layer.weight).float()
+        y[:, 0] *= 2 if x.is_contiguous() else 3
+        attended, _ = self.attention(y, y, y, torch.arange(5).expand(2, 5) > 2, need_weights=False)
+        return [y, attended, self.recurrent(x)[0]]
+
+
+@pytest.mark.parametrize("mode", ["weight_only", "dynamic"])
+@torch.no_grad()
+def test_on_ordinary_values_float64_gives_the_same_and_so_excuses_nothing(mode):
+    model, x = autoq.quantize(Varied(), autoq.Choice(mode), fuse=False), torch.randn(2, 5, 32)[..., ::2]
+    torch.testing.assert_close(in_float64(model, [x]), [y.double() for y in (*model(x), x)], rtol=1e-4, atol=1e-4)
