@@ -105,12 +105,12 @@ def check(saved: Path, config: Config, min_speedup: float | None) -> dict[str, A
         min_speedup = 1.0 if terms.objective == "latency" and not terms.limits.given else 0.0
     with measuring(problem), listening(True, terms.budget) as listener:
         setup = Setup(problem)
-        if setup.generates and is_engine_folder(saved):
-            raise InputError(
-                "the config scores or times the generation of text, which an exported engine cannot do; "
-                "verify the run's model folder, or use a config whose latency and metrics do not generate"
-            )
         model, evidence, size, tuned_on, on_torch = read(eager := setup.builder.float_model)
+        if setup.generates and isinstance(model, EngineModel) and model.why_no_generation:
+            raise InputError(
+                f"the config scores or times the generation of text, and this export cannot generate, since "
+                f"{model.why_no_generation}; verify the run's model folder"
+            )
         listener.phase("Scoring both models on the holdout")
         other_weights = _has_other_weights(setup, model, evidence)
         holdout, grade = _graded(setup, model, evidence, config.storage)

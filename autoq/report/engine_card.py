@@ -12,16 +12,14 @@ from autoq.report.description import in_markdown
 from autoq.report.export_verdict import Verdict
 from autoq.report.text import markdown
 from autoq.runtimes.engine.folder import CARD_TITLE
+from autoq.runtimes.engine.generation import Generating
 from autoq.runtimes.engine.model import EngineModel
 from autoq.runtimes.engine.writer import ProgramBounds, WrittenEngine
 from autoq.search.setup import Setup
 
 _FROM_TOKENIZER = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+_EXAMPLE_TOKENS, _EXAMPLE_NEW_TOKENS = 4, 32
 _C_TYPES = {"float32": "float", "bool": "uint8_t"}  # the others are named as in stdint.h
-_NO_GENERATION = (
-    "The run timed or scored generation, which this export cannot do. It gives the outputs of one call of the model, "
-    "without a key-value cache."
-)
 
 
 def _verdict(facts: Mapping[str, Any] | None, verdict: Verdict, file_bytes: int) -> str:
@@ -88,6 +86,21 @@ def _tokenizing(names: Sequence[str], problem: Problem) -> list[str] | None:
     ]
 
 
+def _loading(with_tokenizer: bool) -> list[str]:
+    return [
+        "import sys",
+        "",
+        "import numpy as np",
+        *(["from tokenizers import Tokenizer"] if with_tokenizer else []),
+        "",
+        'folder = "path/to/this/folder"',
+        "sys.path.insert(0, folder)",
+        "import autoq_runtime",
+        "",
+        "model = autoq_runtime.load(folder)",
+    ]
+
+
 def _python(engine: EngineModel, shapes: Sequence[tuple[int, ...]], problem: Problem, files: Collection[str]) -> str:
     names = [name for name, _, _ in engine.inputs]
     takes_text = "tokenizer.json" in files and _FROM_TOKENIZER.keys() >= set(names)
@@ -98,16 +111,7 @@ def _python(engine: EngineModel, shapes: Sequence[tuple[int, ...]], problem: Pro
         for (name, dtype, _), shape in zip(engine.inputs, shapes, strict=True)
     ]
     lines = [
-        "import sys",
-        "",
-        "import numpy as np",
-        *(["from tokenizers import Tokenizer"] if tokenizing else []),
-        "",
-        'folder = "path/to/this/folder"',
-        "sys.path.insert(0, folder)",
-        "import autoq_runtime",
-        "",
-        "model = autoq_runtime.load(folder)",
+        *_loading(bool(tokenizing)),
         *(tokenizing or ["outputs = model(", *arrays, ")"]),
         "print({name: array.shape for name, array in outputs.items()})",
     ]
@@ -152,23 +156,60 @@ def _c(engine: EngineModel, shapes: Sequence[tuple[int, ...]]) -> str:
     return "\n".join(["```c", *lines, "```", "", "In this folder:", "", "```sh", build, "```"])
 
 
+def _generating(generating: Generating, problem: Problem, files: Collection[str]) -> str:
+    policy, (ids, _, new_tokens) = generating.stored.policy, generating.probes[0]
+    prompt, has_tokenizer = ids[0, :_EXAMPLE_TOKENS].tolist(), "tokenizer.json" in files
+    if not policy.positions or policy.positions > 2 * _EXAMPLE_NEW_TOKENS:
+        new_tokens = _EXAMPLE_NEW_TOKENS
+    python = [f"print(model.generate(np.array([{prompt}]), max_new_tokens={new_tokens}))"]
+    if has_tokenizer:
+        python = [
+            'tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")',
+            f"ids = np.array([tokenizer.encode({_text_settings(problem)[1] + 'A first text.'!r}).ids])",
+            f"print(tokenizer.decode(model.generate(ids, max_new_tokens={new_tokens})[0].tolist()))",
+        ]
+    c = [
+        f"int64_t ids[] = {{{', '.join(map(str, prompt))}}};",
+        f"autoq_tensor prompt = {{.type = AUTOQ_INT64, .rank = 2, .shape = {{1, {len(prompt)}}}, .data = ids}};",
+        "autoq_tensor *tokens;",
+        f"autoq_generation options = {{.max_new_tokens = {new_tokens}}};",
+        "if (autoq_generate(model, &prompt, NULL, &options, &tokens, &error)) puts(error.message);",
+        "autoq_release(tokens);",
+    ]
+    facts = [
+        "Each row of the result has its prompt and then the new tokens. Pad a batch on the left, and give its "
+        "`attention_mask`."
+        if policy.continues_prompts
+        else "Each row of the result has the decoder's first token and then the answer. Give a padded batch's "
+        "`attention_mask`.",
+        f"It searches {policy.choice.beams} beams unless it is given `num_beams`." if policy.choice.beams > 1 else "",
+        "With `temperature`, `top_k` or `top_p` it draws tokens, and the same `seed` draws the same.",
+        f"The model has {policy.positions} positions." if policy.positions else "",
+    ]
+    blocks = ["```python", *_loading(has_tokenizer), *python, "```", "", "In C, with a model that is open:", ""]
+    return "\n".join([" ".join(filter(None, facts)), "", *blocks, "```c", *c, "```"])
+
+
 def engine_card(
     engine: EngineModel,
     written: WrittenEngine,
     facts: Mapping[str, Any] | None,
     verdict: Verdict,
+    on_generation: Sequence[str],
     setup: Setup,
     files: Collection[str],
 ) -> str:
-    judgement = _verdict(facts, verdict, engine.file.stat().st_size)
-    if setup.generates:
-        judgement += f"\n\n{_NO_GENERATION}"
+    """`on_generation` are sentences, for a model that generates."""
     sections = {
-        "Verdict": judgement,
+        "Verdict": _verdict(facts, verdict, engine.file.stat().st_size),
         "Inputs and outputs": f"{_table('Input', engine.inputs)}\n\n{_table('Output', engine.outputs)}",
         "Bounds": _bounds(written.bounds, written.gaps),
         "Python": _python(engine, written.example_shapes, setup.problem, files),
         "C": _c(engine, written.example_shapes),
     }
+    if on_generation:
+        sections["Generation"] = markdown(" ".join(on_generation))
+    if not isinstance(written.generation, str):
+        sections["Generation"] += f"\n\n{_generating(written.generation, setup.problem, files)}"
     text = "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
     return f"{CARD_TITLE}\n\nThis folder has its own runtime, and needs no torch.\n{text}"

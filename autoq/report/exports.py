@@ -19,6 +19,7 @@ from autoq.errors import InputError, nearest, one_line, writing
 from autoq.models.batches import named_tensors, parts_of, relative_error
 from autoq.models.files import write_files
 from autoq.models.transformers.companions import CARD
+from autoq.models.transformers.decoding import can_generate
 from autoq.problem import Problem
 from autoq.quant import machine
 from autoq.quant.builder import plan_of, record_of
@@ -27,8 +28,9 @@ from autoq.quant.provenance import could_be_made_from
 from autoq.report.engine_card import engine_card
 from autoq.report.export_verdict import Verdict, are_identical, kept, model_checksum, scored_again, without_verdict
 from autoq.runtimes.engine import folder as engine_folder
-from autoq.runtimes.engine.model import EngineModel, Notes, write_notes
-from autoq.runtimes.engine.writer import write_engine
+from autoq.runtimes.engine.model import EngineModel, Notes, generation_notes, write_notes
+from autoq.runtimes.engine.tokens import compare_tokens
+from autoq.runtimes.engine.writer import WrittenEngine, write_engine
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.runtimes.onnx.shape_bounds import ShapeBounds, evaluate
 from autoq.runtimes.shapes import bounds_of
@@ -238,9 +240,10 @@ def _engine_verdict(setup: Setup, export: Export, engine: EngineModel, is_identi
         return without_verdict("the run judged another trial")
     if isinstance(export.model, OnnxModel):
         return without_verdict("the run judged the model on another runtime")
-    if any(goal.scoring.generates for goal in setup.goals):
+    scores_generation = any(goal.scoring.generates for goal in setup.goals)
+    if scores_generation and engine.why_no_generation:
         return without_verdict("the run judged generated text")
-    if is_identical and model_checksum(export.model) == export.facts.get("model_checksum"):
+    if is_identical and not scores_generation and model_checksum(export.model) == export.facts.get("model_checksum"):
         return kept(export.facts["verdict"])
     return scored_again(setup, engine, export.facts["verdict"], record_of(export.model).evidence or {})
 
@@ -255,11 +258,21 @@ def _evidence(setup: Setup, export: Export, source: nn.Module, verdict: Verdict)
     return evidence
 
 
+def _on_generation(setup: Setup, source: nn.Module, engine: EngineModel, written: WrittenEngine) -> list[str]:
+    """Compares the tokens, and says what a user of `generate` must know."""
+    if isinstance(written.generation, str):
+        return [f"It cannot generate, since {written.generation}."] if can_generate(source) else []
+    batches = (part for batch in setup.splits.validation for part in parts_of(batch))
+    return [str(compare_tokens(source, engine, written.generation, batches)), *written.generation.limits]
+
+
 def _as_engine(setup: Setup, export: Export) -> _Outcome:
     source = _on_torch(setup, export.model)
     batches = [batch for batch in _some_batches(setup) if _has_the_datas_inputs(setup, batch)]
     flat = Flat(source, setup.caller, batches[0])
     notes = Notes(layout_of(setup.caller(source, batches[0])), None, None, machine.describe())
+    if can_generate(source):
+        notes = notes._replace(generation=generation_notes(source))
 
     def call_unfused(model: nn.Module, inputs: Sequence[Tensor]) -> Any:
         with unfused():
@@ -272,13 +285,14 @@ def _as_engine(setup: Setup, export: Export) -> _Outcome:
                 setup, export.model, lambda batch: engine(*flat.tensors(batch)), _all_batches(setup), setup.caller
             )
             _difference(setup, source, lambda inputs: engine(*inputs), written.probes, call_unfused)
+            generation = _on_generation(setup, source, engine, written)
             verdict = _engine_verdict(setup, export, engine, is_identical)
         write_notes(draft, notes._replace(verdict=verdict.word, evidence=_evidence(setup, export, source, verdict)))
         with EngineModel(draft) as engine:
             files = engine_folder.companions_among(record_of(export.model).files)
-            card = engine_card(engine, written, export.facts, verdict, setup, files)
+            card = engine_card(engine, written, export.facts, verdict, generation, setup, files)
         write_files(draft, files | {CARD: card.encode()})
-    remarks = [f"It has no program for {inputs}, where {why}." for why, inputs in written.gaps.items()]
+    remarks = [*(f"It has no program for {inputs}, where {why}." for why, inputs in written.gaps.items()), *generation]
     return _Outcome(
         difference, [verdict.basis, "Its README.md gives the bounds on its inputs.", *remarks], verdict.word
     )

@@ -1,6 +1,7 @@
 """Exported engines against the models that they came from: outputs from NumPy and from C, speed, and footprint.
 
 The inputs are random, since neither equality nor speed depends on them. DistilBERT also gets the footprint's figures.
+The models that generate get a table of their own.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from autoq.runtimes.engine.folder import drafted
 from autoq.runtimes.engine.model import Notes
 from autoq.runtimes.engine.writer import write_engine
 from autoq.runtimes.tracing import Flat
-from experiments.exported import footprint
+from experiments.exported import footprint, generation
 from experiments.zoo import models
 
 HERE = Path(__file__).parent
@@ -38,7 +39,9 @@ _BURST = 4  # calls in a row, so that most of them find their threads awake
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m experiments.exported", description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"by default {', '.join(TRAINED)} and the zoo")
+    parser.add_argument(
+        "models", nargs="*", help=f"by default {', '.join([*TRAINED, *generation.CHECKPOINTS])} and the zoo"
+    )
     parser.add_argument("--seconds", type=float, default=2, help="of timing for each model and size")
     parser.add_argument("--starts", type=int, default=7, help="cold starts of each runtime")
     parser.add_argument("--threads", type=int, default=2)
@@ -127,9 +130,12 @@ def main() -> None:
         "|---" * 7 + "|",
         sep="\n",
     )
-    footprints = []
+    footprints, generations = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        for name in arguments.models or (*TRAINED, *models.ZOO):
+        for name in arguments.models or (*TRAINED, *models.ZOO, *generation.CHECKPOINTS):
+            if name in generation.CHECKPOINTS:
+                generations += generation.rows(name, Path(scratch, name), arguments.threads, arguments.seconds)
+                continue
             model, batches = _model_and_batches(name)
             flat = Flat(autoq.quantize(model.eval(), autoq.Choice("static"), batches), Caller(), batches[0])
             try:
@@ -145,6 +151,8 @@ def main() -> None:
             if name == "distilbert":
                 footprints = footprint.table(model, batches[0], folder, arguments.threads, arguments.starts)
     print("", *footprints, sep="\n")
+    if generations:
+        print("", *generation.HEADING, *generations, sep="\n")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ import autoq
 from autoq.engine.program.folder import FILE, opened
 from autoq.models.caller import Caller
 from autoq.models.files import write_files
+from autoq.models.transformers.decoding import generate_exactly
 from autoq.quant.kernels.engine import engine
 from autoq.runtimes.engine.folder import changed_files, drafted
-from autoq.runtimes.engine.model import Notes
+from autoq.runtimes.engine.model import EngineModel, Notes
 from autoq.runtimes.engine.writer import write_engine
 from autoq.runtimes.tracing import Flat
 
@@ -111,7 +112,10 @@ def test_the_verdict_is_only_for_the_model_that_was_judged_and_the_files_that_we
 
 @needs_engine
 @pytest.mark.usefixtures("untimed")
-def test_a_language_model_is_exported_with_the_verdict_on_its_perplexity_and_cannot_generate():
+def test_a_language_model_is_exported_with_the_verdict_on_its_perplexity_and_generates_up_to_its_last_position(
+    monkeypatch,
+):
+    monkeypatch.setattr("autoq.runtimes.engine.generation._lengths", lambda *_: [9])  # fewer programs to capture
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "bos_token_id": 2, "eos_token_id": 3}
     checkpoints.with_tokenizer(hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=100, **sizes)))
     write_files(Path("data"), {f"{name}.txt": checkpoints.sentence(64).encode() for name in checkpoints.SPLITS})
@@ -120,9 +124,21 @@ def test_a_language_model_is_exported_with_the_verdict_on_its_perplexity_and_can
     small.cli_json("export", "out", "--format", "engine", "-o", FOLDER)
     ids = torch.randint(100, (3, 5))
     torch.testing.assert_close(torch.from_numpy(opened(FOLDER)(ids.numpy())["logits"]), delivered(ids).logits)
+    served = opened(FOLDER)
+    expected = delivered.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=9, min_new_tokens=9)
+    assert served.generate(ids, max_new_tokens=9, min_new_tokens=9).tolist() == expected.tolist()
+    expected = delivered.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=9, num_beams=2)
+    assert served.generate(ids, max_new_tokens=9, num_beams=2).tolist() == expected.tolist()
+    with pytest.raises(ValueError, match="has 16 positions, and cannot read 17 tokens"):
+        served.generate(ids, max_new_tokens=13, min_new_tokens=13)
+    with pytest.raises(ValueError, match="has 16 positions, and cannot read 20 tokens"):
+        served.generate(ids.repeat(1, 4), max_new_tokens=1)
     card = (FOLDER / "README.md").read_text()
-    assert f"`{facts['verdict']}`" in card and "generation, which this export cannot do" in card
-    assert "generation of text" in small.cli_json("verify", FOLDER, "config.yaml", status=2)["error"]
+    assert f"`{facts['verdict']}`" in card and "the torch model's very tokens in all" in card
+    example = card.partition("## Generation")[2].partition("```python")[2].partition("```")[0]
+    assert small.python(example.replace("path/to/this/folder", str(FOLDER))).endswith("\n")
+    with EngineModel(FOLDER) as timed:  # as `verify` times it
+        assert generate_exactly(timed, {"input_ids": ids}, 7).shape == (3, 5 + 7)
 
 
 class Colliding(Windowed):

@@ -2,11 +2,13 @@
 
     model = autoq_runtime.load(folder, threads=2)
     outputs = model(input_ids=ids, attention_mask=mask)
+    tokens = model.generate(ids, max_new_tokens=64)
 
 Any number of threads may call one model at once, and it stays usable in a forked process.
 """
 
 import ctypes
+import operator
 import os
 import weakref
 from functools import cache
@@ -42,6 +44,9 @@ class Spec(NamedTuple):
     shape: tuple[int | None, ...]  # None where it varies
 
 
+_IDS, _MASK = (Spec(name, np.dtype("int64"), (None, None)) for name in ("input_ids", "attention_mask"))
+
+
 class _Tensor(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -72,6 +77,19 @@ class _Info(ctypes.Structure):
         ("instruction_set", ctypes.c_char_p),
         ("shares_weights", ctypes.c_int),
         ("notes", ctypes.c_char_p),
+        ("why_no_generation", ctypes.c_char_p),
+    )
+
+
+class _Generation(ctypes.Structure):
+    _fields_ = (
+        ("max_new_tokens", ctypes.c_int64),
+        ("min_new_tokens", ctypes.c_int64),
+        ("num_beams", ctypes.c_int),
+        ("temperature", ctypes.c_double),
+        ("top_k", ctypes.c_int64),
+        ("top_p", ctypes.c_double),
+        ("seed", ctypes.c_uint64),
     )
 
 
@@ -84,6 +102,7 @@ def _library(path: str) -> ctypes.CDLL:
     pointer = ctypes.c_void_p
     library.autoq_open.argtypes = [ctypes.c_char_p, pointer, pointer, pointer]
     library.autoq_run.argtypes = [pointer, pointer, ctypes.c_int, pointer, pointer]
+    library.autoq_generate.argtypes = [pointer] * 6
     library.autoq_describe.argtypes = library.autoq_release.argtypes = library.autoq_close.argtypes = [pointer]
     library.autoq_describe.restype = ctypes.POINTER(_Info)
     library.autoq_release.restype = library.autoq_close.restype = None
@@ -133,6 +152,36 @@ def _converted(value: Any, spec: Spec) -> np.ndarray:
     return array
 
 
+def _tensor_for(array: np.ndarray) -> _Tensor:
+    tensor = _Tensor(type=_DTYPES.index(array.dtype), rank=array.ndim, data=array.ctypes.data)
+    tensor.shape[: array.ndim] = array.shape
+    return tensor
+
+
+def _integer(name: str, value: Any, least: int, bits: int = 31) -> int:
+    """To C, 0 is the default."""
+    if value is None:
+        return 0
+    if not hasattr(value, "__index__") or not least <= operator.index(value) < 2**bits:
+        raise InputError(f"{name} must be an integer from {least} up to 2^{bits}, not {value!r}")
+    return operator.index(value)
+
+
+def _sampling(temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None) -> dict[str, Any]:
+    """C's options for drawing tokens, or none to take the likeliest."""
+    if top_p is not None and not 0 < top_p <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+    count, seed_bits = _integer("top_k", top_k, 0), _integer("seed", seed, 0, bits=64)
+    if temperature == 0 or (temperature is None and top_k is None and top_p is None):
+        return {}
+    return {
+        "temperature": 1 if temperature is None else temperature,
+        "top_k": count,
+        "top_p": top_p or 1,
+        "seed": int.from_bytes(os.urandom(8), "little") if seed is None else seed_bits,
+    }
+
+
 class Model:
     """Call it with arrays, by name or position, for a dict of arrays in the model's order."""
 
@@ -149,6 +198,14 @@ class Model:
         self.instruction_set: str = info.instruction_set.decode()
         self.shares_weights = bool(info.shares_weights)  # with other processes, since they are the file's own pages
         self.notes: str = info.notes.decode(errors="replace")
+        why = info.why_no_generation
+        self.why_no_generation: str | None = why.decode(errors="replace") if why else None
+
+    def _open_handle(self) -> _Owned:
+        """Holding it keeps the model open."""
+        if (handle := self._handle) is None:
+            raise Error("the model is closed")
+        return handle
 
     def _in_order(self, by_position: tuple[Any, ...], by_name: dict[str, Any]) -> list[Any]:
         names = [spec.name for spec in self.inputs]
@@ -165,14 +222,9 @@ class Model:
         return [*by_position, *(by_name[name] for name in rest)]
 
     def __call__(self, /, *by_position: Any, **by_name: Any) -> dict[str, np.ndarray]:
-        handle = self._handle  # which keeps the model open throughout this call
-        if handle is None:
-            raise Error("the model is closed")
+        handle = self._open_handle()
         arrays = list(map(_converted, self._in_order(by_position, by_name), self.inputs))
-        tensors = (_Tensor * len(arrays))()
-        for tensor, array in zip(tensors, arrays, strict=True):
-            tensor.type, tensor.rank, tensor.data = _DTYPES.index(array.dtype), array.ndim, array.ctypes.data
-            tensor.shape[: array.ndim] = array.shape
+        tensors = (_Tensor * len(arrays))(*map(_tensor_for, arrays))
         results, failure = ctypes.POINTER(_Tensor)(), _Failure()
         if self._c.autoq_run(handle.pointer, tensors, len(arrays), ctypes.byref(results), ctypes.byref(failure)):
             raise failure.exception()
@@ -182,6 +234,39 @@ class Model:
             array = np.asarray(_OutputMemory(results[place], owner))
             outputs[spec.name] = array.copy() if array.nbytes < _COPIED_BYTES else array
         return outputs
+
+    def generate(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        *,
+        max_new_tokens: int | None = None,
+        min_new_tokens: int | None = None,
+        num_beams: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> np.ndarray:
+        """For prompts of the shape [rows, tokens], gives rows of tokens as transformers' `generate` does.
+
+        It takes the likeliest tokens, under the model's generation config. With a `temperature` above 0, a `top_k` or a
+        `top_p` it draws them, and the same `seed` draws the same. Prompts that are continued are padded on the left.
+        """
+        handle = self._open_handle()
+        options = _Generation(
+            max_new_tokens=_integer("max_new_tokens", max_new_tokens, 1),
+            min_new_tokens=_integer("min_new_tokens", min_new_tokens, 0),
+            num_beams=_integer("num_beams", num_beams, 1),
+            **_sampling(temperature, top_k, top_p, seed),
+        )
+        ids = _converted(input_ids, _IDS)
+        mask = None if attention_mask is None else _converted(attention_mask, _MASK)
+        prompts = [None if array is None else ctypes.byref(_tensor_for(array)) for array in (ids, mask)]
+        tokens, failure = ctypes.POINTER(_Tensor)(), _Failure()
+        if self._c.autoq_generate(handle.pointer, *prompts, *map(ctypes.byref, (options, tokens, failure))):
+            raise failure.exception()
+        return np.asarray(_OutputMemory(tokens[0], _Owned(tokens, self._c.autoq_release)))
 
     def close(self) -> None:
         """Calls that are in progress end first, and outputs stay valid."""

@@ -4,9 +4,9 @@ import ctypes
 import hashlib
 import re
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 import numpy as np
 
@@ -17,11 +17,16 @@ from autoq.engine.native.jobs import Declarations
 from autoq.engine.native.library import Library, installed_path
 from autoq.engine.program import packing
 from autoq.engine.program.block import Block, block_of
+from autoq.engine.program.chooser import BeamStop, ChoiceSettings, rule_words
 from autoq.engine.program.native_call import NativeCall, Relocation
-from autoq.engine.program.program import Program
+from autoq.engine.program.program import Program, Step
+from autoq.engine.program.steps import StepBlock
+
+NO_GENERATION = "its model has no generate"
+PROMPT_NAMES = ("input_ids", "attention_mask")
 
 _MAGIC = b"autoq\r\n\0"
-_VERSION = 1
+_VERSION = 2
 _HEADER = struct.Struct("8s5q")  # and then the checksum
 _ALIGNMENT = 64
 _TYPES = ("float32", "int64", "int32", "bool", "uint8", "int8")  # as in the public header
@@ -36,6 +41,34 @@ class NotExportable(Exception):
 class Branch(NamedTuple):
     program: Program
     weights: Mapping[str, np.ndarray]  # each as it lies in memory, of any dtype
+
+
+class StepBranch(NamedTuple):
+    program: Program
+    weights: Mapping[str, np.ndarray]
+    describe: Callable[[Program], StepBlock]  # for a program that differs from this one only in its relocations
+
+
+class Policy(NamedTuple):
+    """How a model generates, apart from its programs. A count of 0 is none, and so is a token of -1."""
+
+    continues_prompts: bool  # an encoder-decoder answers them
+    positions: int
+    new_tokens: int
+    max_length: int
+    masked_token: int  # which is padding, where no mask is given
+    choice: ChoiceSettings  # its rows, vocabulary and max_length are each call's own
+    beam_pad: int
+    padding_rule: int | None  # the place among the rules of one that passes over each row's padding
+
+
+class Generation(NamedTuple):
+    """A start takes ids and a mask, and gives logits and the steps' inputs. No job writes a counter among those."""
+
+    starts: Sequence[Branch]
+    steps: Sequence[StepBranch]
+    policy: Policy
+    serves_beams: bool
 
 
 def _axis_of_each_symbol(program: Program) -> dict[int, tuple[int, int]]:
@@ -84,8 +117,17 @@ def _text(text: str) -> list[int]:
     if "\0" in text:
         raise NotExportable(f"{text[:40]!r} holds a zero byte")
     encoded = text.encode()
-    words = np.frombuffer(encoded + bytes(8 - len(encoded) % 8), np.int64).tolist()
+    return _list(np.frombuffer(encoded + bytes(8 - len(encoded) % 8), np.int64).tolist())
+
+
+def _list(words: Sequence[int]) -> list[int]:
     return [len(words), *words]
+
+
+def _count_of(branches: Sized) -> int:
+    if not 1 <= len(branches) <= _MOST_BRANCHES:
+        raise NotExportable(f"a file holds from 1 to {_MOST_BRANCHES} programs of a kind, not {len(branches)}")
+    return len(branches)
 
 
 def _tensor_words(names: Sequence[str], programs: Sequence[Program], side: str) -> list[int]:
@@ -124,6 +166,12 @@ def _checksum_function() -> Callable[[int, Any, int], int]:
     function.argtypes = [ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t]
     function.restype = ctypes.c_uint32
     return function
+
+
+class _StoredCall(NamedTuple):
+    call: NativeCall
+    matrices: Mapping[int, int]  # by the word of each Packed among its jobs
+    parts: Mapping[Buffer, tuple[int, int]]  # for each stand-in weight, its matrix and which of that one's arrays
 
 
 class _Writer:
@@ -169,14 +217,10 @@ class _Writer:
                 self._matrix_words += map(self._array, packing.packed(packer, use.matrix, rows).values())
         return self._matrix_numbers[key]
 
-    def branch_words(self, branch: Branch, input_names: Sequence[str]) -> list[int]:
-        program, call = branch.program, _only_call(branch.program)
-        if any(isinstance(view.buffer, Scalar) for view in program.outputs):
-            raise NotExportable("an output is a constant number")
-
-        # Whether packed weights have an excess depends on the instruction set, so each gets all its pointers.
+    def _stored_call(self, call: NativeCall, weights: Mapping[str, np.ndarray]) -> _StoredCall:
+        """Whether packed weights have an excess depends on the instruction set, so each gets all its pointers."""
         uses = list(packing.packed_uses(call, self._source, self._declarations))
-        matrices = [self._matrix(use, branch.weights) for use in uses]
+        matrices = [self._matrix(use, weights) for use in uses]
         relocations = {relocation.word: relocation for relocation in call.relocations}
         parts: dict[Buffer, tuple[int, int]] = {}
         for use, matrix in zip(uses, matrices, strict=True):
@@ -184,18 +228,29 @@ class _Writer:
                 stand_in = Weight(UINT8, (0,), "")
                 parts[stand_in] = matrix, part
                 relocations[word] = Relocation(word, 0, stand_in)
-        inputs = tuple(view.buffer for view in program.inputs)
-        call = replace(call, inputs=inputs, relocations=tuple(relocations[word] for word in sorted(relocations)))
+        call = replace(call, relocations=tuple(relocations[word] for word in sorted(relocations)))
+        return _StoredCall(call, {use.word: matrix for use, matrix in zip(uses, matrices, strict=True)}, parts)
+
+    def _block_words(self, block: Block, stored: _StoredCall, weights: Mapping[str, np.ndarray]) -> list[int]:
+        words = [*_list(block.words.tolist()), len(stored.matrices)]
+        for word, matrix in stored.matrices.items():
+            words += [block.first_job_word + word, matrix]
+        words.append(len(block.weights))
+        for weight in block.weights:
+            words += stored.parts[weight] if weight in stored.parts else (-1, self._array(weights[weight.name]))
+        return words
+
+    def _branch_words(self, branch: Branch, input_names: Sequence[str]) -> list[int]:
+        program = branch.program
+        if any(isinstance(view.buffer, Scalar) for view in program.outputs):
+            raise NotExportable("an output is a constant number")
+        stored = self._stored_call(_only_call(program), branch.weights)
+        call = replace(stored.call, inputs=tuple(view.buffer for view in program.inputs))
         wanted: list[Int | Buffer] = [size for view in (*program.inputs, *program.outputs) for size in view.sizes]
         wanted += [view.buffer for view in program.outputs]
         block = block_of(call, program.symbol_count, self._declarations, wanted)
 
-        words = [len(block.words), *block.words.tolist(), len(uses)]
-        for use, matrix in zip(uses, matrices, strict=True):
-            words += [block.first_job_word + use.word, matrix]
-        words.append(len(block.weights))
-        for weight in block.weights:
-            words += parts[weight] if weight in parts else (-1, self._array(branch.weights[weight.name]))
+        words = self._block_words(block, stored, branch.weights)
         for text in bounds(program, input_names):
             words += _text(text)
         axes = _axis_of_each_symbol(program)
@@ -205,8 +260,39 @@ class _Writer:
         for view in program.inputs:
             words += _layout_words(view, block)
         for view in program.outputs:
-            words += [block.regions[view.buffer], block.size_numbers[view.offset], *_layout_words(view, block)]
+            words += [block.regions.get(view.buffer, 0), block.size_numbers[view.offset], *_layout_words(view, block)]
         return words
+
+    def function_words(
+        self, branches: Sequence[Branch], input_names: Sequence[str], output_names: Sequence[str]
+    ) -> list[int]:
+        count, programs = _count_of(branches), [branch.program for branch in branches]
+        words = [*_tensor_words(input_names, programs, "inputs"), *_tensor_words(output_names, programs, "outputs")]
+        words.append(count)
+        for branch in branches:
+            words += self._branch_words(branch, input_names)
+        return words
+
+    def _choice_words(self, policy: Policy) -> list[int]:
+        choice, padding_word = policy.choice, -1
+        if policy.padding_rule is not None:
+            padding_word = len(rule_words(choice.rules[: policy.padding_rule], self._declarations))
+        words = [*_list(choice.ends), *_list(rule_words(choice.rules, self._declarations).tolist()), padding_word]
+        words += [choice.pad, policy.beam_pad, choice.beams, choice.returned, get_args(BeamStop).index(choice.stop)]
+        return [*words, *struct.unpack("q", struct.pack("d", choice.length_penalty))]
+
+    def generation_words(self, generation: Generation) -> list[int]:
+        step_words = [_count_of(generation.steps)]
+        for program, weights, describe in generation.steps:
+            stored = self._stored_call(_only_call(program), weights)
+            step = describe(replace(program, steps=(Step(stored.call),)))
+            step_words += self._block_words(step.block, stored, weights)
+            step_words += [step.copies_caches, *_list(step.words.tolist())]
+        policy, states = generation.policy, len(generation.steps[0].program.inputs)
+        words = [policy.continues_prompts, policy.positions, policy.new_tokens, policy.max_length, policy.masked_token]
+        words += [generation.serves_beams, *self._choice_words(policy)]
+        output_names = ["logits", *(f"state_{number}" for number in range(states))]
+        return [*words, *self.function_words(generation.starts, PROMPT_NAMES, output_names), *step_words]
 
     def finish(self, notes: str, rest: Sequence[int]) -> None:
         words = [*_text(notes), len(self._array_numbers), *self._array_words, len(self._packers)]
@@ -243,14 +329,13 @@ def write_file(
     source: Library,
     packers: Sequence[Library],
     notes: str = "",
+    generation: Generation | str = NO_GENERATION,
 ) -> None:
-    """`source` has packed the branches' weights. The file gets each packer's packing; any CPU can unpack the first."""
-    if not 1 <= len(branches) <= _MOST_BRANCHES:
-        raise NotExportable(f"a file holds from 1 to {_MOST_BRANCHES} programs, not {len(branches)}")
-    programs = [branch.program for branch in branches]
-    words = [*_tensor_words(input_names, programs, "inputs"), *_tensor_words(output_names, programs, "outputs")]
-    words.append(len(branches))
+    """`source` has packed the branches' weights. The file gets each packer's packing; any CPU can unpack the first.
+
+    A text in place of the `generation` says why there is none.
+    """
     writer = _Writer(file, source, packers)
-    for branch in branches:
-        words += writer.branch_words(branch, input_names)
+    words = writer.function_words(branches, input_names, output_names)
+    words += _text(generation) if isinstance(generation, str) else [*_text(""), *writer.generation_words(generation)]
     writer.finish(notes, words)

@@ -8,7 +8,7 @@ from typing import Any
 from autoq.engine.native import autoq_runtime
 from autoq.engine.native.instruction_sets import SOURCES, sets_of
 from autoq.engine.native.library import Library, Unavailable, installed_path
-from autoq.engine.program.file import Branch, NotExportable, write_file
+from autoq.engine.program.file import NO_GENERATION, Branch, Generation, NotExportable, write_file
 
 __all__ = ["FILE", "Branch", "NotExportable", "opened", "write_folder"]
 
@@ -45,13 +45,14 @@ def write_folder(
     output_names: Sequence[str],
     packed_by: str,
     notes: str = "",
+    generation: Generation | str = NO_GENERATION,
 ) -> None:
     """Into an empty folder. The branches are tried in turn, and their weights are packed for the set `packed_by`."""
     libraries = {"libautoq.so": _installed("runtime")}
     libraries |= {f"libautoq_{name}.so": _installed(name) for name in _built_sets()}
     source = Library(packed_by, _installed(packed_by))
     with open(folder / FILE, "xb") as file:
-        write_file(file, branches, input_names, output_names, source, _packers(source), notes)
+        write_file(file, branches, input_names, output_names, source, _packers(source), notes, generation)
     try:
         opened(folder).close()
     except autoq_runtime.Error as error:

@@ -89,7 +89,7 @@ def _place(op: Op, ops: Sequence[Op]) -> str:
     return f"between {start} and {end}"
 
 
-def _left_to_torch(executor: Executor) -> str | None:
+def left_to_torch(executor: Executor) -> str | None:
     """The first operation of each kind, by name and place."""
     program = executor.program
     in_torch = [step.action for step in program.steps if isinstance(step.action, Op)]
@@ -150,7 +150,7 @@ class Branches:
         forward(*(tensor.clone() for tensor in inputs))
         if not isinstance(executor := forward.last, Executor):
             raise Unexportable(f"it cannot be captured as one program, since {executor}")
-        if needed := _left_to_torch(executor):
+        if needed := left_to_torch(executor):
             raise Unexportable(f"it needs torch for {needed}")
         self.output_names = output_names
         outputs: Any = tensors_by_position(forward.variants[0].capture.result, executor.program.outputs)  # type: ignore[arg-type]

@@ -1,7 +1,8 @@
 """Writes a quantized model's programs, with the runtime that runs them, into an empty folder."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from autoq.engine.program.program import Program
 from autoq.errors import InputError
 from autoq.quant.kernels.engine import engine, why_slower
 from autoq.runtimes.engine.branches import Branches, Unexportable, reads_values
+from autoq.runtimes.engine.generation import Generating, generating_of
 from autoq.runtimes.engine.model import Notes
 from autoq.runtimes.engine.probes import Inputs
 from autoq.runtimes.engine.whole import Whole
@@ -31,6 +33,7 @@ class WrittenEngine(NamedTuple):
     example_shapes: list[tuple[int, ...]]  # that it takes
     probes: list[Inputs]  # made-up inputs that it takes
     gaps: dict[str, str]  # for each reason why the model takes an input and the export does not, such an input
+    generation: Generating | str  # or why it does not generate
 
 
 def _inputs_of(flat: Flat, batch: Any) -> Inputs:
@@ -67,6 +70,21 @@ def _bounds(program: Program, names: Sequence[str], programs: Sequence[Program])
     return ProgramBounds(sizes, reads_values(program))
 
 
+def _written_with(
+    generating: Generating | str, write: Callable[[file.Generation | str], None], place: Path
+) -> Generating | str:
+    """A generation that the file cannot hold is left out, and the reason takes its place."""
+    if isinstance(generating, Generating):
+        try:
+            write(generating.stored)
+            return generating
+        except folder.NotExportable as why:
+            (place / folder.FILE).unlink(missing_ok=True)
+            generating = f"its programs cannot be stored: {why}"
+    write(generating)
+    return generating
+
+
 def write_engine(
     place: Path, flat: Flat, samples: Sequence[Any], batches: Iterable[Any], notes: Notes
 ) -> WrittenEngine:
@@ -75,18 +93,20 @@ def write_engine(
         raise InputError(f"an engine cannot be exported on this machine: {why_slower()}")
     # An axis of size 1 would be taken for a fixed one.
     seed = min((_inputs_of(flat, batch) for batch in samples), key=lambda xs: sum(x.shape[1:].count(1) for x in xs))
-    branches = Branches(Whole(flat, library.name), flat.names)
+    whole = Whole(flat, library.name)
+    branches = Branches(whole, flat.names)
     try:
         branches.explore(seed)
         for batch in batches:
             branches.cover(_inputs_of(flat, batch))
         stored = [folder.Branch(branch.program, stored_weights(branch.executor)) for branch in branches.found]
-        folder.write_folder(
-            place, stored, flat.names, branches.output_names, packed_by=library.name, notes=notes.text()
+        write = partial(
+            folder.write_folder, place, stored, flat.names, branches.output_names, library.name, notes.text()
         )
+        generating = _written_with(generating_of(whole, library), write, place)
     except (Unexportable, folder.NotExportable, NotFinite) as why:
         raise InputError(f"this model cannot be exported as an engine: {why}") from None
     programs = [branch.program for branch in branches.found]
     bounds = [_bounds(program, flat.names, programs) for program in programs]
     example = branches.probes[0] if branches.probes else seed
-    return WrittenEngine(bounds, [tuple(x.shape) for x in example], branches.probes, branches.gaps)
+    return WrittenEngine(bounds, [tuple(x.shape) for x in example], branches.probes, branches.gaps, generating)

@@ -1,4 +1,4 @@
-/* Damages exported files, opens them, and runs those that open.
+/* Damages exported files, opens them, and runs those that open or has them generate.
  *
  *     fuzzer FIRST COUNT SETS FILE...
  *
@@ -30,6 +30,7 @@ typedef struct {
 
 static uint64_t state;
 static char case_text[32];
+static long long generations;
 
 static uint64_t random_bits(void) { /* SplitMix64 */
     uint64_t z = state += 0x9E3779B97F4A7C15u;
@@ -170,14 +171,44 @@ static autoq_status run_once(autoq_model *model, uint32_t *checksum) {
     return status;
 }
 
+/* As `run_once` does, with any kind of choice. */
+static autoq_status generate_once(autoq_model *model, uint32_t *checksum) {
+    enum { MOST_ROWS = 3, MOST_TOKENS = 9 };
+    const int64_t rows = 1 + below(MOST_ROWS), length = 1 + below(MOST_TOKENS), padding = below(2) * below(length);
+    int64_t ids[MOST_ROWS * MOST_TOKENS], is_real[MOST_ROWS * MOST_TOKENS];
+    for (int64_t at = 0; at < rows * length; at++) {
+        ids[at] = below(200) ? below(16) : (int64_t)random_bits() >> below(64);
+        is_real[at] = at >= padding;
+    }
+    const autoq_tensor prompts = {.type = AUTOQ_INT64, .rank = 2, .shape = {rows, length}, .data = ids};
+    autoq_tensor mask = prompts, *tokens;
+    mask.data = is_real;
+    autoq_generation options = {.max_new_tokens = 1 + below(12), .seed = random_bits()};
+    options.min_new_tokens = below(2) * below(12);
+    if (below(4)) options.num_beams = below(4);
+    else options.top_k = 1 + below(5);
+    autoq_error error;
+    const autoq_status status = autoq_generate(model, &prompts, below(4) ? &mask : NULL, &options, &tokens, &error);
+    if (status && (tokens || error.status != status || !error.message[0])) stop("a failure has tokens, or no message");
+    *checksum = status ? 0 : autoq_checksum(0, tokens->data, tokens->shape[0] * tokens->shape[1] * sizeof(int64_t));
+    autoq_release(tokens);
+    generations += !status;
+    return status;
+}
+
+static autoq_status use_once(autoq_model *model, uint32_t *checksum) {
+    const bool generates = !autoq_describe(model)->why_no_generation && below(8);
+    return generates ? generate_once(model, checksum) : run_once(model, checksum);
+}
+
 static void require_the_same_answers(autoq_model *model, const Original *original, const autoq_options *options) {
     autoq_model *sound;
     if (autoq_open_memory(original->words, original->bytes, options, &sound, NULL)) stop("an original does not open");
     const uint64_t before = state;
     uint32_t found, expected;
-    const autoq_status status = run_once(model, &found);
+    const autoq_status status = use_once(model, &found);
     state = before;
-    if (run_once(sound, &expected) != status || found != expected) stop("a damaged file gives another answer");
+    if (use_once(sound, &expected) != status || found != expected) stop("a damaged file gives another answer");
     autoq_close(sound);
 }
 
@@ -219,7 +250,7 @@ int main(int count, char **arguments) {
             if (model || !error.message[0]) stop("a failure has a model, or no message");
             refused++;
         } else if (has_right_checksums) {
-            ran += !run_once(model, &checksum);
+            ran += !use_once(model, &checksum);
         } else {
             require_the_same_answers(model, original, &options);
             harmless++;
@@ -228,7 +259,7 @@ int main(int count, char **arguments) {
         free(words);
     }
     for (int i = 0; i < original_count; i++) free(originals[i].words);
-    printf("{\"files\": %lld, \"refused\": %lld, \"ran\": %lld, \"harmless\": %lld}\n", (long long)cases, refused, ran,
-           harmless);
+    printf("{\"files\": %lld, \"refused\": %lld, \"ran\": %lld, \"harmless\": %lld, \"generations\": %lld}\n",
+           (long long)cases, refused, ran, harmless, generations);
     return 0;
 }

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from engine.runtime.exports import CASES, export
+from engine.runtime.generators import GENERATORS, export_generator
 
 from autoq.engine.native.instruction_sets import SOURCES, build_flag, buildable, sets_of
 from autoq.quant.kernels.engine import engine
@@ -21,7 +22,7 @@ WRAPPING = ["tiles/", "/codes.h", "/epilogue.h", "/vector.h"]
 
 
 def fuzz(libraries, folders, sets, count, first=0, flags=()):
-    """Returns how many files were refused, ran, or were damaged only where nothing reads."""
+    """Returns how many files were refused, ran, or were damaged only where nothing reads; and the generations."""
     with tempfile.TemporaryDirectory() as scratch:
         fuzzer, suppressions = Path(scratch, "fuzzer"), Path(scratch, "suppressions")
         linking = [f"-L{libraries}", "-lautoq", f"-Wl,-rpath,{libraries}"]
@@ -63,6 +64,8 @@ def main():
     libraries = sanitized_libraries(sets)
     with tempfile.TemporaryDirectory() as root:
         folders = [export(Path(root), name).folder for name in CASES]
+        # A file that generates has many programs, so it is drawn more often.
+        folders += 3 * [export_generator(Path(root), name).folder for name in GENERATORS]
         try:
             print(fuzz(libraries, folders, sets, arguments.count, arguments.start, SANITIZING))
         except subprocess.CalledProcessError:

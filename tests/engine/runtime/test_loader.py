@@ -75,7 +75,7 @@ def test_a_flipped_bit_in_a_weight_is_refused(exported, stored):
         open_bytes(data)
 
 
-@pytest.mark.parametrize(("word", "message"), [(1, "has format 2"), (2, "for another build of the engine")])
+@pytest.mark.parametrize(("word", "message"), [(1, "has format 3"), (2, "for another build of the engine")])
 def test_a_file_for_another_runtime_says_so(stored, word, message):
     words = np.frombuffer(stored, np.int64).copy()
     words[word] += 1

@@ -65,7 +65,19 @@ typedef struct {
     const char *instruction_set;
     int shares_weights; /* 0 if they had to be packed anew for that set, in this process's own memory */
     const char *notes;  /* what the export says of itself */
+    const char *why_no_generation; /* NULL if it generates */
 } autoq_info;
+
+/* Zero stands for each one's default. Tokens are drawn at random if `temperature`, `top_k` or `top_p` is set. */
+typedef struct {
+    int64_t max_new_tokens; /* as the model's generation config says */
+    int64_t min_new_tokens; /* before which no row ends, besides any least length of that config's */
+    int num_beams;          /* as the model's generation config says; 1 when tokens are drawn */
+    double temperature;     /* 1 when tokens are drawn */
+    int64_t top_k;          /* only this many of the likeliest tokens are drawn; all */
+    double top_p;           /* and of those, only the fewest whose probabilities reach this; 1 */
+    uint64_t seed;          /* the same seed draws the same tokens */
+} autoq_generation;
 
 typedef struct autoq_model autoq_model;
 
@@ -84,10 +96,17 @@ const autoq_info *autoq_describe(const autoq_model *model);
 autoq_status autoq_run(autoq_model *model, const autoq_tensor *inputs, int input_count, autoq_tensor **outputs,
                        autoq_error *error);
 
-/* Frees the outputs of one run, before or after their model is closed. */
+/* Continues each row of `input_ids`, or answers it if the model has an encoder. The ids and the mask are int64 of one
+ * shape, [rows, tokens], and prompts that are continued have their padding on the left. The mask and `options` may be
+ * NULL. On success `*tokens` is one int64 tensor as transformers gives it: each row has its prompt or the decoder's
+ * first token, then the new tokens, and then padding if it has ended before another. */
+autoq_status autoq_generate(autoq_model *model, const autoq_tensor *input_ids, const autoq_tensor *attention_mask,
+                            const autoq_generation *options, autoq_tensor **tokens, autoq_error *error);
+
+/* Frees the outputs of one run or generation, before or after their model is closed. */
 void autoq_release(autoq_tensor *outputs);
 
-/* No run of it may be in progress. The threads end with the last model. */
+/* No run or generation of it may be in progress. The threads end with the last model. */
 void autoq_close(autoq_model *model);
 
 /* The CRC-32C that the file uses, of `bytes` after others whose checksum was `so_far`; at first that is 0. */

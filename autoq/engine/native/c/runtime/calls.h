@@ -1,4 +1,4 @@
-/* One call of a model: its programs are tried in turn, until one has guards that hold. */
+/* One call of a function: its programs are tried in turn, until one has guards that hold. */
 #pragma once
 #include "tensors.h"
 
@@ -33,6 +33,7 @@ typedef enum { STOPPED_BY_SHAPES, STOPPED_BY_BRANCH, STOPPED_BY_VALUES } Obstacl
 /* One attempt with one program. */
 typedef struct {
     autoq_model *model;
+    const Function *function;
     Caller *caller;
     const Branch *branch;
     BoundBranch *bound;
@@ -42,6 +43,14 @@ typedef struct {
     char **owned;     /* those among them that the attempt has allocated, and not given to an output */
     Obstacle obstacle;
 } Attempt;
+
+/* Tensors with no data yet, for `autoq_release`; or NULL. */
+static autoq_tensor *new_outputs(int64_t count) {
+    Outputs *outputs = calloc(1, sizeof(Outputs) + count * sizeof(autoq_tensor));
+    if (!outputs) return NULL;
+    outputs->count = count;
+    return outputs->tensors;
+}
 
 static void free_caller(const autoq_model *model, Caller *caller) {
     for (BoundBranch *bound = caller->branches; bound < caller->branches + model->branch_count; bound++) {
@@ -86,13 +95,14 @@ static bool instantiate(const Engine *engine, const Branch *branch, BoundBranch 
 
 /* An input that is not flat is copied to its buffer, and any output may be copied from its own. */
 static autoq_status check_views(const Attempt *attempt, int64_t memory_limit) {
-    const autoq_info *info = &attempt->model->info;
+    const Function *function = attempt->function;
     const Branch *branch = attempt->branch;
     int64_t copied = 0;
-    for (int i = 0; i < info->input_count + info->output_count; i++) {
-        const int output = i - info->input_count;
+    for (int i = 0; i < function->input_count + function->output_count; i++) {
+        const int output = i - function->input_count;
         const StoredView *view = output < 0 ? branch->inputs + i : branch->outputs + output;
-        const autoq_tensor *tensor = output < 0 ? info->inputs + i : info->outputs + output;
+        const autoq_tensor *tensor = output < 0 ? function->inputs + i : function->outputs + output;
+        if (view->region == NO_REGION) continue;
         const Layout layout = layout_of(view, tensor, attempt->bound->binding->sizes);
         const int64_t bytes = attempt->model->engine.region_bytes(attempt->bound->instance, view->region);
         if (layout.values >= 0 && !stays_within(&layout, bytes))
@@ -107,16 +117,21 @@ static autoq_status check_views(const Attempt *attempt, int64_t memory_limit) {
     return AUTOQ_OK;
 }
 
+/* For the Status of a check that has failed. */
+static autoq_status report_check(autoq_error *error, int64_t status, const char *reason) {
+    switch (status) {
+        case NO_MEMORY: return out_of_memory(error);
+        case TOO_LARGE: return report(error, AUTOQ_TOO_LARGE, "the sizes are past a limit: %s", reason);
+        default: return report(error, AUTOQ_BAD_FILE, "the file is damaged: %s", reason);
+    }
+}
+
 /* For the sizes that are bound. */
 static autoq_status check_program(const Attempt *attempt, const CheckLimits *limits) {
     const BoundBranch *bound = attempt->bound;
     char reason[REASON_BYTES];
-    switch (attempt->model->engine.check_instance(bound->instance, bound->binding, limits, reason)) {
-        case DONE: return check_views(attempt, limits->memory);
-        case NO_MEMORY: return out_of_memory(attempt->error);
-        case TOO_LARGE: return report(attempt->error, AUTOQ_TOO_LARGE, "the sizes are past a limit: %s", reason);
-        default: return report(attempt->error, AUTOQ_BAD_FILE, "the file is damaged: %s", reason);
-    }
+    const int64_t status = attempt->model->engine.check_instance(bound->instance, bound->binding, limits, reason);
+    return status ? report_check(attempt->error, status, reason) : check_views(attempt, limits->memory);
 }
 
 static autoq_status check_unless_checked(const Attempt *attempt) {
@@ -132,20 +147,21 @@ static autoq_status check_unless_checked(const Attempt *attempt) {
 }
 
 /* Each program at the sizes that it was made for, so that a fault shows when the file is opened. */
-static autoq_status check_examples(autoq_model *model, autoq_error *error) {
+static autoq_status check_examples(autoq_model *model, const Function *function, autoq_error *error) {
     const CheckLimits limits = {.memory = MAX(model->limits.memory, DEFAULT_MEMORY_LIMIT)};
     Caller *caller = take_caller(model);
     if (!caller) return out_of_memory(error);
     autoq_status status = AUTOQ_OK;
-    for (int64_t number = 0; number < model->branch_count && !status; number++) {
-        const Branch *branch = model->branches + number;
-        BoundBranch *bound = caller->branches + number;
+    for (int64_t number = 0; number < function->branch_count && !status; number++) {
+        const Branch *branch = model->branches + function->first_branch + number;
+        BoundBranch *bound = caller->branches + function->first_branch + number;
         if (!instantiate(&model->engine, branch, bound)) {
             status = out_of_memory(error);
             break;
         }
         for (int64_t i = 0; i < branch->counts.symbols; i++) bound->binding->sizes[1 + i] = branch->symbols[i].example;
-        const Attempt attempt = {.model = model, .branch = branch, .bound = bound, .error = error};
+        const Attempt attempt = {
+            .model = model, .function = function, .branch = branch, .bound = bound, .error = error};
         if (model->engine.bind_sizes(bound->instance, bound->binding))
             status = report(error, AUTOQ_BAD_FILE, "the file is damaged: a program does not take its own example");
         else status = check_program(&attempt, &limits);
@@ -155,19 +171,19 @@ static autoq_status check_examples(autoq_model *model, autoq_error *error) {
 }
 
 static autoq_status refuse_shapes(const Attempt *attempt, const char *need) {
-    const autoq_info *info = &attempt->model->info;
+    const Function *function = attempt->function;
     autoq_error *error = attempt->error;
     report(error, AUTOQ_BAD_INPUT, "the model needs %s, and was given", need);
-    for (int i = 0; i < info->input_count; i++) {
+    for (int i = 0; i < function->input_count; i++) {
         const size_t length = strlen(error->message);
         snprintf(error->message + length, sizeof error->message - length, "%s %s %s", i ? "," : "",
-                 info->inputs[i].name, shape_text(attempt->inputs[i]->shape, attempt->inputs[i]->rank).text);
+                 function->inputs[i].name, shape_text(attempt->inputs[i]->shape, attempt->inputs[i]->rank).text);
     }
     return AUTOQ_BAD_INPUT;
 }
 
 static autoq_status bind_inputs(const Attempt *attempt) {
-    const autoq_info *info = &attempt->model->info;
+    const Function *function = attempt->function;
     const Branch *branch = attempt->branch;
     Binding *binding = attempt->bound->binding;
     for (int64_t i = 0; i < branch->counts.symbols; i++)
@@ -177,12 +193,12 @@ static autoq_status bind_inputs(const Attempt *attempt) {
     if (status && binding->failed_guard < 0) return refuse_shapes(attempt, "larger inputs");
     if (status) return refuse_shapes(attempt, branch->guard_texts[binding->failed_guard]);
 
-    for (int i = 0; i < info->input_count; i++) {
+    for (int i = 0; i < function->input_count; i++) {
         const autoq_tensor *input = attempt->inputs[i];
         const Layout layout = layout_of(branch->inputs + i, input, binding->sizes);
         if (memcmp(layout.shape, input->shape, input->rank * sizeof(int64_t)))
             return report(attempt->error, AUTOQ_BAD_INPUT, "the input \"%s\" has the shape %s, and the model needs %s",
-                          info->inputs[i].name, shape_text(input->shape, input->rank).text,
+                          function->inputs[i].name, shape_text(input->shape, input->rank).text,
                           shape_text(layout.shape, layout.rank).text);
     }
     return AUTOQ_OK;
@@ -244,13 +260,14 @@ static autoq_status run_program(Attempt *attempt) {
 static autoq_status collect_outputs(const Attempt *attempt, autoq_tensor *outputs) {
     const autoq_model *model = attempt->model;
     const Branch *branch = attempt->branch;
-    for (int i = 0; i < model->info.output_count; i++) {
+    for (int i = 0; i < attempt->function->output_count; i++) {
         const StoredView *view = branch->outputs + i;
         autoq_tensor *output = outputs + i;
         free(output->data);
-        *output = model->info.outputs[i];
-        const Layout layout = layout_of(view, output, attempt->bound->binding->sizes), dense = row_major(layout);
+        *output = attempt->function->outputs[i];
+        const Layout layout = layout_of(view, output, attempt->bound->binding->sizes);
         memcpy(output->shape, layout.shape, sizeof layout.shape);
+        if (view->region == NO_REGION) continue;
         const int64_t place = 1 + view->region - first_input_region(branch);
         const int64_t bytes = model->engine.region_bytes(attempt->bound->instance, view->region);
         if (place > 0 && attempt->owned[place] && is_flat(&layout, bytes)) {
@@ -260,6 +277,7 @@ static autoq_status collect_outputs(const Attempt *attempt, autoq_tensor *output
         }
         output->data = malloc(MAX(layout.values * layout.item_bytes, 1));
         if (!output->data) return out_of_memory(attempt->error);
+        const Layout dense = row_major(layout);
         const int64_t weight = view->region - FIRST_WEIGHT_REGION;
         const char *from = place > 0 ? attempt->addresses[place] : branch->weights[weight].start;
         copy_values(model, from, &layout, output->data, &dense);
@@ -286,19 +304,18 @@ static autoq_status try_branch(Attempt *attempt, autoq_tensor *outputs) {
 }
 
 /* If no program takes the inputs, the error is that of the first among those which got furthest. */
-static autoq_status call_model(autoq_model *model, const autoq_tensor **inputs, autoq_tensor *outputs,
-                               autoq_error *error) {
-    Caller *caller = take_caller(model);
-    if (!caller) return out_of_memory(error);
+static autoq_status call_function(autoq_model *model, const Function *function, Caller *caller,
+                                  const autoq_tensor **inputs, autoq_tensor *outputs, autoq_error *error) {
     autoq_status status = AUTOQ_BAD_INPUT;
     Obstacle furthest = STOPPED_BY_SHAPES;
-    for (int64_t number = 0; number < model->branch_count && status == AUTOQ_BAD_INPUT; number++) {
+    for (int64_t number = 0; number < function->branch_count && status == AUTOQ_BAD_INPUT; number++) {
         autoq_error own;
         Attempt attempt = {
             .model = model,
+            .function = function,
             .caller = caller,
-            .branch = model->branches + number,
-            .bound = caller->branches + number,
+            .branch = model->branches + function->first_branch + number,
+            .bound = caller->branches + function->first_branch + number,
             .inputs = inputs,
             .error = &own,
         };
@@ -307,12 +324,11 @@ static autoq_status call_model(autoq_model *model, const autoq_tensor **inputs, 
         if (status && says_most) *error = own;
         furthest = MAX(furthest, attempt.obstacle);
     }
-    if (status == AUTOQ_BAD_INPUT && furthest == STOPPED_BY_SHAPES && model->branch_count > 1) {
+    if (status == AUTOQ_BAD_INPUT && furthest == STOPPED_BY_SHAPES && function->branch_count > 1) {
         const size_t length = strlen(error->message);
         snprintf(error->message + length, sizeof error->message - length,
                  ". That is for the first of its %d programs, and no other takes these shapes; README.md lists them",
-                 (int)model->branch_count);
+                 (int)function->branch_count);
     }
-    return_caller(model, caller);
     return status;
 }

@@ -10,6 +10,7 @@
 #define EXPORT
 #include "../autoq.h"
 #include "../compiler.h"
+#include "../decoding/decoder.h"
 #include "errors.h"
 
 #ifdef __x86_64__
@@ -61,7 +62,9 @@ static const struct {
 
 #define ENGINE_FUNCTIONS(F) \
     F(new_instance) F(free_instance) F(bind_sizes) F(region_bytes) F(check_instance) F(run_instance) F(run) \
-    F(panel_outputs) F(packed_depth) F(panel_bytes) F(pack) F(unpack) F(fault_in_packed) F(prefer_huge_pages)
+    F(panel_outputs) F(packed_depth) F(panel_bytes) F(pack) F(unpack) F(fault_in_packed) F(prefer_huge_pages) \
+    F(new_chooser) F(free_chooser) F(chooser_progress) F(choose_tokens) F(chosen_length) F(read_chosen) \
+    F(new_decoder) F(free_decoder) F(decode)
 #define FUNCTION_FIELD(name) __typeof__(name) *name;
 
 typedef struct {

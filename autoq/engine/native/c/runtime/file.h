@@ -8,13 +8,14 @@
 #define MAGIC "autoq\r\n" /* with its zero, eight bytes that a conversion of line ends would change */
 
 enum {
-    FORMAT_VERSION = 1,
+    FORMAT_VERSION = 2,
     MOST_DESCRIPTION_WORDS = 1 << 25,
     MOST_ARRAYS = 1 << 20,
     MOST_PACKINGS = 8,
     MOST_MATRIX_INPUTS = 1 << 23, /* so that an output's total weight fits in 32 bits */
     MOST_TENSORS = 1024,
-    MOST_BRANCHES = 64,
+    MOST_BRANCHES = 64, /* of each kind */
+    BRANCH_KINDS = 3,
 };
 
 typedef struct {
@@ -305,34 +306,106 @@ static void read_weights(Reader *reader, Branch *branch) {
     if (status) DAMAGED(reader, "in a program, %s", reason);
 }
 
-static void read_branch(Reader *reader, Branch *branch) {
-    const autoq_info *info = &reader->model->info;
+/* Only a start's outputs may be counters, which have a shape and no region. */
+static void read_branch(Reader *reader, const Function *function, Branch *branch) {
     read_block(reader, branch);
     read_weights(reader, branch); /* from here on its counts are sound */
     const Program *counts = &branch->counts;
-    if (counts->inputs != info->input_count) DAMAGED(reader, "a program takes another number of inputs");
+    if (counts->inputs != function->input_count) DAMAGED(reader, "a program takes another number of inputs");
     if (counts->outputs > MOST_TENSORS) DAMAGED(reader, "a program has more than %d outputs", MOST_TENSORS);
 
     branch->guard_texts = allocate(reader, counts->guards, sizeof(char *));
     for (int64_t i = 0; i < counts->guards; i++) branch->guard_texts[i] = take_text(reader, "a guard's text");
     branch->symbols = allocate(reader, counts->symbols, sizeof(StoredSymbol));
     for (StoredSymbol *symbol = branch->symbols; symbol < branch->symbols + counts->symbols; symbol++) {
-        symbol->input = take_number(reader, 0, info->input_count - 1, "a symbol's input");
-        symbol->axis = take_number(reader, 0, info->inputs[symbol->input].rank - 1, "a symbol's axis");
+        symbol->input = take_number(reader, 0, function->input_count - 1, "a symbol's input");
+        symbol->axis = take_number(reader, 0, function->inputs[symbol->input].rank - 1, "a symbol's axis");
         symbol->example = take_number(reader, 0, INT32_MAX, "a symbol's example");
     }
-    branch->inputs = allocate(reader, info->input_count, sizeof(StoredView));
-    for (int i = 0; i < info->input_count; i++) {
+    branch->inputs = allocate(reader, function->input_count, sizeof(StoredView));
+    for (int i = 0; i < function->input_count; i++) {
         branch->inputs[i].region = first_input_region(branch) + i;
-        read_layout(reader, branch, info->inputs[i].rank, &branch->inputs[i]);
+        read_layout(reader, branch, function->inputs[i].rank, &branch->inputs[i]);
     }
     const int64_t last_region = first_input_region(branch) + counts->inputs + counts->outputs - 1;
-    branch->outputs = allocate(reader, info->output_count, sizeof(StoredView));
-    for (int i = 0; i < info->output_count; i++) {
-        branch->outputs[i].region = take_number(reader, FIRST_WEIGHT_REGION, last_region, "an output's region");
+    branch->outputs = allocate(reader, function->output_count, sizeof(StoredView));
+    for (int i = 0; i < function->output_count; i++) {
+        const bool may_be_a_counter = function == &reader->model->generation.start && i > START_STATE;
+        branch->outputs[i].region = take_number(reader, NO_REGION, last_region, "an output's region");
+        if (branch->outputs[i].region < FIRST_WEIGHT_REGION && (branch->outputs[i].region || !may_be_a_counter))
+            DAMAGED(reader, "an output has no memory");
         branch->outputs[i].offset = take_number(reader, 0, size_count(branch) - 1, "the number of an offset");
-        read_layout(reader, branch, info->outputs[i].rank, &branch->outputs[i]);
+        read_layout(reader, branch, function->outputs[i].rank, &branch->outputs[i]);
     }
+}
+
+/* The engine checks a step's words whenever it runs one. */
+static void read_step(Reader *reader, Branch *branch) {
+    read_block(reader, branch);
+    read_weights(reader, branch);
+    branch->copies_caches = take_number(reader, 0, 1, "whether a step copies");
+    branch->step_words = take_count(reader, 0, MOST_PROGRAM_WORDS, "a step's length");
+    branch->step = take_words(reader, branch->step_words, "a step");
+}
+
+/* Returns the first of its programs, which are yet to be read. */
+static Branch *add_branches(Reader *reader, Function *function) {
+    autoq_model *model = reader->model;
+    function->first_branch = model->branch_count;
+    function->branch_count = take_count(reader, 1, MOST_BRANCHES, "the number of programs");
+    model->branch_count += function->branch_count;
+    return model->branches + function->first_branch;
+}
+
+static void read_function(Reader *reader, Function *function) {
+    function->inputs = read_tensors(reader, &function->input_count);
+    function->outputs = read_tensors(reader, &function->output_count);
+    Branch *branches = add_branches(reader, function);
+    for (int64_t i = 0; i < function->branch_count; i++) read_branch(reader, function, branches + i);
+}
+
+INLINE bool is_matrix_of(const autoq_tensor *tensor, autoq_type type) {
+    return tensor->type == type && tensor->rank == 2;
+}
+
+static const int64_t *take_list(Reader *reader, int64_t *count, const char *what) {
+    *count = take_count(reader, 0, MOST_DESCRIPTION_WORDS, what);
+    return take_words(reader, *count, what);
+}
+
+/* The chooser checks its own settings whenever one is made. */
+static void read_choice(Reader *reader, Generation *generation) {
+    ChoiceSettings *choice = &generation->choice;
+    choice->ends = take_list(reader, &choice->end_count, "the end tokens");
+    choice->rules = take_list(reader, &choice->rule_words, "the rules");
+    const int64_t last_rule = MAX(choice->rule_words - WORDS_OF(ChoiceRule), -1);
+    generation->padding_rule = take_number(reader, -1, last_rule, "a rule's place");
+    choice->pad = take_number(reader, INT32_MIN, INT32_MAX, "the pad token");
+    generation->beam_pad = take_number(reader, INT32_MIN, INT32_MAX, "the beams' pad token");
+    choice->beams = take_number(reader, 1, INT32_MAX, "the number of beams");
+    choice->returned = take_number(reader, 1, INT32_MAX, "the number of beams returned");
+    choice->stop = take_number(reader, 0, WHEN_UNABLE_TO_IMPROVE, "when beams stop");
+    memcpy(&choice->length_penalty, take_words(reader, 1, "the length penalty"), sizeof(double));
+}
+
+static void read_generation(Reader *reader, Generation *generation) {
+    generation->continues_prompts = take_number(reader, 0, 1, "whether prompts are continued");
+    generation->positions = take_number(reader, 0, INT64_MAX, "the number of positions");
+    generation->new_tokens = take_number(reader, 0, INT32_MAX, "the number of new tokens");
+    generation->max_length = take_number(reader, 0, INT32_MAX, "the greatest length");
+    generation->masked_token = take_number(reader, -1, INT32_MAX, "the token that is masked");
+    generation->serves_beams = take_number(reader, 0, 1, "whether beams are served");
+    read_choice(reader, generation);
+
+    const Function *start = &generation->start;
+    read_function(reader, &generation->start);
+    const bool takes_prompts = start->input_count == START_INPUTS && is_matrix_of(start->inputs, AUTOQ_INT64) &&
+                               is_matrix_of(start->inputs + START_MASK, AUTOQ_INT64);
+    const bool gives_a_state = start->output_count > START_STATE && is_matrix_of(start->outputs, AUTOQ_FLOAT32) &&
+                               is_matrix_of(start->outputs + START_STATE, AUTOQ_INT64);
+    if (!takes_prompts || !gives_a_state) DAMAGED(reader, "its generation does not lead from prompts to logits");
+    Branch *steps = add_branches(reader, &generation->steps);
+    for (int64_t i = 0; i < generation->steps.branch_count; i++) read_step(reader, steps + i);
 }
 
 static void read_description(Reader *reader) {
@@ -341,13 +414,16 @@ static void read_description(Reader *reader) {
     model->info.notes = take_text(reader, "the notes");
     read_arrays(reader);
     read_matrices(reader);
-    model->info.inputs = read_tensors(reader, &model->info.input_count);
-    model->info.outputs = read_tensors(reader, &model->info.output_count);
-    const int64_t count = take_count(reader, 1, MOST_BRANCHES, "the number of programs");
-    model->branches = allocate(reader, count, sizeof(Branch));
-    for (int64_t i = 0; i < count; i++) read_branch(reader, &model->branches[i]);
+    model->branches = allocate(reader, BRANCH_KINDS * MOST_BRANCHES, sizeof(Branch));
+    read_function(reader, &model->forward);
+    model->info.input_count = model->forward.input_count;
+    model->info.inputs = model->forward.inputs;
+    model->info.output_count = model->forward.output_count;
+    model->info.outputs = model->forward.outputs;
+    const char *why_not = take_text(reader, "why it does not generate");
+    if (*why_not) model->info.why_no_generation = why_not;
+    else read_generation(reader, &model->generation);
     if (reader->next != reader->end) DAMAGED(reader, "its description goes on after its last program");
-    model->branch_count = count;
 }
 
 /* By itself, so that no variable changes between the jump's two ends. */

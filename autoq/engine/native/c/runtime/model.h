@@ -28,7 +28,34 @@ typedef struct {
     const char **guard_texts;
     StoredSymbol *symbols;
     StoredView *inputs, *outputs;
+
+    /* A step of generation has these in place of the four above. */
+    const int64_t *step;
+    int64_t step_words;
+    bool copies_caches; /* on each step, so it is used only until another program fits */
 } Branch;
+
+/* What can be called. Its programs are the model's from `first_branch` on. */
+typedef struct {
+    int input_count, output_count;
+    const autoq_tensor *inputs, *outputs;
+    int64_t first_branch, branch_count;
+} Function;
+
+/* A start takes the prompts and their mask. It gives logits, and then the state that steps go on from. */
+enum { START_IDS, START_MASK, START_INPUTS };
+enum { START_LOGITS, START_STATE };
+
+/* How a model generates. A count of 0 is none, and so is a token or a place of -1. */
+typedef struct {
+    Function start, steps;
+    int64_t continues_prompts, positions;
+    int64_t new_tokens, max_length; /* the default limits */
+    int64_t masked_token;           /* which is padding, where no mask is given */
+    int64_t serves_beams, beam_pad;
+    int64_t padding_rule; /* the first word of a rule that gets each row's count of padding as its numbers */
+    ChoiceSettings choice;
+} Generation;
 
 INLINE int64_t first_input_region(const Branch *branch) { return FIRST_WEIGHT_REGION + branch->counts.weights; }
 INLINE int64_t size_count(const Branch *branch) { return 1 + branch->counts.symbols + branch->counts.formulas; }
@@ -45,6 +72,8 @@ struct autoq_model {
     Engine engine;
     int threads;
     CheckLimits limits;
+    Function forward;
+    Generation generation;
     Branch *branches;
     int64_t branch_count;
     Caller *idle_callers; /* under the pool's lock */

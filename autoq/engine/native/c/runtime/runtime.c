@@ -9,6 +9,7 @@
 #include "calls.h"
 #include "checksum.h"
 #include "file.h"
+#include "generation.h"
 
 /* A file that `is_mapped` is the model's to unmap, even if it fails to open. */
 static autoq_status open_bytes(Memory file, bool is_mapped, const autoq_options *given, autoq_model **opened,
@@ -28,7 +29,8 @@ static autoq_status open_bytes(Memory file, bool is_mapped, const autoq_options 
     if (options.threads < 0 || options.memory_limit < 0)
         status = report(error, AUTOQ_BAD_INPUT, "threads and memory_limit must not be negative");
     if (!status) status = read_file(model, file.start, file.bytes, error);
-    if (!status) status = check_examples(model, error);
+    if (!status) status = check_examples(model, &model->forward, error);
+    if (!status) status = check_examples(model, &model->generation.start, error);
     if (status) autoq_close(model);
     else *opened = model;
     return status;
@@ -85,15 +87,34 @@ autoq_status autoq_run(autoq_model *model, const autoq_tensor *inputs, int input
     if (!model || !outputs) return report(error, AUTOQ_BAD_INPUT, "it needs a model, and a place for the outputs");
     const autoq_tensor *ordered[model->info.input_count + 1];
     memset(ordered, 0, sizeof ordered);
-    autoq_status status = match_inputs(model, inputs, input_count, ordered, error);
+    autoq_status status = match_inputs(&model->forward, inputs, input_count, ordered, error);
     if (status) return status;
 
-    Outputs *results = calloc(1, sizeof(Outputs) + model->info.output_count * sizeof(autoq_tensor));
-    if (!results) return out_of_memory(error);
-    results->count = model->info.output_count;
-    status = call_model(model, ordered, results->tensors, error);
-    if (status) autoq_release(results->tensors);
-    else *outputs = results->tensors;
+    Caller *caller = take_caller(model);
+    if (!caller) return out_of_memory(error);
+    autoq_tensor *results = new_outputs(model->info.output_count);
+    status = results ? call_function(model, &model->forward, caller, ordered, results, error) : out_of_memory(error);
+    return_caller(model, caller);
+    if (status) autoq_release(results);
+    else *outputs = results;
+    return status;
+}
+
+autoq_status autoq_generate(autoq_model *model, const autoq_tensor *input_ids, const autoq_tensor *attention_mask,
+                            const autoq_generation *options, autoq_tensor **tokens, autoq_error *error) {
+    autoq_error unused;
+    if (!error) error = &unused;
+    if (tokens) *tokens = NULL;
+    if (!model || !input_ids || !tokens)
+        return report(error, AUTOQ_BAD_INPUT, "it needs a model, input_ids, and a place for the tokens");
+    if (model->info.why_no_generation)
+        return report(error, AUTOQ_BAD_INPUT, "this export cannot generate: %s", model->info.why_no_generation);
+    Generating generating = {.model = model, .caller = take_caller(model), .error = error};
+    if (!generating.caller) return out_of_memory(error);
+    if (options) generating.options = *options;
+    const autoq_status status = generate(&generating, input_ids, attention_mask, tokens);
+    end_generating(&generating);
+    return_caller(model, generating.caller);
     return status;
 }
 

@@ -116,23 +116,23 @@ static ShapeText shape_text(const int64_t *shape, int rank) {
     return shown;
 }
 
-static int place_of_input(const autoq_info *info, const char *name) {
-    for (int place = 0; place < info->input_count; place++)
-        if (!strcmp(info->inputs[place].name, name)) return place;
+static int place_of_input(const Function *function, const char *name) {
+    for (int place = 0; place < function->input_count; place++)
+        if (!strcmp(function->inputs[place].name, name)) return place;
     return -1;
 }
 
 /* Puts the given inputs in the model's order, in `ordered`, which starts as NULLs. */
-static autoq_status match_inputs(const autoq_model *model, const autoq_tensor *given, int count,
+static autoq_status match_inputs(const Function *function, const autoq_tensor *given, int count,
                                  const autoq_tensor **ordered, autoq_error *error) {
-    const autoq_info *info = &model->info;
-    if (count < 0 || count > info->input_count || (count && !given))
-        return report(error, AUTOQ_BAD_INPUT, "the model takes %d inputs, and was given %d", info->input_count, count);
+    if (count < 0 || count > function->input_count || (count && !given))
+        return report(error, AUTOQ_BAD_INPUT, "the model takes %d inputs, and was given %d", function->input_count,
+                      count);
     for (int i = 0; i < count; i++) {
         const autoq_tensor *input = given + i;
-        const int place = input->name ? place_of_input(info, input->name) : i;
+        const int place = input->name ? place_of_input(function, input->name) : i;
         if (place < 0) return report(error, AUTOQ_BAD_INPUT, "the model has no input \"%s\"", input->name);
-        const autoq_tensor *wanted = info->inputs + place;
+        const autoq_tensor *wanted = function->inputs + place;
         const char *name = wanted->name;
         if (ordered[place]) return report(error, AUTOQ_BAD_INPUT, "the input \"%s\" is given twice", name);
         if (input->type != wanted->type)
@@ -149,8 +149,8 @@ static autoq_status match_inputs(const autoq_model *model, const autoq_tensor *g
             return report(error, AUTOQ_BAD_INPUT, "the data of the input \"%s\" is NULL or not aligned", name);
         ordered[place] = input;
     }
-    for (int place = 0; place < info->input_count; place++)
+    for (int place = 0; place < function->input_count; place++)
         if (!ordered[place])
-            return report(error, AUTOQ_BAD_INPUT, "the input \"%s\" is missing", info->inputs[place].name);
+            return report(error, AUTOQ_BAD_INPUT, "the input \"%s\" is missing", function->inputs[place].name);
     return AUTOQ_OK;
 }
