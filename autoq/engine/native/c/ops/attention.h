@@ -170,8 +170,12 @@ static void attention(const Attention *job, Worker *worker) {
     /* Where heads are few, several tasks share one, and each of them packs the keys. */
     enum { LEAST_TILES_IN_A_TASK = 4, TASKS_PER_THREAD = 3 };
     const int64_t heads = job->batch * job->heads, threads = worker->team->threads;
-    const int64_t shares = MIN(divide_up(job->queries, LEAST_TILES_IN_A_TASK * HEAD_ROWS),
-                               divide_up(TASKS_PER_THREAD * threads, heads));
+    int64_t shares = MIN(divide_up(job->queries, LEAST_TILES_IN_A_TASK * HEAD_ROWS),
+                         divide_up(TASKS_PER_THREAD * threads, heads));
+    /* Long heads are shared too, or nine would take two threads as long as ten. A thread's next task is mostly of the
+     * same head, whose keys it then has packed. */
+    enum { TILES_IN_A_LONG_TASK = 24 };
+    if (threads > 1) shares = MAX(shares, job->queries / (TILES_IN_A_LONG_TASK * HEAD_ROWS));
     /* Where the keys are few too, packing costs little. Each thread then takes all the heads of a part of the queries:
      * those that it has most likely just made, and whose results share no cache line with another thread's. */
     const bool splits_queries = threads > 1 && job->batch < threads && job->queries >= 4 * job->keys;
