@@ -33,16 +33,13 @@ def rounded_attentions(module):
     return [op.int8_cache for call in native_calls_of(module) for op in call.ops if isinstance(op, Attention)]
 
 
-def test_a_whole_sequence_without_a_cache_gets_the_logits_of_a_decoding_step():
-    model, ids = quantized(llama()), torch.randint(100, (2, 12))
-    generated = model.generate(
-        ids, max_new_tokens=2, eos_token_id=None, output_logits=True, return_dict_in_generate=True
-    )
-    ids, step = generated.sequences[:, :-1], generated.logits[-1]
-    whole = model(ids, use_cache=False).logits[:, -1]
-    exact = unfused(model, ids, use_cache=False).logits[:, -1]
-    assert relative_error(step, whole) < 1e-4
-    assert 1e-3 < relative_error(whole, exact) < 0.05
+def test_generation_chooses_what_a_whole_sequence_without_a_cache_would():
+    model, prompts = quantized(llama()), torch.randint(100, (4, 8))
+    ids = model.generate(prompts, max_new_tokens=140, eos_token_id=None)
+    whole = model(ids, use_cache=False).logits[:, 7:-1]
+    exact = unfused(model, ids, use_cache=False).logits[:, 7:-1]
+    assert whole.argmax(-1).equal(ids[:, 8:])
+    assert not exact.argmax(-1).equal(ids[:, 8:]) and relative_error(whole, exact) < 0.05
 
 
 def test_a_decoder_s_self_and_cross_attention_are_rounded_and_an_encoder_s_is_not():

@@ -35,7 +35,7 @@ def strided(x):
     return {"data": x, "batch": x.stride(0), "head": x.stride(1), "row": x.stride(2)}
 
 
-def attend(engine, q, k, v, int8_cache, *, bias=None, spans=None, history=None, threads=1, runs=True):
+def attend(engine, q, k, v, int8_cache, *, bias=None, spans=None, history=None, threads=1, causal=False, runs=True):
     batch, heads, queries, width = q.shape
     out = torch.full((batch, queries, heads, v.shape[3]), torch.nan)
     fields = {
@@ -46,6 +46,7 @@ def attend(engine, q, k, v, int8_cache, *, bias=None, spans=None, history=None, 
         if bias is None
         else [strided(bias.expand(batch, heads, queries, -1)) | {"masking": "adds", "factor": 1.0}],
         "key_spans": spans,
+        "causal": causal,
     }
     words = resolved(engine.declarations.job_words(Job("Attention", fields, 0), waits=True))
     address, count = words.buffer_info()
@@ -106,6 +107,13 @@ def test_many_queries_see_the_same_rounding_as_one(engine):
         torch.testing.assert_close(whole, expected(q, k, v, int8_cache=True))
         torch.testing.assert_close(whole[:, :, -1:], attend(engine, q[:, :, -1:], k, v, int8_cache=True))
         assert not torch.allclose(whole, expected(q, k, v, int8_cache=False), atol=1e-4) or v.shape[3] == 1
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_threads_that_share_long_heads_give_the_digits_of_one(engine, causal):
+    q, k, v = inputs(1, 3, 3, 300, 8, 8, queries=300)
+    alone = attend(engine, q, k, v, int8_cache=False, causal=causal)
+    assert alone.isfinite().all() and attend(engine, q, k, v, int8_cache=False, causal=causal, threads=2).equal(alone)
 
 
 @either_cache
