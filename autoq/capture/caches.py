@@ -4,6 +4,7 @@ Only the newest tensor on a memory may be extended, and only once. If the caller
 moves, so that a write to either never reaches the other.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -36,7 +37,9 @@ def grown(old: Tensor, shape: Sequence[int], strides: tuple[int, ...]) -> Tensor
         vars(new)[_ATTRIBUTE] = _Room(id(new), room.tokens, room.users)
         return new
     tokens = shape[2] + max(_LEAST_ROOM, shape[2] // 4)
-    new = torch.empty(tokens * strides[2], dtype=old.dtype, device="cpu").as_strided(shape, strides)
+    memory = torch.empty(tokens * strides[2], dtype=old.dtype, device="cpu")
+    memory[shape[2] * strides[2] :].zero_()  # a cache is pickled with all its memory
+    new = memory.as_strided(shape, strides)
     vars(new)[_ATTRIBUTE] = _Room(id(new), tokens, torch_private.storage_users(new))
     return new
 
@@ -53,6 +56,7 @@ def leaving_room(share: float) -> Iterator[None]:
 
 def with_room(memory: Tensor, shape: Sequence[int]) -> Tensor:
     """The start of some fresh memory, whose rest `claim_room` will find."""
+    memory[math.prod(shape) :].zero_()  # a cache is pickled with all its memory
     tensor = memory.resize_(shape)
     vars(tensor.untyped_storage())[_ROOM_START] = tensor.nbytes
     return tensor

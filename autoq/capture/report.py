@@ -8,10 +8,11 @@ from torch import nn
 from autoq.capture.compiler import facts_of
 from autoq.capture.executor import Executor
 from autoq.capture.fused import IN_FLOAT, fused_in
+from autoq.capture.generation.generate import Generate
 
 
 def fusion_of(model: nn.Module, call: Callable[[], Any]) -> list[dict[str, Any]]:
-    """An entry for each module that `call` reached, outermost first."""
+    """An entry for each module that `call` reached, outermost first, and for a `generate` that last fell back."""
     forwards = fused_in(model)
     for forward in forwards.values():
         forward.last = None
@@ -22,4 +23,7 @@ def fusion_of(model: nn.Module, call: Callable[[], Any]) -> list[dict[str, Any]]
             found.append({"module": name, "fused": True} | facts_of(last))
         elif last not in (None, IN_FLOAT):
             found.append({"module": name, "fused": False, "reason": last})
+        generate = vars(forward.module).get("generate")
+        if isinstance(generate, Generate) and generate.fallback:
+            found.append({"module": f"{name}.generate".lstrip("."), "fused": False, "reason": generate.fallback})
     return found

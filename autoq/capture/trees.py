@@ -177,7 +177,8 @@ def successors(before: Spec, after: Spec) -> dict[int, Spec] | None:
     None if anything else has changed, or if one that stood in several positions is now several.
     """
     found: dict[int, Spec] = {}
-    for old, new in zip_longest(_nodes_in(before), _nodes_in(after), fillvalue=(object, None)):
+    missing: Spec = object, None
+    for old, new in zip_longest(_nodes_in(before), _nodes_in(after), fillvalue=missing):
         if old[0] is None or old[0] is _COUNTED:
             fits = new[0] is None if old[0] is None else new[0] in (_COUNTED, int)
             place = old[1] if old[0] is None else old[1].place

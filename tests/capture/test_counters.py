@@ -44,7 +44,7 @@ def test_a_sliding_window_decodes_on_a_few_programs(family):
     ids, settings = torch.tensor([[5, 6, 7]]), {"min_new_tokens": 30, "max_new_tokens": 30, "do_sample": False}
     settings |= {"output_logits": True, "return_dict_in_generate": True}
     found = model.generate(ids, **settings)
-    assert steps_of(model) and variants_of(model) <= 8
+    assert model.generate.step.last.program.native_calls and len(model.generate.step.variants) <= 8
     torch.testing.assert_close(found.logits, unfused(model.generate, ids, **settings).logits, atol=1e-4, rtol=1e-4)
 
 

@@ -14,7 +14,15 @@ from autoq.capture.fused import Companion, Fused
 from autoq.capture.generation.stepper import Stepper
 from autoq.capture.times import TIMES
 from autoq.engine.program.chooser import ChoiceSettings, Chooser
-from autoq.models.transformers.loops import CACHE_NAMES, STOCK_LOOPS, has_known_generate, loop_for, output_of, sample
+from autoq.models.transformers.loops import (
+    CACHE_NAMES,
+    STOCK_LOOPS,
+    LeftToTransformers,
+    has_known_generate,
+    loop_for,
+    output_of,
+    sample,
+)
 from autoq.models.transformers.steps import Step, take_outputs
 from autoq.quant.kernels.engine import Engine, engine
 
@@ -23,6 +31,8 @@ _MOST_ROOM = 0.5  # for new tokens in the prompt's cache, as a share of that. Wi
 
 
 class Generate(Companion):
+    fallback: str | None = None  # why its last call, which any thread may have made, ran Python for each token
+
     @property
     def __wrapped__(self) -> Callable[..., Any]:  # the model's own, which inspect.signature looks for here
         model: Any = self.forward.module
@@ -33,14 +43,24 @@ class Generate(Companion):
         return self.forward.around(Step(self.forward.module), _STEP)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self.forward.module
-        runs_programs = vars(model).get("forward") is self.forward and not self.forward.distrust
-        if runs_programs and not is_observed() and TIMES.get() is None and (fastest := engine()):
-            loop = loop_for(model, args, kwargs)
-            if loop:
-                has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
-                kwargs["custom_generate"] = _Loop(self.step, fastest, loop, kwargs.get("streamer"), has_cache)
+        try:
+            kwargs["custom_generate"] = self._loop(args, kwargs)
+        except LeftToTransformers as why:
+            self.fallback = str(why)
         return self.__wrapped__(*args, **kwargs)
+
+    def _loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Loop":
+        model = self.forward.module
+        if vars(model).get("forward") is not self.forward:
+            raise LeftToTransformers("the model's forward has been replaced")
+        if self.forward.distrust:
+            raise LeftToTransformers(self.forward.distrust)
+        if is_observed() or TIMES.get() is not None:
+            raise LeftToTransformers("something watches the model's operations")
+        if not (fastest := engine()):
+            raise LeftToTransformers("the engine does not run here")
+        has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
+        return _Loop(self, fastest, loop_for(model, args, kwargs), kwargs.get("streamer"), has_cache)
 
 
 def companions_of(module: nn.Module) -> dict[str, type[Companion]]:
@@ -51,7 +71,7 @@ def companions_of(module: nn.Module) -> dict[str, type[Companion]]:
 class _Loop:
     """Takes the place of transformers' method `stock_loop`, and calls that where it cannot do the same."""
 
-    step: Fused
+    generate: Generate
     engine: Engine
     stock_loop: str
     streamer: Any
@@ -59,6 +79,10 @@ class _Loop:
 
     def __deepcopy__(self, copies: Any) -> "_Loop":  # Whisper copies its arguments
         return self
+
+    @property
+    def _has_beams(self) -> bool:
+        return self.stock_loop == STOCK_LOOPS["beam_search"]
 
     def __call__(
         self,
@@ -71,46 +95,46 @@ class _Loop:
     ) -> Any:
         rules = logits_processor, stopping_criteria, generation_config
         cache_name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
-        settings = self._choice_settings(model, input_ids, *rules)
+        settings = self._choice_settings(model, input_ids, *rules) if cache_name else "the model is given no cache"
         # Code of the caller's, which runs between two steps, could read the caller's cache while C holds it.
         may_choose_in_torch = not (self._has_beams or self.has_callers_cache)
-        if cache_name is None or not (settings or may_choose_in_torch):
+        if cache_name is None or (isinstance(settings, str) and not may_choose_in_torch):
+            self.generate.fallback = str(settings)
             streaming = {} if self.streamer is None else {"streamer": self.streamer}
             return getattr(type(model), self.stock_loop)(model, input_ids, *rules, **streaming, **model_kwargs)
 
         length = input_ids.shape[-1]
         with leaving_room(min((generation_config.max_length - length) / length, _MOST_ROOM) if length else 0):
             logits = take_outputs(model, model._prefill(input_ids, generation_config, model_kwargs), model_kwargs)
+        if not (isinstance(settings, str) or self._has_beams or settings.vocabulary == logits.shape[1]):
+            settings = "the logits are not as many as the config's vocab_size"
         keeps_state = self.has_callers_cache or generation_config.return_dict_in_generate
-        with Stepper(self.step, self.engine, model_kwargs, self._has_beams, keeps_state) as stepper:
-            if settings and (self._has_beams or settings.vocabulary == logits.shape[1]):
+        with Stepper(self.generate.step, self.engine, model_kwargs, self._has_beams, keeps_state) as stepper:
+            if isinstance(settings, str):
+                sequences, scores = sample(input_ids, logits.clone(), stepper.logits_after, *rules, self.streamer)
+            else:
                 chooser = Chooser(self.engine.library, settings, input_ids.numpy())
                 chooser.choose(logits.numpy())
                 stepper.decode(chooser, cache_name)
                 sequences, scores = torch.from_numpy(chooser.result()[0]), {}
-            else:
-                sequences, scores = sample(input_ids, logits.clone(), stepper.logits_after, *rules, self.streamer)
+        self.generate.fallback = stepper.obstacle() or (settings if isinstance(settings, str) else None)
         if not generation_config.return_dict_in_generate:
             return sequences
         return output_of(model, sequences, model_kwargs[cache_name], scores)
 
-    @property
-    def _has_beams(self) -> bool:
-        return self.stock_loop == STOCK_LOOPS["beam_search"]
-
     def _choice_settings(
         self, model: Any, input_ids: Tensor, processors: Any, criteria: Any, config: Any
-    ) -> ChoiceSettings | None:
-        """None where C cannot choose the tokens, or the caller wants to see more than those."""
+    ) -> ChoiceSettings | str:
+        """Or why C cannot choose the tokens."""
         from autoq.models.transformers.choices import choice_settings  # it imports transformers
 
-        wants_scores = config.return_dict_in_generate and (
-            self._has_beams or config.output_scores or config.output_logits
-        )
-        vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        if self.streamer is not None:
+            return "a streamer is given each token"
+        if config.return_dict_in_generate and (self._has_beams or config.output_scores or config.output_logits):
+            return "more than the tokens is asked for"
         if self._has_beams and self.has_callers_cache:  # its last order is that of beams which tie
-            return None
-        if wants_scores or self.streamer is not None or not vocabulary or input_ids.dim() != 2:
-            return None
-        settings = choice_settings(processors, criteria, config, len(input_ids), input_ids.shape[1], vocabulary)
-        return None if isinstance(settings, str) else settings
+            return "beams are given a cache"
+        vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        if not vocabulary or input_ids.dim() != 2:
+            return "the model has no single vocabulary"
+        return choice_settings(processors, criteria, config, len(input_ids), input_ids.shape[1], vocabulary)

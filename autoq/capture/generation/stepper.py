@@ -7,7 +7,7 @@ from torch import Tensor
 
 from autoq.capture.executor import Executor
 from autoq.capture.fused import Fused
-from autoq.capture.generation.native_steps import NativeSteps
+from autoq.capture.generation.native_steps import NativeSteps, loop_of
 from autoq.capture.trees import Tree, built
 from autoq.engine.program.chooser import Chooser
 from autoq.quant.kernels.engine import Engine
@@ -27,6 +27,7 @@ class Stepper:
         self._has_beams, self._keeps_state = has_beams, keeps_state
         self._native: NativeSteps | None = None
         self._failures = 0  # tries of C since it last took a step
+        self._steps_in_python = 0  # since then
         self._wait = 0
 
     def __enter__(self) -> "Stepper":
@@ -60,13 +61,25 @@ class Stepper:
         if self._native:
             self._wait = self._wait_after_failure()
             self._leave_native(keeps_state=True)
+        self._steps_in_python += 1
         return self._forward(input_ids, self._model_kwargs)
+
+    def obstacle(self) -> str | None:
+        """Why the last steps ran in Python, unless they were only the first of their programs."""
+        forward = self._forward
+        if not self._steps_in_python:
+            return None
+        if isinstance(forward.last, str):
+            return forward.last
+        if forward.variants and isinstance(loop := loop_of(forward.variants[0], self._engine), str):
+            return f"C cannot repeat its step, since {loop}"
+        return "no program fits two steps in a row" if self._steps_in_python > _PATIENCE else None
 
     def logits_after(self, input_ids: Tensor) -> Tensor:
         """One step, for a caller that chooses its own tokens."""
         native = self._enter_native(input_ids)
         if native and (logits := native.decode_step(input_ids)) is not None:
-            self._failures = 0
+            self._failures = self._steps_in_python = 0
             return logits
         return self._call_module(input_ids).clone()
 
@@ -75,7 +88,7 @@ class Stepper:
         while not chooser.is_finished:
             native = self._native or self._enter_native(torch.tensor(chooser.tokens, device="cpu"))
             if native and native.decode(chooser):
-                self._failures = 0
+                self._failures = self._steps_in_python = 0
                 continue
             chooser.choose(self._call_module(torch.tensor(chooser.tokens, device="cpu")).numpy())
             if chooser.parents is not None:

@@ -75,7 +75,7 @@ class Decoder:
         decode_step = self._library.c.decode_step
         self._check(decode_step(self._handle, program.address, *given, logits.buffer_info()[0], self._reason))
         address, rows, vocabulary, stride = logits
-        values = np.frombuffer((ctypes.c_float * ((rows - 1) * stride + vocabulary)).from_address(address), np.float32)
+        values = np.ctypeslib.as_array((ctypes.c_float * ((rows - 1) * stride + vocabulary)).from_address(address))
         strides = stride * values.itemsize, values.itemsize
         return np.lib.stride_tricks.as_strided(values, (rows, vocabulary), strides).copy()
 

@@ -1,5 +1,6 @@
 """What transformers' loops over tokens do, for a loop that takes their place."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,6 +24,10 @@ _SETTINGS_OF_STOCK_LOOPS = (
 _KNOWN_GENERATES = ("GenerationMixin.generate", "WhisperGenerationMixin.generate")  # these pass `custom_generate` on
 
 
+class LeftToTransformers(Exception):
+    """Says why no other loop can take the place of transformers' own."""
+
+
 def has_known_generate(model: Any) -> bool:
     generate = getattr(type(model), "generate", None)
     is_of_transformers = getattr(generate, "__module__", "").startswith("transformers.")
@@ -35,25 +40,35 @@ def _is_stock(model: Any, name: str) -> bool:
     return getattr(type(model), name, None) is vars(GenerationMixin).get(name, False)
 
 
-def loop_for(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
-    """The name of the method in which this call of `generate` would loop, if another loop can do the same."""
-    if len(args) > 1 or any(kwargs.get(name) is not None for name in _ARGUMENTS_OF_STOCK_LOOPS):
-        return None
-    if model._compiled_call_impl or hasattr(model, "_reorder_cache") or torch.distributed.is_initialized():
-        return None
-    # Each setting is the call's, or else that of the config it is given, or else the model's.
-    given = kwargs.get("generation_config")
-    config = object.__new__(type(model.generation_config))
-    vars(config).update(vars(model.generation_config))
-    if given is not None:
+def _config_of(model: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Each setting is the call's, or else that of the config it is given, or else the model's."""
+    config = copy.copy(model.generation_config)
+    if (given := kwargs.get("generation_config")) is not None:
         vars(config).update({name: value for name, value in vars(given).items() if value is not None})
     vars(config).update({name: value for name, value in kwargs.items() if name in vars(config)})
-    if config.use_cache is False or any(getattr(config, name, None) for name in _SETTINGS_OF_STOCK_LOOPS):
-        return None
-    loop = STOCK_LOOPS.get(config.get_generation_mode().value)
-    if loop == STOCK_LOOPS["beam_search"] and kwargs.get("streamer") is not None:  # which `generate` refuses
-        return None
-    return loop if loop and _is_stock(model, loop) else None
+    return config
+
+
+def loop_for(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    """The name of the method in which this call of `generate` would loop. Raises LeftToTransformers."""
+    if len(args) > 1:
+        raise LeftToTransformers("settings are given by position")
+    if model._compiled_call_impl or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        raise LeftToTransformers("the model is compiled, or the process is one of a group")
+    config = _config_of(model, kwargs)
+    given = [name for name in _ARGUMENTS_OF_STOCK_LOOPS if kwargs.get(name) is not None]
+    given += [name for name in _SETTINGS_OF_STOCK_LOOPS if getattr(config, name, None)]
+    if given:
+        raise LeftToTransformers(f"{given[0]} is set")
+    if config.use_cache is False:
+        raise LeftToTransformers("use_cache is off")
+    mode = config.get_generation_mode().value
+    loop = STOCK_LOOPS.get(mode)
+    if not loop or (mode == "beam_search" and kwargs.get("streamer") is not None):  # `generate` refuses the latter
+        raise LeftToTransformers(f"its mode is {mode}")
+    if not _is_stock(model, loop) or (mode == "beam_search" and hasattr(model, "_reorder_cache")):
+        raise LeftToTransformers("the model has a loop of its own")
+    return loop
 
 
 def sample(
