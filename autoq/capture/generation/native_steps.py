@@ -32,7 +32,7 @@ class _Loop:
 
     def __init__(self, variant: Variant, engine: Engine) -> None:
         executor = variant.program
-        self.step: StepBlock = step_block_of(variant.kind.spec, variant.capture, executor, engine.declarations)
+        self.step: StepBlock = step_block_of(variant.kind.spec, variant.capture, executor.program, engine.declarations)
         self.work = hint(executor.program.native_calls[0].work)
         self._engine = engine
         # Their memory must outlive a change to the model.

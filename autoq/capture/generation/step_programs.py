@@ -2,17 +2,16 @@
 
 from autoq.capture.capture import Capture
 from autoq.capture.counters import ComputedCount
-from autoq.capture.executor import Executor
 from autoq.capture.trees import Spec, successors
 from autoq.engine.ir.sizes import Int
 from autoq.engine.ir.views import View
 from autoq.engine.native.jobs import Declarations
+from autoq.engine.program.program import Program
 from autoq.engine.program.steps import NotAStep, StepBlock, step_block
 
 
-def step_block_of(arguments: Spec, capture: Capture, executor: Executor, declarations: Declarations) -> StepBlock:
+def step_block_of(arguments: Spec, capture: Capture, program: Program, declarations: Declarations) -> StepBlock:
     """For a capture of a Step on arguments with this spec. Raises NotAStep."""
-    program = executor.program
     if not capture.changes_arguments:
         raise NotAStep("it keeps nothing for the next step")
     logits, arguments_after = capture.result[3]

@@ -1,8 +1,8 @@
 """Finds the programs with which an export generates, by generating from made-up prompts that take each branch."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import count, product
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from autoq.capture.trees import Tree, built, count_places, counters_in, tensors_
 from autoq.engine.ir.dtypes import BOOL
 from autoq.engine.ir.views import View
 from autoq.engine.program.file import NO_GENERATION, Branch, Generation, Policy, StepBranch
-from autoq.engine.program.program import Program
 from autoq.engine.program.steps import NotAStep, StepBlock
 from autoq.errors import one_line
 from autoq.models.batches import tensors_in
@@ -118,11 +117,7 @@ class _Explorer:
         self.new_tokens = 0  # that the last prompts have got
 
     def _add_step(self, variant: Variant) -> None:
-        def describe(program: Program) -> StepBlock:
-            executor = copy.copy(variant.program)
-            executor.program = program
-            return step_block_of(variant.kind.spec, variant.capture, executor, self._engine.declarations)
-
+        describe = partial(step_block_of, variant.kind.spec, variant.capture, declarations=self._engine.declarations)
         try:
             step = describe(variant.program.program)
         except NotAStep as why:

@@ -83,7 +83,8 @@ def _choice(model: Any, ids: Tensor, mask: Tensor, changes: Mapping[str, Any], b
     if mode not in _MODES:
         raise Unexportable(f"the engine has no {mode.replace('_', ' ')}")
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    choice = choice_settings(call.processors, call.criteria, call.config, *call.tokens.shape, vocabulary)
+    rows, length = call.tokens.shape
+    choice = choice_settings(call.processors, call.criteria, call.config, rows, length, vocabulary)
     if isinstance(choice, str):
         raise Unexportable(choice)
     return choice

@@ -63,7 +63,8 @@ def _require_near_ties(found: Tensor, expected: Tensor, scores: tuple[Tensor, ..
 
 
 def _same_rows(model: Any, engine: EngineModel, prompts: Prompts, beams: int) -> list[bool]:
-    call = {"input_ids": prompts.ids, "attention_mask": prompts.mask, "max_new_tokens": prompts.new_tokens}
+    ids, mask, new_tokens = prompts
+    call: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "max_new_tokens": new_tokens}
     settings = without_sampling(model, beams) | {"max_length": None}
     found, expected = engine.generate(**call, num_beams=beams), model.generate(**call, **settings)
     length = min(found.shape[1], expected.shape[1])
