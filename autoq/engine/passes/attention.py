@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autoq.engine.ir.dtypes import BOOL, FLOAT32
 from autoq.engine.ir.graph import Graph, OpType
 from autoq.engine.ir.native_tensors import MOST_MASKS, Attention, Mask, Masking
-from autoq.engine.ir.ops import Copy, DotProductAttention, Elementwise, Function, MatMul, Op, Softmax, Where
+from autoq.engine.ir.ops import Concat, Copy, DotProductAttention, Elementwise, Function, MatMul, Op, Softmax, Where
 from autoq.engine.ir.sizes import hint, product
 from autoq.engine.ir.views import Shape, View
 from autoq.engine.passes.emitter import Emitter
@@ -247,6 +247,38 @@ def _lowered(emit: Emitter, match: _Match, result: View) -> Op | None:
     return Copy(x=replace(by_head, buffer=attention.writes[0]), out=out)
 
 
+def _decodes_one_token(graph: Graph) -> bool:
+    writers = (graph.writer.get(buffer) for buffer in graph.caches)
+    return any(isinstance(op, Concat) and op.parts[-1].shape[op.axis] == 1 for op in writers)
+
+
+def _with_queries_as_heads(emit: Emitter, match: _Match, result: View) -> Op | None:
+    """Under a mask, transformers passes a token's heads that share their keys as several queries of one head.
+
+    As heads of one query again, they read the cache in place, and a decoding loop can give them a History.
+    """
+    has_few_queries = result.rank == 4 and isinstance(result.shape[2], int) and result.shape[2] > 1
+    if match.causal or not (has_few_queries and _decodes_one_token(emit.graph)):
+        return None
+
+    def unfolded(view: View) -> View | None:
+        batch, heads, queries, columns = view.shape
+        return view.reshaped((batch, heads * queries, 1, columns), emit.guards)
+
+    copy, *other_readers = emit.graph.readers[result.buffer]
+    absorbed: set[Op] = set()
+    if not other_readers and isinstance(copy, Copy) and copy.x.is_same_as(result) and copy.out.is_flat():
+        result, absorbed = copy.out, {copy}
+    q, out = unfolded(match.q), unfolded(result)
+    masks = [mask._replace(values=values) for mask in match.masks if (values := unfolded(mask.values))]
+    if not (q and out and len(masks) == len(match.masks)):
+        return None
+    attention = _lowered(emit, match._replace(q=q, masks=masks), out)
+    if attention:
+        emit.absorbed |= absorbed
+    return attention
+
+
 def _lower_function(emit: Emitter, op: DotProductAttention) -> Op | None:
     masks = []
     if op.mask:
@@ -255,7 +287,8 @@ def _lower_function(emit: Emitter, op: DotProductAttention) -> Op | None:
     q, k, v = op.q, op.k, op.v
     if op.out.rank == 3:
         k, v = (view.broadcast((op.out.shape[0], *view.shape[1:]), emit.guards) for view in (k, v))
-    return _lowered(emit, _Match(q, k, v, masks, op.scale, op.causal, if_all_masked=0.0), op.out)
+    match = _Match(q, k, v, masks, op.scale, op.causal, if_all_masked=0.0)
+    return _with_queries_as_heads(emit, match, op.out) or _lowered(emit, match, op.out)
 
 
 def _lower_written_out(emit: Emitter, op: MatMul) -> Op | None:
