@@ -96,7 +96,14 @@ def _choices(layer: Layer, defaults: Values, dynamic_smoothing: Sequence[Values]
         modes = ruled.get("mode", ["dynamic"])
         # A convolution stays in 8 bits, and so keeps its own rounding.
         low_bit = _LOW_BIT | ({"rounding": defaults["rounding"]} if layer.is_convolution else {})
-        yield from _product({**defaults, **low_bit, **ruled, "mode": modes, "weight_bits": widths})
+        low_bit = {**defaults, **low_bit, **ruled, "mode": modes, "weight_bits": widths}
+        rotations = [form for form in dynamic_smoothing if form["rotate"] == [True]]
+        if rotations and modes == ["dynamic"] and not ruled.keys() & {"smooth", "smooth_by"}:
+            # A rotation spreads the weights' outliers too, and so takes the place of smoothing by peaks.
+            yield from _product(low_bit | {"smooth": [None]})
+            yield from _product({**low_bit, **rotations[0], "rounding": low_bit["rounding"]})
+        else:
+            yield from _product(low_bit)
 
 
 def _product(values: Values) -> Iterator[Choice]:

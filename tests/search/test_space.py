@@ -112,6 +112,9 @@ def test_where_one_layer_has_massive_values_all_that_can_are_offered_a_rotation(
     assert rotated() == {"0": {0.5}, "2": {0.5}}
     assert rotated({"rotate": False}) == {}
     assert rotated({"layers": "2", "rotate": True}) == {"0": {0.5}, "2": {None, 0.5}}
+    low_bit = Space.of(Torch(builder), parse_rules([{"mode": "dynamic", "weight_bits": 5}])).choices
+    assert {(c.smooth, c.rotate, c.rounding) for c in low_bit["0"]} == {(None, None, "gptq"), (0.5, True, "gptq")}
+    assert {(c.smooth, c.rotate) for c in low_bit["3"]} == {(None, None), (0.5, None)}
 
 
 @pytest.mark.parametrize(("width", "remedy"), [(64, (True, None)), (72, (None, "gptq"))])
