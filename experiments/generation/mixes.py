@@ -1,33 +1,34 @@
-"""Whether the search picks the layers for 4 bits better than chance does."""
+"""Whether the search picks each layer's width better than chance does."""
 
 import json
 import math
 import random
-from bisect import bisect_left
+from collections import Counter
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 
 import pandas as pd
 
 from autoq import Plan
 from autoq.quant.builder import size_of
-from autoq.quant.choice import eight_bit, to_gather
+from autoq.quant.choice import to_gather
 from experiments import setups
 
 
-def mixed(plan: Plan, small: list[str], picked: list[str]) -> Plan:
-    """With `picked` in 4 bits in place of `small`. Each layer keeps its own smoothing."""
-    moved = {name: eight_bit(plan[name]) for name in small if name not in picked}
-    moved |= {name: replace(plan[small[0]], smooth=plan[name].smooth) for name in picked if name not in small}
-    return Plan({**plan, **moved}, plan.options)
-
-
-def as_much_as(small: list[str], amounts: dict[str, int], seed: int) -> list[str]:
-    """Layers drawn at random, until their amounts add up to those of `small`."""
-    order = random.Random(seed).sample(list(amounts), len(amounts))
-    totals = list(accumulate(amounts[name] for name in order))
-    return order[: bisect_left(totals, sum(amounts[name] for name in small)) + 1]
+def shuffled(plan: Plan, weights: dict[str, int], seed: int) -> Plan:
+    """About as many weights in each width, but in layers drawn at random. A layer keeps its own smoothing."""
+    donors = iter(sorted(weights, key=lambda name: plan[name].weight_bits or 8))
+    choices, room = dict(plan), 0
+    for name in random.Random(seed).sample(list(weights), len(weights)):
+        room -= weights[name]
+        while room < 0:
+            donor = next(donors)
+            room += weights[donor]
+        given = plan[donor]
+        choices[name] = replace(
+            plan[name], weight_bits=given.weight_bits, group_size=given.group_size, rounding=given.rounding
+        )
+    return Plan(choices, plan.options)
 
 
 if __name__ == "__main__":
@@ -45,7 +46,7 @@ if __name__ == "__main__":
         blocks = [name for name, layer in builder.layers.items() if not any(name in tie for tie in builder.ties)]
         holdout = setup.holdout()
         print("Perplexity and distortion on the holdout, and size.\n")
-        print("| Layers in 4 bits | Searched | As many random layers | As many random weights |\n|---|---|---|---|")
+        print("| Layers in 4, 5 and 8 bits | Searched | At random |\n|---|---|---|")
         weights = {name: math.prod(builder.layers[name].shape) for name in blocks}
 
         def figures(plan: Plan) -> str:
@@ -54,10 +55,8 @@ if __name__ == "__main__":
             return f"{score.drop:+.1%}, {score.distortion:.3f}, {size_of(model) / 1e6:.0f} MB"
 
         for plan in plans:
-            if not 0.1 < len(small := [name for name in blocks if plan[name].weight_bits == 4]) / len(blocks) < 0.97:
+            counts = Counter(plan[name].weight_bits or 8 for name in blocks)
+            if max(counts.values()) > 0.97 * len(blocks):  # there is next to nothing to shuffle
                 continue
-            cells = [f"{len(small)} of {len(blocks)}", figures(plan)]
-            for amounts in (dict.fromkeys(blocks, 1), weights):
-                draws = [as_much_as(small, amounts, seed) for seed in range(args.draws)]
-                cells.append("; ".join(figures(mixed(plan, small, picked)) for picked in draws))
-            print(f"| {' | '.join(cells)} |", flush=True)
+            drawn = "; ".join(figures(shuffled(plan, weights, seed)) for seed in range(args.draws))
+            print(f"| {counts[4]}, {counts[5]}, {counts[8]} | {figures(plan)} | {drawn} |", flush=True)

@@ -137,3 +137,4 @@ def test_the_search_meets_a_size_that_int8_cannot(runtime):
     result = small.tuner(model, metric="cosine", runtime=runtime, **goal).tune()
     assert result.verdict == "certified" and result.to_dict()["size_mb"] <= limit
     assert result.plan["2"].is_low_bit and result.drop < 0.01
+    assert runtime == "torch" or 5 not in {choice.weight_bits for choice in result.plan.values()}
