@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autoq.engine.ir.sizes import Size, evaluator
-from autoq.engine.ir.views import View
+from autoq.engine.ir.views import View, axis_of_each_size
 
 Counters = Mapping[type, frozenset[str]]  # the names of the attributes, by the class that has them
 
@@ -38,8 +38,7 @@ class ComputedCount:
     def __init__(self, size: Size, inputs: Sequence[View]) -> None:
         """Each of the size's symbols is an axis of an input."""
         self.size = size
-        axes = {length: (place, axis) for place, view in enumerate(inputs) for axis, length in enumerate(view.shape)}
-        by_number = {min(length.symbols): where for length, where in axes.items() if isinstance(length, Size)}
+        by_number = {min(length.symbols): where for length, where in axis_of_each_size(inputs).items()}
         self._axes = {number: by_number[number] for number in size.symbols}
         self._evaluate = evaluator(size)
 

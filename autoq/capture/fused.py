@@ -279,8 +279,7 @@ class Fused:
         def reference_for(expected: list[Tensor] | None) -> Reference:
             return Reference(self.module, compiler.layers, variant.capture, arguments, expected)
 
-        def matches(expected: list[Tensor] | None) -> bool:
-            reference = reference_for(expected)
+        def matches(reference: Reference) -> bool:
             if reference.accepts(outputs):
                 return True
             if not (compiler.is_lossy and reference.accepts(outputs, is_lossy=True)):
@@ -290,10 +289,12 @@ class Fused:
             return reference.accepts(exact)
 
         with _refusing_errors(variant.capture):
-            is_right = matches(None)
-            if not is_right and traced is not None and matches(traced):  # the compiler is not to blame
+            own_code = reference_for(None)
+            is_right = matches(own_code)
+            if not is_right and traced is not None and matches(reference_for(traced)):  # the compiler is not to blame
                 raise NotCaptured("its code acts in another way when it is traced")
-            is_inconclusive = not is_right and not _CHECKS_EVERY_CALL.get() and reference_for(None).leaves_the_range()
+            is_inconclusive = not is_right and not _CHECKS_EVERY_CALL.get() and own_code.leaves_the_range()
+        del own_code  # with its outputs, before memory is released below
         if is_inconclusive:  # the next call is checked in its place
             raise NotCaptured("this call has NaN, infinity or overflow, so its program could not be checked")
         if not is_right:
