@@ -11,6 +11,6 @@ data:
 metric: map
 budget: {absolute: 0.2}  # of 1; it counts a box that moves by a few pixels as partly lost
 latency: {batch_size: 1, threads: 2}
-search: {trials: 8, timeout: 900}
+search: {trials: 12, timeout: 900}
 tracking: {uri: "sqlite:///../../mlflow.db", experiment: detr}
 output: ../../out/detr
