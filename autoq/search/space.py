@@ -69,7 +69,7 @@ def _dynamic_smoothing(statistics: Statistics | None, is_massive: bool, rotation
         return []
     by_share: Values = {"smooth": [0.5], "smooth_by": ["share"]}
     is_huge, can_rotate = has_huge_channels(statistics), block_for(statistics.geometry.inputs) > 0
-    forms = []
+    forms: list[Values] = []
     if is_huge and (False in rotations or not can_rotate):
         forms.append({**by_share, "rotate": [False], "rounding": ["gptq" if is_massive else "nearest"]})
     if (is_huge or is_massive) and True in rotations and can_rotate:

@@ -14,7 +14,7 @@ from autoq.engine.ir.dtypes import FLOAT32, INT32, UINT8
 from autoq.engine.ir.image_ops import NormKind, NormParameters
 from autoq.engine.ir.layers import Product, Quantization
 from autoq.engine.ir.ops import Op
-from autoq.engine.ir.sizes import Int, product
+from autoq.engine.ir.sizes import Int, hint, product
 from autoq.engine.ir.views import Shape, View, Weight, views_in
 
 # The lengths of the arrays in C's structs, and the rows in a section of its sums.
@@ -65,7 +65,7 @@ def check_values(checker: Checker, x: Matrix, what: str) -> View:
     checker.require(x.quantization.factor or not x.quantization.has_column_zeros, "column zeros go with a factor")
     checker.vector(x.quantization.factor, width, f"{what}'s factor")
     if block := x.quantization.rotation:
-        checker.require(x.quantization.factor and width % block == 0, "a rotation takes a factor, and whole blocks")
+        checker.require(x.quantization.factor and hint(width) % block == 0, "a rotation takes a factor and full blocks")
         checker.require(not x.quantization.is_static, "only a Normalize rotates, so rotated codes must be dynamic")
     return x.data
 

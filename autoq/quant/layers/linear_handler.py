@@ -51,8 +51,8 @@ def _times(weight: Tensor, windows: Tensor) -> Tensor:
 def _correction(layer: Layer, statistics: Statistics, weight: Weight, quantizer: Quantizer | None) -> Tensor:
     """Cancels the mean error from rounding each output's weights and each input, where that holds on other rows."""
     effective, correction = weight.effective(), torch.zeros(weight.geometry.outputs, dtype=torch.float32)
-    # A range that is measured over a whole image or batch cannot be told from the sample.
-    if quantizer and (quantizer.scale is not None or quantizer.per_token):
+    # Only a fixed grid rounds a channel one way. With a measured range, what the folds confirm is mostly chance.
+    if quantizer and quantizer.scale is not None:
         sample = statistics.sample
         by_fold = (sample.folds == torch.arange(FOLDS)[:, None]) * sample.weights
         drift = confirmed_mean(by_fold @ rounding_error(quantizer, sample.values), by_fold.sum(1))

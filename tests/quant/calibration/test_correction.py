@@ -23,6 +23,15 @@ def test_a_drift_that_every_row_shares_is_cancelled():
     assert relative_error(corrected(unseen), layer(unseen)) < relative_error(plain(unseen), layer(unseen)) / 3
 
 
+def test_a_dynamic_layers_rounding_is_not_taken_for_a_shift():
+    """The weights are whole steps, so all that calibration could add is the noise of its sample."""
+    layer, (seen, unseen) = nn.Linear(256, 256), torch.randn(2, 16, 4, 256)
+    layer.weight.data = torch.eye(256) * 127
+    choice = autoq.Choice("dynamic", reduce_range=False)
+    plain, calibrated = (autoq.quantize(layer, choice, batches, fuse=False) for batches in (None, [seen]))
+    assert relative_error(calibrated(unseen), layer(unseen)) <= relative_error(plain(unseen), layer(unseen))
+
+
 def test_a_huge_first_token_does_not_shift_the_others():
     layer, (seen, unseen) = nn.Linear(64, 32), torch.randn(2, 32, 24, 64)
     seen[:, 0, 3] = 5000
