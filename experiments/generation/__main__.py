@@ -1,77 +1,75 @@
-"""Generation by autoq's saved models, llama.cpp and NNCF: speed in one run, and perplexity on the same tokens."""
+"""SmolLM2 on autoq's saved models, llama.cpp and OpenVINO: speed in one run, and perplexity on the same tokens."""
 
-import json
-import logging
-import math
-import warnings
-from functools import partial
+import argparse
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional as F
-
-import autoq
-from autoq.measure.latency import interleave
-from autoq.models.transformers.decoding import generate_exactly
-from autoq.quant import machine
-from experiments import setups
-from experiments.generation import on_llama_cpp, on_openvino
-
-PROMPT, NEW = 64, 49
+from experiments.generation.entrants import LLAMA_CPP_KINDS, NNCF_KINDS, Entrant, Entrants
+from experiments.generation.race import PHASES, race
 
 
-class OnTorch:
-    def __init__(self, model: Any, size: int) -> None:
-        self.model, self.bytes = model, size
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m experiments.generation", description=__doc__)
+    kinds = [*LLAMA_CPP_KINDS, *NNCF_KINDS]
+    parser.add_argument("saved", type=Path, nargs="*", help="models from runs of experiments/smollm2/config.yaml")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds wikitext2")
+    parser.add_argument("--cache", type=Path, default=Path("out/benchmarks"), help="the peers' files are kept here")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder that llama-cpp-python is installed in, if not here")
+    parser.add_argument("--peers", nargs="*", choices=kinds, default=kinds, help="llama.cpp's formats, and NNCF's")
+    parser.add_argument("--prompts", type=int, nargs="+", default=[64, 512, 2048], help="their lengths")
+    parser.add_argument("--new-tokens", type=int, default=64, help="timed in each round, after the first token")
+    parser.add_argument("--rounds", type=int, default=5, help="0 only makes the files and measures perplexity")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--avx2", action="store_true", help="hold every tool to AVX2")
+    arguments = parser.parse_args()
+    for folder in arguments.saved:
+        if not (folder / "model.safetensors").exists():
+            parser.error(f"{folder} is not a saved model")
+    return arguments
 
-    def logits(self, ids: Tensor) -> Tensor:
-        return self.model(ids[None], use_cache=False).logits[0]
 
-    def generate(self, prompt: Tensor, count: int) -> None:
-        generate_exactly(
-            self.model, {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt)[None]}, count
-        )
+def _print_table(columns: dict[str, list[str]]) -> None:
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for cells in zip(*columns.values(), strict=True):
+        print(f"| {' | '.join(cells)} |")
 
 
-def perplexity(entrant: Any, windows: Tensor, kept: Path | None) -> float:
-    if kept and kept.exists():
-        return json.loads(kept.read_text())
-    found = math.exp(np.mean([F.cross_entropy(entrant.logits(ids)[:-1], ids[1:]).item() for ids in windows]))
-    if kept:
-        kept.write_text(json.dumps(found))
-    return found
+def _print_native_shares(entrants: list[Entrant], prompts: list[list[int]], new_tokens: int) -> None:
+    columns = {"Share of decoding outside native code": [entrant.title for entrant in entrants]}
+    for prompt in prompts:
+        shares = [entrant.call("share_outside", {}, prompt, new_tokens) for entrant in entrants]
+        columns[f"After {len(prompt):,}"] = [f"{share:.1%}" for share in shares]
+    _print_table(columns)
 
 
 def main() -> None:
-    parser = setups.arguments(__doc__)
-    parser.add_argument("saved", type=Path, nargs="*", help="folders from runs of experiments/smollm2/config.yaml")
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    (folder := args.cache / "generation").mkdir(parents=True, exist_ok=True)
-    with setups.setup_for(setups.config("smollm2", args.data)) as setup:
-        model, windows = setup.builder.float_model, torch.cat([batch["input_ids"] for batch in setup.splits.holdout])
-        entrants: dict[str, Any] = {
-            f"llama.cpp {k}": on_llama_cpp.LlamaCpp(model, k, folder) for k in on_llama_cpp.KINDS
-        }
-        entrants |= {f"NNCF {kind}": on_openvino.Nncf(model, kind, folder) for kind in on_openvino.KINDS}
-        scores = {name: perplexity(own, windows, folder / f"{name}.json") for name, own in entrants.items()}
-        exact = perplexity(OnTorch(model, 0), windows, folder / "float.json")
-        for path in args.saved:
-            own = entrants[f"autoq, {path}"] = OnTorch(autoq.load(path), (path / "model.safetensors").stat().st_size)
-            scores[f"autoq, {path}"] = perplexity(own, windows, None)
-        calls = [partial(own.generate, windows[0, :PROMPT], count) for own in entrants.values() for count in (1, NEW)]
-        first, whole = interleave(calls, 40, (7, 31), settle=True).reshape(len(entrants), 2, -1).swapaxes(0, 1)
-    print(f"Float perplexity {exact:.2f}, on {machine.cpu()}\n")
-    print("| | MB | Perplexity | Prefill, tokens/s | Decoding, tokens/s |")
-    print("|---" * 5 + "|")
-    # Each is the median ratio to the first entrant in the same round, times that one's median.
-    rates = [np.median(own / own[0], 1) * np.median(own[0]) for own in (PROMPT / first, (NEW - 1) / (whole - first))]
-    for (name, own), prefill, decoding in zip(entrants.items(), *rates, strict=True):
-        print(f"| {name} | {own.bytes / 1e6:.1f} | {scores[name] / exact - 1:+.1%} | {prefill:,.0f} | {decoding:.0f} |")
+    arguments = _arguments()
+    field = Entrants(arguments)
+    text = field.windows.ravel().tolist()
+    if not 1 < min(arguments.prompts) <= max(arguments.prompts) <= len(text):
+        raise SystemExit(f"--prompts: each must be from 2 to the holdout's {len(text)} tokens")
+    prompts = [text[:length] for length in arguments.prompts]
+    ours = field.of_autoq()
+    entrants = [*field.of_llama_cpp(), *field.of_openvino(), *ours]
+    for worker in dict.fromkeys(entrant.tool.worker for entrant in entrants):
+        print(worker.call("describe"))
+
+    columns = {
+        "": [entrant.title for entrant in entrants],
+        "MB": [f"{entrant.weights.stat().st_size / 1e6:.1f}" for entrant in entrants],
+        "Perplexity": [f"{field.perplexity(entrant) / field.float_perplexity - 1:+.1%}" for entrant in entrants],
+    }
+    if arguments.rounds:
+        rates = race(entrants, prompts, arguments.new_tokens, arguments.rounds)
+        for phase in PHASES:
+            for prompt, by_entrant in zip(prompts, rates[phase], strict=True):
+                title = f"Prefill of {len(prompt):,}" if phase == "prefill" else f"Decoding after {len(prompt):,}"
+                columns[title] = [f"{rate:,.0f}" for rate in by_entrant]
+    print(
+        f"\nFloat perplexity {field.float_perplexity:.2f}. Rates are tokens a second, on {arguments.threads} threads."
+    )
+    _print_table(columns)
+    if arguments.rounds and ours:
+        _print_native_shares(ours, prompts, arguments.new_tokens)
 
 
 if __name__ == "__main__":

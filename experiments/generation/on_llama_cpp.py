@@ -1,77 +1,85 @@
-"""llama.cpp, on a file that is written here from the float model."""
+"""A worker for llama.cpp, through its C interface."""
 
 import ctypes
+import logging
+import re
+from functools import cache
 from pathlib import Path
-from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
-import torch
-from torch import Tensor
 
-KINDS = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
+from experiments.generation.sessions import Sessions, SteppedSession, Variant
 
-
-def _write_float(model: Any, file: Path) -> None:
-    """With no vocabulary, since it is given token ids. So its size is that of its weights, as autoq's is."""
-    config, writer = model.config, gguf.GGUFWriter(file, "llama")
-    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, and transformers the two halves
-            weight = weight.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.detach().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+llama_cpp.llama_backend_init()
 
 
-class LlamaCpp:
-    def __init__(self, model: Any, kind: str, folder: Path) -> None:
-        source, file = folder / "float.gguf", folder / f"{kind}.gguf"
-        if not source.exists():
-            _write_float(model, source)
-        if not file.exists():
-            settings = llama_cpp.llama_model_quantize_default_params()
-            settings.ftype = KINDS[kind]
-            assert not llama_cpp.llama_model_quantize(bytes(source), bytes(file), ctypes.byref(settings))
-        self.bytes, self._vocabulary = file.stat().st_size, model.config.vocab_size
-        self._model = llama_cpp.llama_model_load_from_file(bytes(file), llama_cpp.llama_model_default_params())
+def quantize(source: Path, kind: str, importance: Path, file: Path, threads: int) -> None:
+    """llama.cpp chooses each tensor's type, as `llama-quantize` would."""
+    means = dict(np.load(importance))
+    entries = (llama_cpp.llama_model_imatrix_data * (len(means) + 1))()  # one without a name ends the list
+    for entry, (name, values) in zip(entries, means.items(), strict=False):
+        entry.name, entry.size = name.encode(), values.size
+        entry.data = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    settings.imatrix, settings.nthread = entries, threads
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(file), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not write {file}")
+
+
+@cache
+def _model(file: Path, repack: bool) -> int:
+    settings = llama_cpp.llama_model_default_params()
+    settings.use_extra_bufts = repack
+    if not (model := llama_cpp.llama_model_load_from_file(bytes(file), settings)):
+        raise RuntimeError(f"llama.cpp could not load {file}")
+    return model
+
+
+class OnLlamaCpp(SteppedSession):
+    warms_each_length = False
+
+    def __init__(self, variant: Variant) -> None:
+        chosen = {"repack": True, "flash_attention": False, "cache": "f16"} | dict(variant.settings)
+        model = _model(variant.file, chosen["repack"])
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx, settings.n_threads, settings.n_threads_batch = 256, *[torch.get_num_threads()] * 2
-        self._context, self._batch = (
-            llama_cpp.llama_init_from_model(self._model, settings),
-            llama_cpp.llama_batch_init(256, 0, 1),
-        )
+        settings.n_ctx = settings.n_batch = variant.context
+        settings.n_threads = settings.n_threads_batch = variant.threads
+        settings.flash_attn_type = int(chosen["flash_attention"])
+        settings.type_k = settings.type_v = getattr(llama_cpp, f"GGML_TYPE_{chosen['cache'].upper()}")
+        if not (context := llama_cpp.llama_init_from_model(model, settings)):
+            raise RuntimeError(f"llama.cpp refused the settings {chosen}")
+        self._context, self._cache = context, llama_cpp.llama_get_memory(context)
+        self._batch = llama_cpp.llama_batch_init(variant.context, 0, 1)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
-    def _run(self, ids: list[int], start: int, every: bool = False) -> np.ndarray:
+    def run(self, ids: list[int], start: int, every_logit: bool = False) -> np.ndarray:
         batch = self._batch
         if not start:
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+            llama_cpp.llama_memory_clear(self._cache, False)
         batch.n_tokens = len(ids)
         for place, token in enumerate(ids):
-            batch.token[place], batch.pos[place], batch.n_seq_id[place] = token, start + place, 1
-            batch.seq_id[place][0], batch.logits[place] = 0, every or place == len(ids) - 1
-        assert not llama_cpp.llama_decode(self._context, batch)
-        shape = len(ids) if every else 1, self._vocabulary
+            batch.token[place], batch.pos[place] = token, start + place
+            batch.n_seq_id[place], batch.seq_id[place][0] = 1, 0
+            batch.logits[place] = every_logit or place == len(ids) - 1
+        if status := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        shape = len(ids) if every_logit else 1, self._vocabulary
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
 
-    def logits(self, ids: Tensor) -> Tensor:
-        return torch.tensor(self._run(ids.tolist(), 0, True))
+    def rewind(self, prompt: list[int]) -> None:
+        llama_cpp.llama_memory_seq_rm(self._cache, 0, len(prompt), -1)
 
-    def generate(self, prompt: Tensor, count: int) -> None:
-        token = int(self._run(prompt.tolist(), 0).argmax())
-        for place in range(len(prompt), len(prompt) + count - 1):
-            token = int(self._run([token], place).argmax())
+
+def instructions() -> list[str]:
+    """Those that this build uses, by llama.cpp's names."""
+    return re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
+
+
+def describe() -> str:
+    return f"llama-cpp-python {llama_cpp.__version__} ({', '.join(instructions())})"
+
+
+sessions = Sessions(OnLlamaCpp)

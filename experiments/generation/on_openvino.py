@@ -1,66 +1,66 @@
-"""NNCF's weight compression, on OpenVINO. The graph takes and returns its key-value cache, without copies."""
+"""A worker for OpenVINO's stateful model."""
 
-from pathlib import Path
-from typing import Any
+import sys
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from transformers import DynamicCache
 
-from autoq.runtimes.onnx.model import import_openvino
+from experiments.generation.sessions import Sessions, SteppedSession, Variant
 
-KINDS = {"int8": {"mode": "INT8_ASYM"}, "int4": {"mode": "INT4_ASYM", "group_size": 32}}
+sys.modules["openvino_telemetry"] = None  # importing OpenVINO reports usage unless this package is absent
 
-
-class _Step(nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: Tensor, positions: Tensor, mask: Tensor, kept: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
-        cache = DynamicCache(zip(past[::2], past[1::2], strict=True))
-        output = self.model(ids, mask, positions, cache, use_cache=True, logits_to_keep=kept)
-        return output.logits, *(own for layer in cache.layers for own in (layer.keys, layer.values))
+import openvino  # noqa: E402
 
 
-def _inputs(ids: list[int], start: int, every: bool) -> list[np.ndarray]:
+def inputs_for(ids: list[int], start: int, every_logit: bool = False) -> list[np.ndarray]:
+    """Ids, positions, the causal mask, the positions whose logits are wanted, and the beam index."""
     positions = np.arange(start, start + len(ids))
-    mask = np.where(positions[:, None] >= np.arange(positions[-1] + 1), 0, -np.inf).astype(np.float32)
-    return [np.array([ids]), positions[None], mask[None, None], np.arange(len(ids))[0 if every else -1 :]]
+    is_seen = positions[:, None] >= np.arange(positions[-1] + 1)
+    mask = np.where(is_seen, np.float32(0), np.float32(-np.inf))
+    kept = np.arange(0 if every_logit else len(ids) - 1, len(ids))
+    return [np.array([ids]), positions[None], mask[None, None], kept, np.zeros(1, np.int32)]
 
 
-class Nncf:
-    def __init__(self, model: Any, kind: str, folder: Path) -> None:
-        openvino, config, file = import_openvino(), model.config, folder / f"nncf-{kind}.xml"
-        empty = np.zeros((1, config.num_key_value_heads, 0, config.head_dim), np.float32)
-        self._empty = [empty] * (2 * config.num_hidden_layers)
-        if not (source := folder / "float.xml").exists():
-            past = [torch.zeros(*empty.shape[:2], 5, config.head_dim) for _ in self._empty]
-            example = (*map(torch.tensor, _inputs([1, 2, 3], 5, True)), *past)
-            shapes = [[1, -1], [1, -1], [1, 1, -1, -1], [-1], *[[*empty.shape[:2], -1, config.head_dim]] * len(past)]
-            traced = torch.jit.trace(_Step(model).eval(), example, check_trace=False)
-            openvino.save_model(openvino.convert_model(traced, example_input=example, input=shapes), source, False)
-        if not file.exists():
-            import nncf
+def _check_fused(compiled: openvino.CompiledModel, caches: int) -> None:
+    """A state that the plugin has not fused into attention is copied for every token."""
+    fused = 0
+    for node in compiled.get_runtime_model().get_ops():
+        if node.get_rt_info()["layerType"].astype(str) == "ScaledDotProductAttention":
+            fused += node.get_output_size() - 1  # its further outputs are the keys and values that it keeps
+    if fused != caches:
+        raise RuntimeError(f"OpenVINO fused only {fused} of the model's {caches} caches into attention")
 
-            settings = KINDS[kind] | {"mode": nncf.CompressWeightsMode[KINDS[kind]["mode"]]}
-            openvino.save_model(nncf.compress_weights(openvino.Core().read_model(source), **settings), file, False)
-        settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_HYPER_THREADING": True}
-        compiled = openvino.Core().compile_model(file, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"})
-        self.bytes, self._requests = (
-            file.with_suffix(".bin").stat().st_size,
-            [compiled.create_infer_request() for _ in range(2)],
-        )
 
-    def _run(self, turn: int, inputs: list[np.ndarray], past: list[np.ndarray]) -> list[np.ndarray]:
-        """Two requests take turns, each reading the other's outputs where they lie."""
-        return list(self._requests[turn % 2].infer([*inputs, *past], share_inputs=True, share_outputs=True).values())
+class OnOpenVino(SteppedSession):
+    def __init__(self, variant: Variant) -> None:
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": variant.threads,
+            "ENABLE_HYPER_THREADING": True,
+        }
+        compiled = openvino.Core().compile_model(variant.file, "CPU", settings | dict(variant.settings))
+        self._request = compiled.create_infer_request()
+        self._saved: list[openvino.Tensor] = []  # the prompt's keys and values
+        _check_fused(compiled, len(self._request.query_state()))
 
-    def logits(self, ids: Tensor) -> Tensor:
-        return torch.tensor(self._run(0, _inputs(ids.tolist(), 0, True), self._empty)[0][0])
+    def run(self, ids: list[int], start: int, every_logit: bool = False) -> np.ndarray:
+        if not start:
+            self._request.reset_state()
+            self._saved = []
+        return self._request.infer(inputs_for(ids, start, every_logit), share_inputs=True, share_outputs=True)[0][0]
 
-    def generate(self, prompt: Tensor, count: int) -> None:
-        logits, *past = self._run(0, _inputs(prompt.tolist(), 0, False), self._empty)
-        for turn in range(1, count):
-            logits, *past = self._run(turn, _inputs([int(logits.argmax())], len(prompt) + turn - 1, False), past)
+    def rewind(self, prompt: list[int]) -> None:
+        """A state that was set has no room to grow. The prompt's last token is run again, to make that room."""
+        states, last = self._request.query_state(), len(prompt) - 1
+        if not self._saved:
+            self._saved = [openvino.Tensor(state.state.data[:, :, :last].copy()) for state in states]
+        for state, saved in zip(states, self._saved, strict=True):
+            state.state = saved
+        self.run(prompt[last:], last)
+
+
+def describe() -> str:
+    capabilities = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return f"OpenVINO {openvino.__version__.split('-')[0]} ({', '.join(capabilities)})"
+
+
+sessions = Sessions(OnOpenVino)
