@@ -1,8 +1,8 @@
 """Runs an unfused model in float64, to find the elements of which its float32 answer has no correct digit.
 
 In float32 a square or a sum can overflow on the way to a result that is in range. Some of torch's kernels also
-multiply by zero what they should not read, which spreads a NaN or an infinity: a hidden key in attention, or the next
-pixel in a bf16 convolution with an odd number of channels. Here each of them computes its definition.
+multiply by zero what they should not read, such as a hidden key in attention, which spreads a NaN or an infinity.
+Here attention and bf16 layers compute their definitions.
 """
 
 import math

@@ -74,9 +74,9 @@ class _Noise(TorchFunctionMode):
         return torch.empty_like(size).uniform_(-share, share, generator=self.generator).mul_(size)
 
     def _moved(self, x, floor=0.0):
-        if self.coarse and x.numel():
-            return x + self._error(x, _largest(x), _CODE)
-        return x + self._error(x, floor)
+        """A clone keeps the strides even of axes of size 1, by which torch picks its kernels and can refuse a pool."""
+        error = self._error(x, _largest(x), _CODE) if self.coarse and x.numel() else self._error(x, floor)
+        return x.clone().add_(error)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         full_name, kwargs = function.__name__, kwargs or {}
@@ -98,11 +98,22 @@ class _Noise(TorchFunctionMode):
             return result
         return result.add_(self._error(result, _floor(name, args)))
 
+    def _by_either_kernel(self, layer, x, output):
+        """With an odd number of channels last, torch's bf16 convolution spreads NaN and infinity to the next pixel.
+
+        A program may give it that layout where the module does not.
+        """
+        if x.isfinite().all() or torch.rand((), generator=self.generator) < 0.5:
+            return output
+        channels = -1 - layer.geometry.dims
+        return output.copy_(layer.forward(x.movedim(channels, -1).contiguous().movedim(-1, channels)))
+
     def after_layer(self, layer, args, output):
         """An int8 layer's arithmetic is out of torch's sight. Its bias may cancel most of its sum."""
         with torch._C.DisableTorchFunction():
             bias = float(layer.offset.abs().max()) if getattr(layer, "offset", None) is not None else 0.0
             if layer.choice.mode == "bf16":
+                output = self._by_either_kernel(layer, args[0], output)
                 return output + self._error(output, bias + float(output.abs().nanmedian()), _BF16_NOISE)
             return self._moved(output, bias)
 
