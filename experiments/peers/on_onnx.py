@@ -30,15 +30,17 @@ class OnOnnxRuntime(nn.Module):
 
 
 class OnOpenVino(nn.Module):
-    """With OpenVINO's own choice of precision, which is bf16 where the CPU has it."""
+    """With OpenVINO's own choice of precision, which is bf16 where the CPU has it, unless given a `precision`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, precision: str | None = None) -> None:
         super().__init__()
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_HYPER_THREADING": True,
         }
+        if precision:
+            settings["INFERENCE_PRECISION_HINT"] = precision
         self.request = import_openvino().Core().compile_model(model, "CPU", settings).create_infer_request()
 
     def forward(self, **inputs: Tensor) -> list[Tensor]:

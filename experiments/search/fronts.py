@@ -1,9 +1,10 @@
 """Gives each strategy the time that `auto` took, judges each one's finalists, and times all their plans together.
 
-The time counts the profile, which only `auto` needs. It leaves out what all share: float scores, calibration, verdict.
+The time counts the profile of distortion, which only `auto` needs. It leaves out the verdict, and what is done once for
+all: the float model's scores, calibration, and the layers' times, by which each gets its kernels.
 """
 
-import math
+import copy
 import time
 from dataclasses import dataclass
 
@@ -37,17 +38,35 @@ class Searched:
         return pareto(quantized, lambda t: t.latency_ms, lambda t: t.distortion)
 
 
-def searched(setup: Setup, holdout: Holdout, strategy: str, seconds: float) -> Searched:
+def study_for(setup: Setup, strategy: str) -> Study:
+    return Study(open_storage(None), setup.identity(strategy), False, setup.kernels)
+
+
+def searched(bench: Bench, holdout: Holdout, strategy: str, seconds: float) -> Searched:
     # The blind strategies get no limit but the time, so that they use all of it.
     trials, patience = (None, 8) if strategy == "auto" else (10_000, None)
     settings = SearchSettings(*strategy_for(strategy), trials, None, patience, 0, None)
-    study = Study(open_storage(None), setup.identity(strategy), False, setup.kernels)
-    bench = Bench(setup, study, TimingLock(None), Listener())
     start = time.monotonic()
-    bench.time_layers()
     Loop(bench, settings, start + seconds).run()
     took = time.monotonic() - start
-    return Searched(bench, took, judge(bench, holdout, math.inf))
+    # With its deadline past, the verdict scores no further finalist once it has one to deliver.
+    return Searched(bench, took, judge(bench, holdout, start))
+
+
+def all_searched(setup: Setup, rivals: list[str], most_seconds: float) -> dict[str, Searched]:
+    holdout = Holdout(setup.holdout())
+    bench = Bench(setup, study_for(setup, "auto"), TimingLock(None), Listener())
+    bench.time_layers()
+    print(f"Eager float takes {bench.baseline.eager_ms:.3g} ms", flush=True)
+    # auto goes first, so that the others find its rounded weights cached.
+    runs = {"auto": searched(bench, holdout, "auto", most_seconds)}
+    # A search starts no trial that might end past its deadline, so the others get the time for one more.
+    seconds = runs["auto"].seconds + max(trial.seconds for trial in bench.study.trials()[-5:])
+    for strategy in rivals:
+        rival = copy.copy(bench)
+        rival.study = study_for(setup, strategy)
+        runs[strategy] = searched(rival, holdout, strategy, seconds)
+    return runs
 
 
 def hypervolume(points: list[tuple[float, float]], corner: float) -> float:
@@ -60,12 +79,10 @@ def hypervolume(points: list[tuple[float, float]], corner: float) -> float:
 
 
 def compare(setup: Setup, rivals: list[str], most_seconds: float) -> None:
-    holdout = Holdout(setup.holdout())
-    auto = searched(setup, holdout, "auto", most_seconds)  # first, so that the others find its rounded weights cached
-    runs = {"auto": auto} | {strategy: searched(setup, holdout, strategy, auto.seconds) for strategy in rivals}
+    runs = all_searched(setup, rivals, most_seconds)
     every = [trial for run in runs.values() for trial in run.outcome.ranking.trials]
-    pooled = auto.bench.ranking(every)
-    corner = min(BOX * pooled.distortion_limit(), max(trial.distortion for trial in pooled.complete))
+    pooled = runs["auto"].bench.ranking(every)
+    corner = min(BOX * pooled.distortion_limit(), BOX * max(trial.distortion for trial in pooled.complete)) or 1.0
     fronts = {name: [trial for trial in run.front if trial.distortion < corner] for name, run in runs.items()}
     timed = [run.outcome.delivered for run in runs.values()] + [trial for own in fronts.values() for trial in own]
     models = {trial.plan: setup.builder.build(trial.plan, trial=True) for trial in timed}

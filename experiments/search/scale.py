@@ -1,5 +1,6 @@
 """The tuner's time at 40 and at 400 layers, counted in forward passes of the model being tuned."""
 
+import argparse
 import time
 from functools import partial
 
@@ -38,5 +39,8 @@ def passes(layers: int) -> float:
 
 
 if __name__ == "__main__":
-    small = passes(40)
-    print(f"400 layers take {passes(400) / small:.2f} times the passes of 40")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, nargs=2, default=[40, 400])
+    few, many = parser.parse_args().layers
+    small = passes(few)
+    print(f"{many} layers take {passes(many) / small:.2f} times the passes of {few}")
