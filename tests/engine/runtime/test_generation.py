@@ -40,6 +40,7 @@ def assert_same_tokens(export, ids, mask, **settings):
 def test_prompts_are_continued_as_in_torch_while_a_window_fills(generator, lengths):
     export = generator("windowed")
     assert_same_tokens(export, *prompts(*lengths), max_new_tokens=2 * WINDOW, min_new_tokens=WINDOW + 2)
+    assert_same_tokens(export, *prompts(*lengths), max_new_tokens=WINDOW + 2, num_beams=2)
 
 
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
