@@ -44,17 +44,21 @@ class Race:
     def timings(self) -> dict[int, Timing]:
         return {EAGER: self.eager, BEST_FLOAT: self.best_float, **self.trials}
 
-    def joined_by(self, heat: Mapping[int, Timing]) -> "Race":
-        """The entrants that both have in common put the heat on this race's scale."""
+    def joined_by(self, heat_ms: float, heat: Mapping[int, Timing]) -> "Race":
+        """The entrants that both have in common put the heat on this race's scale.
+
+        If none of them had its cores before and one has now, the heat also says what that scale is in milliseconds.
+        """
         timings = self.timings
         common = [(timings[number], heat[number]) for number in heat if number in timings]
         scale = noise.median_of([noise.Estimate(a.value / b.value, math.hypot(a.noise, b.noise)) for a, b in common])
+        is_first_sure = min(new.noise for _, new in common) <= noise.DRIFT < min(old.noise for old, _ in common)
         for number, timing in heat.items():
             estimate = timing.scaled(scale).estimate
             if number in timings:
                 estimate = noise.pooled(timings[number].estimate, estimate)
             timings[number] = replace(timing.scaled(estimate.value / timing.value), noise=estimate.noise)
-        return Race.of(self.gauge_ms, timings)
+        return Race.of(heat_ms / scale if is_first_sure else self.gauge_ms, timings)
 
 
 def _contenders(race: Race, ranking: Ranking) -> list[int]:
@@ -91,8 +95,8 @@ def _with_known_speedup(timer: Timer, race: Race, seconds: float) -> Race:
     fastest = min(race.trials, key=lambda number: race.trials[number].value, default=None)
     if fastest is None or noise.SETTLED * race.eager.noise <= _SPEEDUP_DOUBT:
         return race
-    _, (eager, trial) = timer([EAGER, fastest], seconds, _HEATS[2])
-    return race.joined_by({EAGER: eager, fastest: trial})
+    ms, (eager, trial) = timer([EAGER, fastest], seconds, _HEATS[2])
+    return race.joined_by(ms, {EAGER: eager, fastest: trial})
 
 
 def run_race(timer: Timer, ranking_by: Callable[[Race], Ranking], numbers: Sequence[int], seconds: float) -> Race:
@@ -105,6 +109,6 @@ def run_race(timer: Timer, ranking_by: Callable[[Race], Ranking], numbers: Seque
             return race
         if left <= 0 or not (entrants := _contenders(race, ranking)):
             break
-        _, timings = timer(entrants, left / (len(_HEATS) - 1 - done), rounds)
-        race = race.joined_by(dict(zip(entrants, timings, strict=True)))
+        ms, timings = timer(entrants, left / (len(_HEATS) - 1 - done), rounds)
+        race = race.joined_by(ms, dict(zip(entrants, timings, strict=True)))
     return _with_known_speedup(timer, race, _FIRST_HEAT * seconds)

@@ -7,9 +7,9 @@ import torch
 from simulated import Machine
 
 import autoq
-from autoq.measure.workload import Workload
+from autoq.measure.workload import Timing, Workload
 from autoq.models.caller import Caller
-from autoq.search.racing import BEST_FLOAT, EAGER, run_race
+from autoq.search.racing import BEST_FLOAT, EAGER, Race, run_race
 from autoq.search.ranking import Ranking
 
 INT8 = autoq.Plan({"a": autoq.Choice("dynamic")})
@@ -68,3 +68,10 @@ def test_a_noisy_timing_drops_no_trial(monkeypatch):
 def test_a_speed_up_that_the_first_heat_leaves_in_doubt_gets_a_heat_of_its_own(monkeypatch):
     number, heats = winner(Machine(monkeypatch, 0, jitter=0.15), [1.0, 3.0], [1.0, 3.0], best_float_ms=5.0)
     assert number == 1 and heats[-1] == [EAGER, 1]
+
+
+@pytest.mark.parametrize(("first_noise", "ms"), [(2.0, 0.3), (0.01, 20.0)])
+def test_a_latency_is_the_first_that_was_timed_with_its_cores(first_noise, ms):
+    first = Race.of(20.0, dict.fromkeys([EAGER, BEST_FLOAT, 1], Timing(1.0, 1.0, 0.0, first_noise)))
+    race = first.joined_by(0.3, {1: Timing(1.0, 1.0, 0.0, 0.01)})
+    assert race.gauge_ms * race.trials[1].value == pytest.approx(ms)
