@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from autoq.measure.goals import MOST_FINALISTS
 from autoq.measure.grading import Holdout
 from autoq.models.checksums import raw_bytes
+from autoq.quant.builder import plan_of
+from autoq.quant.choice import digest
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup
 
@@ -22,10 +24,10 @@ class Verdict(NamedTuple):
 
 
 def model_checksum(model: nn.Module) -> str:
-    """Of a delivered model's weights, codes and scales. Saving and loading keep it, on any machine."""
+    """Of a delivered model's plan, weights, codes and scales. Saving and loading keep it, on any machine."""
     if isinstance(model, OnnxModel):
         return hashlib.sha256(model.graph).hexdigest()
-    checksum = hashlib.sha256()
+    checksum = hashlib.sha256(digest(plan_of(model)).encode())  # how inputs are rounded may show in no tensor
     for name, value in sorted(model.state_dict().items()):
         if isinstance(value, Tensor):
             checksum.update(name.encode())

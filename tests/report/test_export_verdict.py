@@ -1,6 +1,7 @@
 """An export has the run's verdict only if it is the judged model to the last digit, or has earned it again."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import autoq
 from autoq.engine.program.folder import opened
 from autoq.quant.kernels.engine import engine
+from autoq.report.export_verdict import model_checksum
 from autoq.runtimes.engine.model import EngineModel
 
 pytestmark = [pytest.mark.skipif(engine() is None, reason="no engine"), pytest.mark.usefixtures("untimed")]
@@ -76,3 +78,19 @@ def test_a_runs_folder_is_exported_only_with_the_weights_that_were_judged():
     del facts["model_checksum"]  # as in a run of an earlier release
     Path("out/result.json").write_text(json.dumps(facts))
     assert small.cli_json(*export)["verdict"] == "missed"
+
+
+def test_the_same_tensors_under_another_plan_are_not_the_judged_model():
+    choice = autoq.Choice("dynamic", reduce_range=False)
+    plan = autoq.Plan(dict.fromkeys("024", choice))
+    others = (
+        replace(choice, per_token=False),
+        replace(choice, symmetric=True),
+        replace(plan, options={"int8_cache": True}),
+    )
+    judged, *changed = (autoq.quantize(small.mlp(), own) for own in (plan, *others))
+    autoq.save(judged, "saved")
+    assert model_checksum(autoq.load("saved", small.mlp(), fuse=False)) == model_checksum(judged)
+    for model in changed:
+        torch.testing.assert_close(model.state_dict(), judged.state_dict(), rtol=0, atol=0)
+        assert model_checksum(model) != model_checksum(judged)
