@@ -213,7 +213,8 @@ class Builder:
         ):
             return layer.module
         built = layer.handler.blank(layer, choice, kernel)
-        layer.handler.fill(built, layer, self.calibration.statistics.get(name), self.caches[name])
+        with torch.autocast("cpu", enabled=False):  # a caller's is meant for the model, and not for its rounding
+            layer.handler.fill(built, layer, self.calibration.statistics.get(name), self.caches[name])
         return built
 
     @torch.no_grad()

@@ -50,7 +50,10 @@ def hadamard_matrix(block: int) -> Tensor:
 
 def rotated(x: Tensor, block: int) -> Tensor:
     """`x @ H` as a product, which in torch is far quicker. With a `block` of 0 it is `x` itself."""
-    return (x.reshape(-1, block) @ hadamard_matrix(block)).reshape(x.shape) if block else x
+    if not block:
+        return x
+    with torch.autocast("cpu", enabled=False):
+        return (x.reshape(-1, block) @ hadamard_matrix(block)).reshape(x.shape)
 
 
 def rotated_back(x: Tensor, block: int) -> Tensor:
