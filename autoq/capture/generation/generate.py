@@ -16,12 +16,14 @@ from autoq.capture.times import TIMES
 from autoq.engine.program.chooser import ChoiceSettings, Chooser
 from autoq.models.transformers.loops import (
     CACHE_NAMES,
-    STOCK_LOOPS,
     LeftToTransformers,
+    has_beams,
     has_known_generate,
-    loop_for,
+    obstacle_in,
     output_of,
+    require_replaceable_loop,
     sample,
+    stock_loop,
 )
 from autoq.models.transformers.steps import Step, take_outputs
 from autoq.quant.kernels.engine import Engine, engine
@@ -59,8 +61,9 @@ class Generate(Companion):
             raise LeftToTransformers("something watches the model's operations")
         if not (fastest := engine()):
             raise LeftToTransformers("the engine does not run here")
+        require_replaceable_loop(model, args, kwargs)
         has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
-        return _Loop(self, fastest, loop_for(model, args, kwargs), kwargs.get("streamer"), has_cache)
+        return _Loop(self, fastest, kwargs.get("streamer"), has_cache)
 
 
 def companions_of(module: nn.Module) -> dict[str, type[Companion]]:
@@ -69,20 +72,15 @@ def companions_of(module: nn.Module) -> dict[str, type[Companion]]:
 
 @dataclass(frozen=True)
 class _Loop:
-    """Takes the place of transformers' method `stock_loop`, and calls that where it cannot do the same."""
+    """Takes the place of transformers' loop over tokens, and calls that where it cannot do the same."""
 
     generate: Generate
     engine: Engine
-    stock_loop: str
     streamer: Any
     has_callers_cache: bool
 
     def __deepcopy__(self, copies: Any) -> "_Loop":  # Whisper copies its arguments
         return self
-
-    @property
-    def _has_beams(self) -> bool:
-        return self.stock_loop == STOCK_LOOPS["beam_search"]
 
     def __call__(
         self,
@@ -94,22 +92,30 @@ class _Loop:
         **model_kwargs: Any,
     ) -> Any:
         rules = logits_processor, stopping_criteria, generation_config
-        cache_name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
-        settings = self._choice_settings(model, input_ids, *rules) if cache_name else "the model is given no cache"
-        # Code of the caller's, which runs between two steps, could read the caller's cache while C holds it.
-        may_choose_in_torch = not (self._has_beams or self.has_callers_cache)
-        if cache_name is None or (isinstance(settings, str) and not may_choose_in_torch):
-            self.generate.fallback = str(settings)
+
+        def by_transformers(why: str) -> Any:
+            self.generate.fallback = why
             streaming = {} if self.streamer is None else {"streamer": self.streamer}
-            return getattr(type(model), self.stock_loop)(model, input_ids, *rules, **streaming, **model_kwargs)
+            loop = getattr(type(model), str(stock_loop(generation_config)))
+            return loop(model, input_ids, *rules, **streaming, **model_kwargs)
+
+        if why := obstacle_in(model, generation_config):
+            return by_transformers(why)
+        cache_name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
+        if cache_name is None:
+            return by_transformers("the model is given no cache")
+        settings, with_beams = self._choice_settings(model, input_ids, *rules), has_beams(generation_config)
+        # Code of the caller's, which runs between two steps, could read the caller's cache while C holds it.
+        if isinstance(settings, str) and (with_beams or self.has_callers_cache):
+            return by_transformers(settings)
 
         length = input_ids.shape[-1]
         with leaving_room(min((generation_config.max_length - length) / length, _MOST_ROOM) if length else 0):
             logits = take_outputs(model, model._prefill(input_ids, generation_config, model_kwargs), model_kwargs)
-        if not (isinstance(settings, str) or self._has_beams or settings.vocabulary == logits.shape[1]):
+        if not (isinstance(settings, str) or with_beams or settings.vocabulary == logits.shape[1]):
             settings = "the logits are not as many as the config's vocab_size"
         keeps_state = self.has_callers_cache or generation_config.return_dict_in_generate
-        with Stepper(self.generate.step, self.engine, model_kwargs, self._has_beams, keeps_state) as stepper:
+        with Stepper(self.generate.step, self.engine, model_kwargs, with_beams, keeps_state) as stepper:
             if isinstance(settings, str):
                 sequences, scores = sample(input_ids, logits.clone(), stepper.logits_after, *rules, self.streamer)
             else:
@@ -130,9 +136,9 @@ class _Loop:
 
         if self.streamer is not None:
             return "a streamer is given each token"
-        if config.return_dict_in_generate and (self._has_beams or config.output_scores or config.output_logits):
+        if config.return_dict_in_generate and (has_beams(config) or config.output_scores or config.output_logits):
             return "more than the tokens is asked for"
-        if self._has_beams and self.has_callers_cache:  # its last order is that of beams which tie
+        if has_beams(config) and self.has_callers_cache:  # its last order is that of beams which tie
             return "beams are given a cache"
         vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
         if not vocabulary or input_ids.dim() != 2:

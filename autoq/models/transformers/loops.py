@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-STOCK_LOOPS = {"greedy_search": "_sample", "sample": "_sample", "beam_search": "_beam_search"}  # by mode
+_STOCK_LOOPS = {"greedy_search": "_sample", "sample": "_sample", "beam_search": "_beam_search"}  # by mode
 
 # `generate` hands these to its own loops alone.
 _ARGUMENTS_OF_STOCK_LOOPS = ("custom_generate", "assistant_model", "assistant_tokenizer", "tokenizer", "synced_gpus")
@@ -49,26 +49,41 @@ def _config_of(model: Any, kwargs: Mapping[str, Any]) -> Any:
     return config
 
 
-def loop_for(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
-    """The name of the method in which this call of `generate` would loop. Raises LeftToTransformers."""
+def stock_loop(config: Any) -> str | None:
+    """The name of the method that loops under this generation config, if it is one whose place can be taken."""
+    return _STOCK_LOOPS.get(config.get_generation_mode().value)
+
+
+def has_beams(config: Any) -> bool:
+    return stock_loop(config) == _STOCK_LOOPS["beam_search"]
+
+
+def obstacle_in(model: Any, config: Any) -> str | None:
+    """Why only transformers' own loop can follow this generation config."""
+    if given := [name for name in _SETTINGS_OF_STOCK_LOOPS if getattr(config, name, None)]:
+        return f"{given[0]} is set"
+    if config.use_cache is False:
+        return "use_cache is off"
+    if not (loop := stock_loop(config)):
+        return f"its mode is {config.get_generation_mode().value}"
+    if not _is_stock(model, loop) or (has_beams(config) and hasattr(model, "_reorder_cache")):
+        return "the model has a loop of its own"
+    return None
+
+
+def require_replaceable_loop(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    """For a call of `generate`, which may yet change the config, as Whisper's does. Raises LeftToTransformers."""
     if len(args) > 1:
         raise LeftToTransformers("settings are given by position")
     if model._compiled_call_impl or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         raise LeftToTransformers("the model is compiled, or the process is one of a group")
-    config = _config_of(model, kwargs)
-    given = [name for name in _ARGUMENTS_OF_STOCK_LOOPS if kwargs.get(name) is not None]
-    given += [name for name in _SETTINGS_OF_STOCK_LOOPS if getattr(config, name, None)]
-    if given:
+    if given := [name for name in _ARGUMENTS_OF_STOCK_LOOPS if kwargs.get(name) is not None]:
         raise LeftToTransformers(f"{given[0]} is set")
-    if config.use_cache is False:
-        raise LeftToTransformers("use_cache is off")
-    mode = config.get_generation_mode().value
-    loop = STOCK_LOOPS.get(mode)
-    if not loop or (mode == "beam_search" and kwargs.get("streamer") is not None):  # `generate` refuses the latter
-        raise LeftToTransformers(f"its mode is {mode}")
-    if not _is_stock(model, loop) or (mode == "beam_search" and hasattr(model, "_reorder_cache")):
-        raise LeftToTransformers("the model has a loop of its own")
-    return loop
+    config = _config_of(model, kwargs)
+    if why := obstacle_in(model, config):
+        raise LeftToTransformers(why)
+    if has_beams(config) and kwargs.get("streamer") is not None:  # `generate` refuses that
+        raise LeftToTransformers("beams are given a streamer")
 
 
 def sample(
