@@ -32,8 +32,10 @@ _MARGIN = 3  # times the error of a noisy run
 _FLOAT_NOISE = 2e-5  # relative. Float32 sums in another order differ by less, up to some thousand terms.
 _TAIL_NOISE = 2e-6  # absolute, for the functions below: they flatten out, and their tails have no correct digit
 _EXACT_WHOLE = 2**16  # sums of larger whole numbers may be rounded
+_LEAST_NORMAL = 2.0**-126  # below this, float32 loses its digits
 _VAST = 1e18  # a sum of such squares overflows float32
-_SATURATING = frozenset({"gelu", "silu", "sigmoid", "tanh", "erf"})
+_SATURATING = frozenset({"gelu", "silu", "sigmoid", "tanh", "erf", "log_softmax"})
+_ROUNDING_TO_ONE = frozenset({"softmax", "normalize", "rms_norm", "exp", "cos"})  # their 1 is not exact, as a mask's is
 # A sum is off by a share of its terms, however much of them cancels, so these functions have their operands moved too.
 _SUMMING = re.compile(r"sum|mean|_*r?matmul_*|b?mm|einsum|linear|conv\dd|.*avg_pool\dd|interpolate")
 _CENTRING = re.compile("var|std|(layer|group|instance)_norm")
@@ -49,7 +51,7 @@ class Error(NamedTuple):
 def error_of(found: Tensor, expected: Tensor, limit: float = math.inf) -> Error:
     """Finite entries are first clamped to plus or minus `limit`."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        return Error(math.inf, math.inf, math.inf)
+        return Error(math.inf, math.inf, math.inf, math.inf)
     if found.is_complex():
         found, expected = torch.view_as_real(found.resolve_conj()), torch.view_as_real(expected.resolve_conj())
     differs = found != expected
@@ -95,7 +97,7 @@ class Reference:
         # Integers that a lossy program picks, as by argmax, may all differ.
         judged = [place for place, x in enumerate(found) if x.is_floating_point() or not is_lossy]
         mismatching = {place for place in judged if errors[place].mismatches}
-        far = {place for place in judged if errors[place].relative > close}
+        far = {place for place in judged if errors[place].relative > close and errors[place].largest >= _LEAST_NORMAL}
         draws = self._noisy_runs()
         while (mismatching or far) and (draw := next(draws, None)):
             for place in mismatching | far:
@@ -203,7 +205,8 @@ class _Noise(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if _is_float(result) and name != "__get__" and not _shares_memory(result, [*args, *(kwargs or {}).values()]):
             with torch.no_grad():
-                result += self._rounding(result, _TAIL_NOISE if name in _SATURATING else 0.0)
+                absolute = _TAIL_NOISE if name in _SATURATING else 0.0
+                result += self._rounding(result, absolute, keeps_whole=name not in _ROUNDING_TO_ONE)
         return result
 
     def call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

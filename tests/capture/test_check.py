@@ -131,6 +131,7 @@ def test_an_output_that_rounding_decides_is_not_held_against_the_program(run, mo
         lambda x: x[:, :1].expand(-1, 70).var(-1),
         lambda x: (x / 7).sum(-1),
         lambda x: torch.stack([x.sum(-1), x.amax(-1)]),
+        lambda x: (10 * x[:, :2]).softmax(-1)[:, 0].log(),
     ],
 )
 def test_nor_is_an_output_whose_terms_cancel(cancel, spoil):
@@ -143,6 +144,13 @@ def test_nor_is_an_output_whose_terms_cancel(cancel, spoil):
     spoil(0, lambda y: y + 1)
     with pytest.warns(UserWarning, match="runs unfused"):
         quantized(lambda m, x: (cancel(x), m.inner(x)), "weight_only")(x)
+
+
+def test_denormal_outputs_may_differ(spoil):
+    spoil(0, lambda y: 2 * y)
+    model = quantized(lambda m, x: (x * 1e-43, m.inner(x)), "weight_only")
+    model(torch.randn(16, 8))
+    assert variants_of(model) == 1
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
