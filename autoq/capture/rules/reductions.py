@@ -130,6 +130,10 @@ def _length(context: Context, x: View, order: Any, axes: Axes) -> View:
     """The p-norm. It keeps the axes."""
     if x.dtype != FLOAT32 or context.dtype != FLOAT32 or not isinstance(order, int | float) or order < 1:
         raise TypeError
+    sizes = [x.shape[axis] for axis in axes]
+    has_several = any(isinstance(size, int) and size != 1 for size in sizes)  # which takes no guard to know
+    if not has_several and context.guards.equal(product(sizes), 1):  # torch takes no power then, which could overflow
+        return computed(context, Function.ABS, x)
     if order == 2:
         squares = computed(context, Function.POWER, x, 2)
         return computed(context, Function.SQRT, reduced(context, "sum", squares, axes))
