@@ -1,4 +1,4 @@
-"""A program gives the module's answer where only the engine's own sums could overflow or fail to cancel."""
+"""A program gives the module's answer where only the engine's own arithmetic could overflow or lose an exact value."""
 
 import pytest
 import torch
@@ -67,4 +67,19 @@ def test_equal_values_have_no_variance(axis):
     x = torch.randn(5, 37, 70)
     model = beside_a_layer(lambda x: x.var(axis), x)
     assert not model(x.narrow(axis, 0, 1).expand_as(x).contiguous())[0].any()
+    assert steps_of(model)
+
+
+@pytest.mark.parametrize("first_rows", [1, 3])
+def test_the_norm_of_one_value_is_not_squared(first_rows):
+    model, x = beside_a_layer(lambda x: x.norm(dim=0), torch.randn(first_rows, 8)), torch.randn(1, 8)
+    model(x)
+    assert model(x * 1e25)[0].equal((x[0] * 1e25).abs())
+    assert steps_of(model)
+
+
+def test_tanh_is_odd_to_the_last_digit():
+    x = torch.linspace(0, 12, 4096).view(-1, 8)
+    model = beside_a_layer(torch.tanh, x)
+    assert model(-x)[0].equal(-model(x)[0])
     assert steps_of(model)

@@ -45,10 +45,12 @@ INLINE Floats gelu_tanh(Floats x) {
     return x / one_plus_power(x * multiply_add(x * x, broadcast(-0.102943239f), broadcast(-2.30220819f)));
 }
 
-/* Near zero the difference would cancel, so there it is the Taylor series. */
+/* Near zero the difference would cancel, so there it is the Taylor series. The rest is mirrored from the positive side,
+ * since a difference from 2 would reach -1 too early. */
 INLINE Floats hyperbolic_tangent(Floats x) {
     const Floats series = x * polynomial(x * x, 1, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835, -1382.f / 155925);
-    return blend(magnitude(x) < .25f, series, 1.f - 2.f / one_plus_power(x * (2 * LOG2_E)));
+    const Floats distance = magnitude(x), size = 1.f - 2.f / one_plus_power(distance * (2 * LOG2_E));
+    return blend(distance < .25f, series, (Floats)((Bits)size | ((Bits)x & 0x80000000u)));
 }
 
 INLINE Floats leaky_relu(Floats x, Floats slope) { return blend(x > 0, x, x * slope); }
