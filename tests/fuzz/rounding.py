@@ -171,7 +171,7 @@ class Differences:
         for place, distance in list(self._left.items()):
             if other[place].shape == distance.shape:
                 doubt = _distance(other[place], self._expected[place])
-                has_no_digit = doubt > self._expected[place].abs()
+                has_no_digit = doubt > self._expected[place].double().abs()
                 distance.masked_fill_(
                     (distance <= _MARGIN * doubt) | (has_no_digit & ~self._found[place].isfinite()), 0
                 )
