@@ -25,6 +25,7 @@ MODES = {
     "dynamic": autoq.Choice("dynamic"),
     "static": autoq.Choice("static", "minmax"),
     "4-bit": autoq.Choice("dynamic", weight_bits=4, group_size=32),
+    "5-bit": autoq.Choice("dynamic", weight_bits=5, group_size=32),
     "weight-only": autoq.Choice("weight_only"),
     "4-bit-weight-only": autoq.Choice("weight_only", weight_bits=4, group_size=32),
 }
