@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autoq.capture import torch_image_calls  # noqa: F401  (it registers its calls)
@@ -22,13 +23,24 @@ from autoq.quant.kernels.registry import KERNELS
 from autoq.quant.layers.int8 import Int8Linear
 
 
+def _in_a_layout_it_takes(function: Any, args: Any, kwargs: Any) -> Any:
+    """A program lays tensors out as suits it, and a few of torch's kernels refuse channels last at some ranks."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        if "Unsupported memory format" not in str(error):
+            raise
+    copies = [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in args]
+    return function(*copies, **kwargs)
+
+
 def _call(op: Op, externals: Externals) -> Action:
     function, args, kwargs = torch_call(op, externals)
     read_args, read_kwargs = reader(args, externals), reader(kwargs, externals)
     write = writer(op.results, op.binds if isinstance(op, Opaque) else ())
 
     def run(values: Values, symbols: list[int]) -> None:
-        result = function(*read_args(values, symbols), **read_kwargs(values, symbols))
+        result = _in_a_layout_it_takes(function, read_args(values, symbols), read_kwargs(values, symbols))
         write(values, symbols, (result,) if isinstance(result, Tensor) else leaves_in(result, Tensor))
 
     def compare(values: Values, symbols: list[int]) -> None:

@@ -16,7 +16,7 @@ from tests.fuzz.rounding import Differences, noisy
 _COMPILER_FAULT = re.compile(r"changed its output|do not run|program stopped|verif|compil|\bpass\b")
 _NOT_FINITE = re.compile("NaN|infinit")
 # Where a tensor lies is the engine's affair, so a program need not fail where `view` does.
-_NEEDS_A_LAYOUT = re.compile("view size is not compatible|single memory location")
+_NEEDS_A_LAYOUT = re.compile("view size is not compatible|single memory location|Unsupported memory format")
 
 
 class Failure(Exception):
