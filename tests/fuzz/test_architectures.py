@@ -29,8 +29,8 @@ MODES = {
     "weight-only": autoq.Choice("weight_only"),
     "4-bit-weight-only": autoq.Choice("weight_only", weight_bits=4, group_size=32),
 }
-# All others are one native call. These have steps that only torch runs.
-SPLIT = {"deberta-v2", "falcon", "mamba2", "mixtral", "swin", "wav2vec2"}
+# All others are one native call. These have steps that only torch runs, wav2vec2 with float activations alone.
+SPLIT = {"mamba2", "mixtral", "wav2vec2"}
 WRITTEN_OUT_ATTENTION = ["bert", "gpt2", "llama", "gemma3_text", "t5"]
 
 
