@@ -71,8 +71,11 @@ class Stepper:
             return None
         if isinstance(forward.last, str):
             return forward.last
-        if forward.variants and isinstance(loop := loop_of(forward.variants[0], self._engine), str):
+        loop = loop_of(forward.variants[0], self._engine) if forward.variants else None
+        if isinstance(loop, str):
             return f"C cannot repeat its step, since {loop}"
+        if loop and self._has_beams and not loop.step.serves_beams:
+            return "its beams cannot share a cache"
         return "no program fits two steps in a row" if self._steps_in_python > _PATIENCE else None
 
     def logits_after(self, input_ids: Tensor) -> Tensor:

@@ -158,3 +158,12 @@ def test_other_ways_to_generate_are_left_to_transformers(options):
     assert model.generate.fallback
     torch.manual_seed(1)
     assert found.equal(unfused(model.generate, **given))
+
+
+def test_beams_whose_attention_is_not_the_engines_say_why_they_pass_through_python():
+    config = hf.Gemma2Config(**DECODER, pad_token_id=0, attn_implementation="eager")  # it caps its scores
+    model = autoq.quantize(hf.Gemma2ForCausalLM(config).eval(), autoq.Choice("weight_only"))
+    given = prompts(1) | {"max_new_tokens": 4, "num_beams": 2}
+    found = model.generate(**given)
+    assert model.generate.fallback == "its beams cannot share a cache"
+    assert found.equal(unfused(model.generate, **given))
