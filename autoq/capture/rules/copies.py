@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from autoq.capture.rules.registry import Context, rule
 from autoq.capture.rules.reshaping import are_sizes, concatenated, listed, moved_last, reshaped
@@ -121,6 +122,21 @@ def _index_select(context: Context, x: View, dim: int, index: View) -> View | No
     out = View.new(x.dtype, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
     gathered = context.graph.add(Gather(x=x.permuted(first), indices=(index,), wraps=False, out=out.permuted(first)))
     return gathered.permuted([first.index(other) for other in range(x.rank)])
+
+
+@rule(F.embedding, is_pure=False)
+def _embedding(
+    context: Context,
+    input: View,
+    weight: View,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> View | None:
+    """Of a table that is no layer, such as Marian's positions. With `max_norm` it writes to the table."""
+    return _index_select(context, weight, 0, input) if max_norm is None else None
 
 
 @rule(torch.gather, Tensor.gather)

@@ -167,3 +167,16 @@ def test_beams_whose_attention_is_not_the_engines_say_why_they_pass_through_pyth
     found = model.generate(**given)
     assert model.generate.fallback == "its beams cannot share a cache"
     assert found.equal(unfused(model.generate, **given))
+
+
+@pytest.mark.filterwarnings("ignore:.* layers stay in float")
+def test_a_table_of_positions_with_a_forward_of_its_own_is_read_in_c():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    config = hf.MarianConfig(
+        **halves, vocab_size=64, d_model=32, pad_token_id=3, decoder_start_token_id=3, init_std=0.3
+    )
+    model = autoq.quantize(hf.MarianMTModel(config).eval(), autoq.Choice("weight_only"))
+    given = prompts(1) | {"max_new_tokens": 12, "min_new_tokens": 12, "num_beams": 2}
+    found = model.generate(**given)
+    assert model.generate.fallback is None and found.equal(unfused(model.generate, **given))
