@@ -26,7 +26,7 @@ _FITS_CACHES = 0.01  # a model that takes fewer seconds may find its weights sti
 _SETTLE = 0.02
 # A timing waits out a disturbance for this many times its own length, up to this many seconds.
 _PATIENCE, _MOST_PATIENCE = 8, 3.0
-# A wait delays a call by its own length, unless threads wait at once or for one another. A neighbour on one core takes
+# A wait delays a call by its own length, unless threads wait for one another. A neighbour on one core takes
 # half of the time, so with several threads a larger share is not subtracted.
 _SUBTRACTS_ALONE, _SUBTRACTS_TOGETHER = 0.95, 0.6
 _TURN_PATIENCE = 0.05  # seconds, or a dozen time slices. After that the entrants' times would no longer share a drift.

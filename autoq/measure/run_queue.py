@@ -22,14 +22,22 @@ def _busiest_threads() -> list[Path]:
 
 @contextmanager
 def watching_waits() -> Iterator[Callable[[], float]]:
-    """Gives a function for the seconds that the present threads have waited in all. It is 0 where none are counted."""
+    """Gives a function for a clock of the present threads' waits, in seconds. It stands still where none are counted.
+
+    From one reading to the next it adds the longest of their waits, since threads may wait at the same time.
+    """
     waited: dict[int, int] = {}  # by file descriptor
+    total = 0
 
     def seconds() -> float:
-        for descriptor in waited:
+        nonlocal total
+        longest = 0
+        for descriptor, before in waited.items():
             with suppress(OSError):
                 waited[descriptor] = int(os.pread(descriptor, _LINE_BYTES, 0).split()[_WAITED])
-        return sum(waited.values()) / 1e9
+                longest = max(longest, waited[descriptor] - before)
+        total += longest
+        return total / 1e9
 
     with ExitStack() as stack:
         for file in _busiest_threads():

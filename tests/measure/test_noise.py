@@ -146,3 +146,16 @@ def test_a_run_with_workers_reports_their_rows_together_and_is_a_study_of_its_ow
 def test_workers_are_a_small_whole_number(workers):
     with pytest.raises(autoq.InputError, match=r"latency\.workers"):
         autoq.Latency(workers=workers)
+
+
+def test_threads_that_wait_at_the_same_time_count_once(tmp_path, monkeypatch):
+    files = [tmp_path / name / "schedstat" for name in ("1", "2")]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text("5 0 1")
+    monkeypatch.setattr("autoq.measure.run_queue._THREADS", tmp_path)
+    with watching_waits() as waited:
+        before = waited()
+        files[0].write_text("5 2000000000 1")
+        files[1].write_text("5 3000000000 1")
+        assert waited() - before == 3
