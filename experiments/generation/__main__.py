@@ -18,6 +18,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--prompts", type=int, nargs="+", default=[64, 512, 2048], help="their lengths")
     parser.add_argument("--new-tokens", type=int, default=64, help="timed in each round, after the first token")
     parser.add_argument("--rounds", type=int, default=5, help="0 only makes the files and measures perplexity")
+    parser.add_argument("--int8-cache", action="store_true", help="each saved model also enters with that switch on")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--avx2", action="store_true", help="hold every tool to AVX2")
     arguments = parser.parse_args()

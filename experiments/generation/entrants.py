@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from argparse import Namespace
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -131,7 +132,18 @@ class Entrants:
         if not self._arguments.saved:
             return []
         tool = Tool(self._worker("on_autoq"))
-        return [
-            self._entrant(f"autoq, {folder}", tool, folder, folder / "model.safetensors")
-            for folder in self._arguments.saved
-        ]
+        folders = {f"autoq, {folder}": folder for folder in self._arguments.saved}
+        if self._arguments.int8_cache:
+            copies = self._arguments.cache / "generation" / "int8_cache"
+            for number, (title, folder) in enumerate([*folders.items()]):
+                folders[f"{title}, int8_cache"] = _with_int8_cache(folder, copies / str(number))
+        return [self._entrant(title, tool, folder, folder / "model.safetensors") for title, folder in folders.items()]
+
+
+def _with_int8_cache(saved: Path, copy: Path) -> Path:
+    """The switch changes no weight, so the plan in the manifest is all that differs."""
+    shutil.copytree(saved, copy, dirs_exist_ok=True)
+    manifest = json.loads((saved / "manifest.json").read_bytes())
+    manifest["plan"]["options"]["int8_cache"] = True
+    (copy / "manifest.json").write_text(json.dumps(manifest | {"evidence": None}))
+    return copy
