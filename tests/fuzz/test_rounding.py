@@ -9,6 +9,7 @@ from torch import nn
 import autoq
 from tests.fuzz.float64 import in_float64
 from tests.fuzz.rounding import Differences, first_difference, noisy
+from tests.fuzz.verdict import rounding_decides_a_branch
 
 
 class Gated(nn.Module):
@@ -130,3 +131,16 @@ class Varied(nn.Module):
 def test_on_ordinary_values_float64_gives_the_same_and_so_excuses_nothing(mode):
     model, x = autoq.quantize(Varied(), autoq.Choice(mode), fuse=False), torch.randn(2, 5, 32)[..., ::2]
     torch.testing.assert_close(in_float64(model, [x]), [y.double() for y in (*model(x), x)], rtol=1e-4, atol=1e-4)
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def test_rounding_decides_a_branch_on_a_sum_only_if_it_cancels():
+    model = autoq.quantize(
+        nn.Sequential(Branching(), nn.Linear(2, 2)), autoq.Plan({"1": autoq.Choice("weight_only")}), fuse=False
+    )
+    assert rounding_decides_a_branch(model, lambda: [torch.tensor([[0.3, -0.3]])])
+    assert not rounding_decides_a_branch(model, lambda: [torch.tensor([[0.3, -0.2]])])

@@ -4,8 +4,10 @@ import itertools
 import re
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import autoq
 from autoq.capture.report import fusion_of
@@ -84,6 +86,31 @@ def check_forms(found, expected):
             raise Failure("form", f"output {place} is a {forms[0]}, not a {forms[1]}")
 
 
+class _Branches(TorchFunctionMode):
+    """Notes which way the code goes at each branch on a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.taken = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.__bool__:
+            self.taken.append(result)
+        return result
+
+
+def rounding_decides_a_branch(model, make_arguments):
+    """Then a program may take the other branch on the very call that it was captured from, and be refused for it."""
+    paths = set()
+    for seed in range(20):
+        arguments = make_arguments()
+        with noisy(model, seed), _Branches() as branches:
+            model(*arguments)
+        paths.add(tuple(branches.taken))
+    return len(paths) > 1
+
+
 class _Run:
     """One model's calls. It keeps their outputs, which a later call must neither change nor give out again."""
 
@@ -99,7 +126,8 @@ class _Run:
 
 
 def _compare_call(case, call, fused, unfused, verdict):
-    mode = getattr(torch, call.mode)
+    """Returns True if the module's later calls can show nothing."""
+    mode, make_arguments = getattr(torch, call.mode), partial(case.arguments, call)
     with mode():
         ours, theirs = case.arguments(call), case.arguments(call)
         try:
@@ -108,15 +136,18 @@ def _compare_call(case, call, fused, unfused, verdict):
             expected = error
         try:
             found, report = reported(fused.model, *ours)
-        except Failure:
-            raise
+        except Failure as failure:
+            if "(Miss)" not in str(failure) or not rounding_decides_a_branch(unfused.model, make_arguments):
+                raise
+            verdict.excused += 1
+            return True
         except Exception as error:
             if isinstance(expected, Exception):
-                return
+                return False
             raise Failure("raised", f"it raises {error!r}") from error
     if isinstance(expected, Exception):
         if _NEEDS_A_LAYOUT.search(str(expected)):
-            return
+            return False
         raise Failure("answered", f"it answers where the unfused module raises {expected!r}")
 
     verdict.compared += 1
@@ -143,6 +174,7 @@ def _compare_call(case, call, fused, unfused, verdict):
         verdict.excused += 1
     if extra := fused.aliases(found, ours) - unfused.aliases(expected, theirs):
         raise Failure("aliasing", min(extra))
+    return False
 
 
 @torch.no_grad()
@@ -173,7 +205,8 @@ def judge(case):
             return verdict
         for number, call in enumerate(case.calls):
             try:
-                _compare_call(case, call, fused, unfused, verdict)
+                if _compare_call(case, call, fused, unfused, verdict):
+                    break
             except Failure as failure:
                 verdict.failure = Failure(failure.kind, f"call {number}: {failure}")
                 break
