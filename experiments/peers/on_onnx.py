@@ -136,9 +136,9 @@ class OnnxRuntimeInt8(Peer):
 
 
 class Nncf(Peer):
-    """Its defaults; then with its fix for CPUs without VNNI."""
+    """Its defaults; then with its fix for CPUs without VNNI; then with asymmetric activations too."""
 
-    variants = ("defaults", "overflow fix")
+    variants = ("defaults", "overflow fix", "mixed")
 
     ignored_kinds: tuple[str, ...] = ()
 
@@ -167,6 +167,7 @@ class Nncf(Peer):
         quantized = nncf.quantize(
             model,
             nncf.Dataset(self.calibration(excluded), arrays),
+            preset=nncf.QuantizationPreset.MIXED if variant == "mixed" else None,
             model_type=None if self.convolutional else nncf.ModelType.TRANSFORMER,
             ignored_scope=nncf.IgnoredScope(names=ignored, validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),

@@ -28,14 +28,14 @@ class Peers:
             "ONNX Runtime float": self._exported,
             "ONNX Runtime static": partial(self._file, "static.onnx", self._quantize_static),
             "OpenVINO": self._exported,
-            "NNCF": partial(self._file, "nncf.xml", partial(self._quantize_with_nncf, as_transformer=False)),
+            "NNCF": partial(self._file, "nncf.xml", self._quantize_with_nncf),
         }
-        if not self._is_convolutional:
+        if self._is_convolutional:
+            makers["NNCF mixed"] = partial(self._file, "nncf-mixed.xml", self._quantize_with_nncf_mixed)
+        else:
             makers |= {
                 "ONNX Runtime dynamic": partial(self._file, "dynamic.onnx", self._quantize_dynamic),
-                "NNCF transformer": partial(
-                    self._file, "nncf-transformer.xml", partial(self._quantize_with_nncf, as_transformer=True)
-                ),
+                "NNCF transformer": partial(self._file, "nncf-transformer.xml", self._quantize_with_nncf_transformer),
             }
         entrants = {}
         for title, make in makers.items():
@@ -93,13 +93,22 @@ class Peers:
         left = [node.name for node in optimized.graph.node if node.op_type == "MatMul" and node.input[1] in batches]
         quantization.quantize_dynamic(optimized, file, operators, nodes_to_exclude=left, **options)
 
-    def _quantize_with_nncf(self, file: Path, as_transformer: bool) -> None:
+    def _quantize_with_nncf(self, file: Path, **settings: Any) -> None:
         openvino = import_openvino()
         import nncf
 
-        quantized = nncf.quantize(
-            openvino.Core().read_model(self._exported()),
-            nncf.Dataset(self._feeds()),
-            model_type=nncf.ModelType.TRANSFORMER if as_transformer else None,
-        )
+        quantized = nncf.quantize(openvino.Core().read_model(self._exported()), nncf.Dataset(self._feeds()), **settings)
         openvino.save_model(quantized, file, compress_to_fp16=False)
+
+    def _quantize_with_nncf_mixed(self, file: Path) -> None:
+        """Asymmetric activations, which hard-swish and SiLU need, and 7-bit weights only where sums can saturate."""
+        import nncf
+
+        fix = nncf.OverflowFix.ENABLE if saturates() else nncf.OverflowFix.DISABLE
+        advanced = nncf.AdvancedQuantizationParameters(overflow_fix=fix)
+        self._quantize_with_nncf(file, preset=nncf.QuantizationPreset.MIXED, advanced_parameters=advanced)
+
+    def _quantize_with_nncf_transformer(self, file: Path) -> None:
+        import nncf
+
+        self._quantize_with_nncf(file, model_type=nncf.ModelType.TRANSFORMER)
