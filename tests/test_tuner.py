@@ -189,7 +189,8 @@ def test_shuffling_loaders_and_generators_keep_rows_paired():
         x, y = map(torch.cat, zip(*small.labelled(640, seed), strict=True))
         return DataLoader(TensorDataset(x, y), 32, shuffle=True)
 
-    result = small.tuner(calibration=iter(loader(1)), validation=loader(2), holdout=None).tune()
+    splits = {"calibration": iter(loader(1)), "validation": loader(2), "holdout": None}
+    result = small.tuner(**splits, space=[{"weight_bits": 8}]).tune()
     assert result.verdict == "certified" and result.trials["distortion"].max() < 0.01
     assert result.to_dict()["holdout_rows"] == 320
 

@@ -16,6 +16,7 @@ from fixtures.releases.record import HERE, PLACE, RUNS
 
 import autoq
 from autoq.models.batches import relative_error
+from autoq.runtimes.onnx.model import saturates
 from autoq.search.bench import Bench
 from autoq.storage import migrations, serving
 
@@ -49,6 +50,8 @@ def choices_in(run):
 
 @pytest.mark.parametrize(("release", "run"), STORED)
 def test_a_stored_run_is_loaded_verified_exported_delivered_and_continued(unpacked, run):
+    if run == "onnx" and saturates():
+        pytest.skip("it was tuned with VNNI, and its full-range layers are refused without")
     facts, choices, outputs = read(f"{run}/result.json"), choices_in(run), torch.tensor(read(f"{run}/outputs.json"))
     quiet = "--set", "tracking.uri=null"
     torch.testing.assert_close(autoq.load(f"{run}/model", trust_code=True)(project.rows()), outputs, atol=1e-4, rtol=0)
