@@ -24,7 +24,9 @@ _CODE = 1 / 64  # of a tensor's largest value: a step of 7-bit codes that cover 
 _MARGIN = 4  # times the furthest that any noisy run moved an element
 # Most codes that can flip do so in every other run. But a symmetric range puts each row's largest value halfway between
 # two codes, where it flips seldom, and the engine's chain of such flips takes many runs to meet.
-_MOST_RUNS = 400
+_INDEPENDENT_RUNS = 400
+# In the runs after those, equal values get equal errors, as they really do. All pixels of a blank image flip together.
+_MOST_RUNS = 600
 _UNDERFLOW = 1e-33  # a difference below this is let pass
 _SATURATING_ERROR = 1e-6  # absolute
 _GELU_BIAS = 2e-5  # the engine's GELU is off by about this share near 0
@@ -66,12 +68,16 @@ class _Noise(TorchFunctionMode):
     def __init__(self, seed, coarse):
         super().__init__()
         self.coarse = coarse
+        self.moves_equals_alike = seed >= _INDEPENDENT_RUNS
         self.generator = torch.Generator().manual_seed(seed)
 
     def _error(self, x, floor=0.0, share=NOISE):
         size = x.abs()
         size = size.masked_fill_(~(size < _LARGEST_MOVED), 0).add_(floor)
-        return torch.empty_like(size).uniform_(-share, share, generator=self.generator).mul_(size)
+        shares = torch.empty_like(size).uniform_(-share, share, generator=self.generator)
+        if self.moves_equals_alike:
+            shares = shares.flatten()[x.unique(return_inverse=True)[1]]
+        return shares.mul_(size)
 
     def _moved(self, x, floor=0.0):
         """A clone keeps the strides even of axes of size 1, by which torch picks its kernels and can refuse a pool."""
