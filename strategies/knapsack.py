@@ -12,6 +12,7 @@ _WORTH_A_TRIAL = 0.004  # of the area between the front and its corner
 # The verdict falls back on a plan with half of the best one's distortion. Aiming lower allows for a poor estimate.
 _FALLBACK_AIM, _FALLBACK = 0.4, 0.5
 _SLIGHTLY_OVER = 1.1  # times the budget's distortion, which is only an estimate, so that such a plan is worth a trial
+_NEAR_MISS = 2  # times that distortion
 _FAR_OVER = 4  # times that distortion doubles even a drop that goes by its root
 
 
@@ -36,9 +37,25 @@ def _open_points(search: Search, curve: Curve) -> list[Point]:
     return [p for p in curve.points if p.cost * (1 + search.negligible / 2) < kept and 0 < p.distortion < ceiling]
 
 
+def _after_near_misses(search: Search, points: list[Point]) -> Iterator[Point]:
+    """While no plan keeps the budget, each near miss after the first halves the distortion that is aimed at.
+
+    Some errors, such as a rare token that changes altogether, shrink far more slowly than the curve expects. Plans
+    aimed at the budget would then creep towards it until the trials ran out.
+    """
+    quantized = [t for t in search.trials if t.status != "failed" and t.origin != "float"]
+    limit = search.distortion_limit()
+    misses = sum(trial.distortion < _NEAR_MISS * limit for trial in quantized)
+    if misses < 2 or any(map(search.within_budget, quantized)):
+        return
+    if gentle := [point for point in points if point.distortion <= limit * _FALLBACK ** (misses - 1)]:
+        yield fastest(gentle)
+
+
 def _decisive(search: Search, curve: Curve) -> Iterator[Point]:
     """The points that the verdict may deliver, the likeliest first."""
     points, limit = _open_points(search, curve), search.distortion_limit()
+    yield from _after_near_misses(search, points)
     if expected := [point for point in points if point.distortion <= limit]:
         yield fastest(expected)
     yield from _fallbacks(search, curve)
