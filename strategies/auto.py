@@ -7,7 +7,7 @@ import numpy as np
 
 from autoq import Plan, Search, Strategy, Trial
 from autoq_strategies.curve import Curve
-from autoq_strategies.knapsack import fastest, for_the_budget, for_the_front, is_feasible
+from autoq_strategies.knapsack import fastest, for_the_budget, for_the_front, is_feasible, quantized_trials
 
 _BEFORE_SWITCHES = 2  # trials, which come near enough to the budget to show what a switch does there
 _DRAWS = 24  # of the curve. Most give a plan that is measured already, or no better.
@@ -17,7 +17,7 @@ _FRONT_TRIALS, _FRONT_WHERE_SLACK = 3, 1
 
 def _best(search: Search) -> Trial | None:
     """The cheapest quantized plan that keeps everything or, failing that or for accuracy, the least distorted."""
-    quantized = [t for t in search.trials if t.status != "failed" and t.origin != "float"]
+    quantized = quantized_trials(search)
     kept = [trial for trial in quantized if is_feasible(search, trial)]
     if kept and search.objective != "accuracy":
         return min(kept, key=search.cost)
@@ -54,7 +54,7 @@ def _whatever_the_profiles_times(search: Search) -> Iterator[Plan]:
 
     The curve offers no such plan where it takes each layer to be faster in float. This trial shows whether that is so.
     """
-    quantized = [t for t in search.trials if t.status != "failed" and t.origin != "float"]
+    quantized = quantized_trials(search)
     if search.objective != "latency" or not quantized or any(map(search.within_budget, quantized)):
         return
     quickest = min(quantized, key=search.cost)

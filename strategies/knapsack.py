@@ -20,6 +20,11 @@ def is_feasible(search: Search, trial: Trial) -> bool:
     return search.within_budget(trial) and search.within_limits(trial)
 
 
+def quantized_trials(search: Search) -> list[Trial]:
+    """Those that were measured."""
+    return [trial for trial in search.trials if trial.status != "failed" and trial.origin != "float"]
+
+
 def fastest(points: list[Point]) -> Point:
     """Many plans cost about the same; of those, this is the least distorted.
 
@@ -43,7 +48,7 @@ def _after_near_misses(search: Search, points: list[Point]) -> Iterator[Point]:
     Some errors, such as a rare token that changes altogether, shrink far more slowly than the curve expects. Plans
     aimed at the budget would then creep towards it until the trials ran out.
     """
-    quantized = [t for t in search.trials if t.status != "failed" and t.origin != "float"]
+    quantized = quantized_trials(search)
     limit = search.distortion_limit()
     misses = sum(trial.distortion < _NEAR_MISS * limit for trial in quantized)
     if misses < 2 or any(map(search.within_budget, quantized)):

@@ -17,6 +17,7 @@ from tests.fuzz.rounding import Differences, noisy
 # A module may be refused for what it does. These reasons say that the fault is the compiler's.
 _COMPILER_FAULT = re.compile(r"changed its output|do not run|program stopped|verif|compil|\bpass\b")
 _NOT_FINITE = re.compile("NaN|infinit")
+_BRANCH_RUNS = 20  # with noise. A branch that rounding decides goes either way in about every other run.
 # Where a tensor lies is the engine's affair, so a program need not fail where `view` does.
 _NEEDS_A_LAYOUT = re.compile("view size is not compatible|single memory location|Unsupported memory format")
 
@@ -103,7 +104,7 @@ class _Branches(TorchFunctionMode):
 def rounding_decides_a_branch(model, make_arguments):
     """Then a program may take the other branch on the very call that it was captured from, and be refused for it."""
     paths = set()
-    for seed in range(20):
+    for seed in range(_BRANCH_RUNS):
         arguments = make_arguments()
         with noisy(model, seed), _Branches() as branches:
             model(*arguments)
