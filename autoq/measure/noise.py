@@ -19,6 +19,8 @@ import numpy as np
 # Costs that differ by less than this share are the same. Two copies of one model differ about so much, by where their
 # memory lies, so no longer timing would tell such plans apart.
 NEGLIGIBLE = 0.015
+# To deliver a plan that is slower than another by this share is a mistake that is worth a longer race.
+COSTLY = 0.04
 # A difference of this many standard errors is settled. Jitter alone gives one in about 1% of comparisons.
 SETTLED = 2.5
 # The further noise of times from different races, whose entrants left other things in the caches.
@@ -124,6 +126,12 @@ def is_settled(first: Estimate, second: Estimate) -> bool:
     """Whether it is known which is the faster, or else that the difference is too small to matter."""
     doubt = SETTLED * math.hypot(first.noise, second.noise)
     return doubt <= max(NEGLIGIBLE, abs(math.log(first.value / second.value)))
+
+
+def may_be_much_faster(rival: Estimate, leader: Estimate) -> bool:
+    """Whether the rival could prove faster by a costly share."""
+    doubt = SETTLED * math.hypot(rival.noise, leader.noise)
+    return math.log(leader.value / rival.value) + doubt > COSTLY
 
 
 def may_match(slower: Estimate, faster: Estimate) -> bool:

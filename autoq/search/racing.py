@@ -15,6 +15,7 @@ EAGER, BEST_FLOAT = -2, -1  # the entrants that are not trials. A trial enters b
 # The most rounds of each heat. Doubling them keeps the time that is spent within twice what was needed.
 _HEATS = 24, 36, 72, 144
 _FIRST_HEAT = 1 / 4  # of the race's seconds: it has every entrant, and the slow float models
+_OVERTIME_HEATS = 4  # each drops the rivals that it settles, so that the others get more rounds in the next
 _SPEEDUP_DOUBT = 0.05  # a speed-up that is known less well than this gets a heat of its own
 
 # Times entrants for some seconds and at most some rounds. Gives the first's milliseconds, and timings in that unit.
@@ -61,8 +62,12 @@ class Race:
         return Race.of(heat_ms / scale if is_first_sure else self.gauge_ms, timings)
 
 
-def _contenders(race: Race, ranking: Ranking) -> list[int]:
-    """The leaders, and whatever may yet prove as fast as one of them."""
+def _is_unsettled(rival: noise.Estimate, leader: noise.Estimate) -> bool:
+    return not noise.is_settled(rival, leader)
+
+
+def _contenders(race: Race, ranking: Ranking, in_doubt: Callable[[noise.Estimate, noise.Estimate], bool]) -> list[int]:
+    """The leaders, with each rival that has not raced or whose time is `in_doubt` against one of theirs."""
     found = []
     timings, leaders = race.timings, ranking.leaders()
     fastest_float = min(EAGER, BEST_FLOAT, key=lambda number: timings[number].value)
@@ -71,9 +76,9 @@ def _contenders(race: Race, ranking: Ranking) -> list[int]:
         rivals = [
             rival.number
             for rival in ranking.rivals(leader)
-            if rival.number not in timings or not noise.is_settled(ranking.estimate(rival), own)
+            if rival.number not in timings or in_doubt(ranking.estimate(rival), own)
         ]
-        if not noise.is_settled(noise.Estimate(ranking.best_float_ms, timings[fastest_float].noise), own):
+        if in_doubt(noise.Estimate(ranking.best_float_ms, timings[fastest_float].noise), own):
             rivals.insert(0, fastest_float)
         if rivals or leader.number not in timings:
             found += [leader.number, *rivals]
@@ -95,20 +100,34 @@ def _with_known_speedup(timer: Timer, race: Race, seconds: float) -> Race:
     fastest = min(race.trials, key=lambda number: race.trials[number].value, default=None)
     if fastest is None or noise.SETTLED * race.eager.noise <= _SPEEDUP_DOUBT:
         return race
-    ms, (eager, trial) = timer([EAGER, fastest], seconds, _HEATS[2])
-    return race.joined_by(ms, {EAGER: eager, fastest: trial})
+    return _after_heat(timer, race, [EAGER, fastest], seconds, _HEATS[2])
 
 
-def run_race(timer: Timer, ranking_by: Callable[[Race], Ranking], numbers: Sequence[int], seconds: float) -> Race:
-    """After the first heat, any trial enters whose place is in doubt."""
+def _after_heat(timer: Timer, race: Race, entrants: Sequence[int], seconds: float, rounds: int) -> Race:
+    ms, timings = timer(entrants, seconds, rounds)
+    return race.joined_by(ms, dict(zip(entrants, timings, strict=True)))
+
+
+def run_race(
+    timer: Timer, ranking_by: Callable[[Race], Ranking], numbers: Sequence[int], seconds: float, overtime: float = 0.0
+) -> Race:
+    """After the first heat, any trial enters whose place is in doubt.
+
+    The seconds of `overtime` are used only while a wrong choice could be costly, as on a busy machine.
+    """
     race = first_heat(timer, numbers, seconds)
+    if not ranking_by(race).minimises_latency:
+        return race
     end = time.monotonic() + (1 - _FIRST_HEAT) * seconds
     for done, rounds in enumerate(_HEATS[1:]):
-        ranking, left = ranking_by(race), end - time.monotonic()
-        if not ranking.minimises_latency:
-            return race
-        if left <= 0 or not (entrants := _contenders(race, ranking)):
+        left = end - time.monotonic()
+        if left <= 0 or not (entrants := _contenders(race, ranking_by(race), _is_unsettled)):
             break
-        ms, timings = timer(entrants, left / (len(_HEATS) - 1 - done), rounds)
-        race = race.joined_by(ms, dict(zip(entrants, timings, strict=True)))
+        race = _after_heat(timer, race, entrants, left / (len(_HEATS) - 1 - done), rounds)
+    end = time.monotonic() + overtime
+    for _ in range(_OVERTIME_HEATS):
+        left = end - time.monotonic()
+        if left <= 0 or not (entrants := _contenders(race, ranking_by(race), noise.may_be_much_faster)):
+            break
+        race = _after_heat(timer, race, entrants, min(left, overtime / _OVERTIME_HEATS), _HEATS[-1])
     return _with_known_speedup(timer, race, _FIRST_HEAT * seconds)

@@ -1,6 +1,7 @@
 """Judges finalists on the holdout."""
 
 import math
+import statistics
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from torch import nn
 
 from autoq.capture.fused import check_programs
 from autoq.errors import InputError, one_line
+from autoq.measure import noise
 from autoq.measure.goals import MOST_FINALISTS
 from autoq.measure.grading import Grade, Holdout
 from autoq.measure.workload import SAMPLED_BATCHES
@@ -22,6 +24,8 @@ from autoq.search.trial import EARLIER, Trial, rescaled
 
 # The last race may take as long as this many passes of eager float over the workload, within these seconds.
 _RACE_PASSES, _LEAST_RACE, _LONGEST_RACE = 250, 0.5, 10.0
+# Where that leaves a costly doubt, it goes on for up to this many times as long, and these seconds at most.
+_OVERTIME_FACTOR, _LONGEST_OVERTIME = 10, 20.0
 _EARLIER_RACE = 1 / 3  # of that time gives as many rounds to an earlier plan, whose only rivals are the float models
 _FIRST_LOOK = "first look"  # the study's record of the earlier plan's trial, if that was judged before any search
 _DISQUALIFIED = "disqualified"  # and of the earlier plans' trials that may have been chosen on the holdout's rows
@@ -60,8 +64,18 @@ def _retiming(bench: Bench) -> float:
     return min(_LONGEST_RACE, _LEAST_RACE + _RACE_PASSES * _float_seconds(bench))
 
 
+def _most_overtime(bench: Bench) -> float:
+    return min(_LONGEST_OVERTIME, _OVERTIME_FACTOR * _retiming(bench))
+
+
 def seconds_needed(bench: Bench, holdout: Holdout, trials: Sequence[Trial]) -> float:
     """For the verdict and the report, once the float model has been through the holdout. It errs on the long side."""
+    noises = [trial.latency_noise for trial in trials if trial.status != "failed"]
+    expects_overtime = bool(noises) and statistics.median(noises) > noise.COSTLY
+    return _seconds_without_overtime(bench, holdout, trials) + (_most_overtime(bench) if expects_overtime else 0)
+
+
+def _seconds_without_overtime(bench: Bench, holdout: Holdout, trials: Sequence[Trial]) -> float:
     speedup = max((t.speedup for t in trials if t.status == "complete"), default=1.0)
     one_round = _float_seconds(bench) * (2 + MOST_RIVALS / speedup)
     race = max(1.25 * _retiming(bench), 6 * one_round)  # with the speed-up's heat; or a warm-up and the fewest rounds
@@ -180,14 +194,17 @@ def _float_outcome(bench: Bench, ranking: Ranking, looks: list[Look], reason: st
     return Outcome(ranking, looks, None, model, bench.setup.origin | {"finalists": 1})
 
 
-def _raced(bench: Bench, trials: Sequence[Trial], decides: bool, barred: Collection[int] = ()) -> Race:
+def _raced(
+    bench: Bench, trials: Sequence[Trial], decides: bool, barred: Collection[int] = (), spare_seconds: float = 0.0
+) -> Race:
     """If the race `decides` between trials, it goes on until that is settled among those that are not `barred`."""
     bench.listener.phase("Timing the finalists side by side")
     numbers, seconds = [trial.number for trial in trials], _retiming(bench) if trials else _LEAST_RACE
     if not bench.has_searched:
         seconds *= _EARLIER_RACE
     if decides:
-        return run_race(bench.timer(), lambda race: bench.ranking_by(race).without(barred), numbers, seconds)
+        overtime = min(_most_overtime(bench), spare_seconds)
+        return run_race(bench.timer(), lambda race: bench.ranking_by(race).without(barred), numbers, seconds, overtime)
     return first_heat(bench.timer(), numbers, seconds)
 
 
@@ -288,7 +305,8 @@ def judge(bench: Bench, holdout: Holdout, deadline: float, failed: Sequence[Look
     repeated = bool(earlier) and study.get("trials_when_judged") == len(trials)
     rivals = [] if repeated else [trial for trial in stored.without(too_rough).shortlist() if trial not in earlier]
     if (race := bench.kept_race()) is None:
-        bench.keep(race := _raced(bench, earlier + rivals, not repeated, too_rough))
+        spare_seconds = deadline - time.monotonic() - _seconds_without_overtime(bench, holdout, trials)
+        bench.keep(race := _raced(bench, earlier + rivals, not repeated, too_rough, spare_seconds))
     ranking = bench.ranking_by(race)
     if ranking.float_is_best:
         return _float_outcome(bench, ranking, [], "the float model is within the limits")

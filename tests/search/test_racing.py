@@ -15,7 +15,7 @@ from autoq.search.ranking import Ranking
 INT8 = autoq.Plan({"a": autoq.Choice("dynamic")})
 
 
-def winner(machine, true_ms, stored_ms, stored_noise=0.02, best_float_ms=3.0):
+def winner(machine, true_ms, stored_ms, stored_noise=0.02, best_float_ms=3.0, seconds=4.0, overtime=0.0):
     """The first finalist, and the entrants of each heat. Faster plans are more distorted, so a tie is a loss."""
     times, heats = {EAGER: 6.0, BEST_FLOAT: best_float_ms} | dict(enumerate(true_ms, 1)), []
     figures = {"size_mb": 1, "drop": 0, "drop_error": 0, "latency_noise": stored_noise}
@@ -38,7 +38,8 @@ def winner(machine, true_ms, stored_ms, stored_noise=0.02, best_float_ms=3.0):
         ]
         return replace(stored, trials=timed, best_float_ms=race.gauge_ms * race.best_float.value)
 
-    finalists = ranking_by(run_race(timer, ranking_by, [t.number for t in stored.shortlist()], 4.0)).finalists()
+    entrants = [trial.number for trial in stored.shortlist()]
+    finalists = ranking_by(run_race(timer, ranking_by, entrants, seconds, overtime)).finalists()
     return finalists[0].number if finalists else None, heats
 
 
@@ -53,6 +54,21 @@ def test_a_race_ends_once_it_is_settled_and_only_close_plans_go_on(monkeypatch):
     _, (first, *later) = winner(Machine(monkeypatch, 0, jitter=0.06), [1.0, 1.005, 2.0], [1.0, 1.005, 2.0])
     later = [heat for heat in later if EAGER not in heat]
     assert len(first) == 5 and later and all(sorted(heat) == [1, 2] for heat in later)
+
+
+def test_overtime_finds_the_faster_plan_where_the_usual_race_is_too_short(monkeypatch):
+    def winners(overtime):
+        machines = (Machine(monkeypatch, seed, jitter=0.25) for seed in range(12))
+        return {winner(machine, [1.08, 1.0], [1.0, 1.0], seconds=0.1, overtime=overtime)[0] for machine in machines}
+
+    assert winners(0.0) == {1, 2} and winners(4.0) == {2}
+
+
+def test_overtime_is_not_used_on_a_doubt_that_costs_little(monkeypatch):
+    def heats(overtime):
+        return winner(Machine(monkeypatch, 0), [1.0, 1.005], [1.0, 1.005], seconds=0.2, overtime=overtime)[1]
+
+    assert heats(4.0) == heats(0.0)
 
 
 def test_a_trial_joins_the_race_when_those_ahead_of_it_prove_to_have_been_lucky(monkeypatch):
