@@ -241,6 +241,15 @@ class Ranking:
             found.append(fallback)
         return found
 
+    def reserves(self, failed: Sequence[Trial]) -> list[Trial]:
+        """For when the holdout has failed those: costlier trials that should keep the budgets, the gentlest first.
+
+        Where a few rows hold most of the error, a low distortion can be luck, and a plan that seems rougher be safer.
+        """
+        costlier = [t for t in self._hopeful(self.complete) if all(self.cost(t) > self.cost(f) for f in failed)]
+        useful = [trial for trial in costlier if self.within_budget(trial) and self.is_worthwhile(trial)]
+        return sorted(useful, key=lambda trial: trial.distortion)
+
     def _candidates(self) -> list[Trial]:
         """Those that only a timing could keep from being finalists, the cheapest first."""
         return [trial for trial in self._hopeful(self.complete) if "size_mb" not in self.broken_limits(trial)]

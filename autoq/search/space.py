@@ -8,7 +8,7 @@ from typing import Any
 
 from autoq.quant import machine
 from autoq.quant.builder import NO_SMALLER, UNREACHED
-from autoq.quant.calibration.channels import has_huge_channels, has_massive_values
+from autoq.quant.calibration.channels import has_huge_channels, peak_ratio
 from autoq.quant.calibration.statistics import Statistics
 from autoq.quant.choice import CHANNEL_INPUTS, FIELDS, INT8_MODES, SKIP, Choice, to_gather
 from autoq.quant.kernels.registry import safe_range
@@ -28,6 +28,11 @@ _LOW_BIT: dict[str, list[Any]] = {
 }
 # Neighbouring pixels are much alike, so GPTQ takes away most of a window's error, and on so few weights it is quick.
 _SMALL_WINDOW = 160
+# Of a model's largest peak ratio. Beside massive values, the median channel would get only a step or two.
+_MASSIVE = 128
+# With extreme ones, small errors early in the model change which tokens come to hold them.
+_EXTREME = 1000
+_QUICK_GPTQ = 2048  # inputs. Its time grows with their cube, and its memory with their square.
 _APPLY = {
     "static": ("observer", "reduce_range", "symmetric", "per_channel", "smooth", "smooth_by", *_WEIGHTS),
     "dynamic": ("reduce_range", "symmetric", "per_channel", "per_token", "smooth", "smooth_by", "rotate", *_WEIGHTS),
@@ -59,21 +64,24 @@ def _defaults(layer: Layer, runtime: Runtime, sized: bool, limited: bool, genera
     }
 
 
-def _dynamic_smoothing(statistics: Statistics | None, is_massive: bool, rotations: Sequence[bool]) -> list[Values]:
+def _dynamic_smoothing(statistics: Statistics | None, model_ratio: float, rotations: Sequence[bool]) -> list[Values]:
     """What takes the place of smoothing by peaks, which with huge channels fails on rows too rare for the profile.
 
     A model that has massive values magnifies every layer's error, so all of its linear layers may rotate. Smoothing
-    alone moves error to the weights, and in such a model that is worth GPTQ's time.
+    alone moves error to the weights, and in such a model that is worth GPTQ's time. A rotation leaves so little error
+    that only extreme values make it so.
     """
     if not (statistics and statistics.count) or statistics.geometry.dims:
         return []
     by_share: Values = {"smooth": [0.5], "smooth_by": ["share"]}
     is_huge, can_rotate = has_huge_channels(statistics), block_for(statistics.geometry.inputs) > 0
+    is_massive = model_ratio > _MASSIVE
     forms: list[Values] = []
     if is_huge and (False in rotations or not can_rotate):
         forms.append({**by_share, "rotate": [False], "rounding": ["gptq" if is_massive else "nearest"]})
     if (is_huge or is_massive) and True in rotations and can_rotate:
-        forms.append({**by_share, "rotate": [True], "rounding": ["nearest"]})
+        gptq_pays = model_ratio > _EXTREME and statistics.geometry.inputs <= _QUICK_GPTQ
+        forms.append({**by_share, "rotate": [True], "rounding": ["gptq" if gptq_pays else "nearest"]})
     return forms
 
 
@@ -131,7 +139,7 @@ class Space:
         builder = runtime.builder
         selections = [(rule, rule.select(builder)) for rule in rules]
         statistics = builder.calibration.statistics
-        is_massive = any(map(has_massive_values, statistics.values()))
+        model_ratio = max(map(peak_ratio, statistics.values()), default=0.0)
         # The engine rotates in the pass that quantizes. Where that is an operation of its own, it may not pay.
         rotations = [False, True] if runtime.smoothing_costs else [True]
         choices, reasons = {}, {}
@@ -146,7 +154,7 @@ class Space:
                 reason = layer.reason or UNREACHED
             else:
                 defaults = _defaults(layer, runtime, sized, limited, generates)
-                smoothing = _dynamic_smoothing(statistics.get(name), is_massive, values.get("rotate", rotations))
+                smoothing = _dynamic_smoothing(statistics.get(name), model_ratio, values.get("rotate", rotations))
                 wanted = _choices(layer, defaults, smoothing, values)
                 resolved = dict.fromkeys(layer.handler.resolve(layer, choice) for choice in wanted)
                 if list(resolved) == [SKIP]:

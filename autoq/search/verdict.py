@@ -334,6 +334,9 @@ def judge(bench: Bench, holdout: Holdout, deadline: float, failed: Sequence[Look
         )
     else:
         chosen = _first_within_budget(bench, holdout, ranking, latecomers, deadline, looks, False) or chosen
+    if chosen is None and looks and not bench.setup.terms.strict:
+        reserves = ranking.reserves([look.trial for look in looks])[: max(0, MOST_FINALISTS - len(looks))]
+        chosen = _first_within_budget(bench, holdout, ranking, reserves, deadline, looks, False)
     if chosen is None:
         return _float_outcome(bench, ranking, looks, "no plan that improves on float kept the budget")
     return _outcome(bench, holdout, ranking, looks, *chosen)

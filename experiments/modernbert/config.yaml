@@ -7,10 +7,10 @@ data:
   validation: validation.tsv
   holdout: holdout.tsv
   text: sentence
-  limit: {calibration: 128, holdout: 512}
+  limit: {calibration: 256, holdout: 512}
 metric: token_cosine  # of each real token, less the mean output; a sentence's mean hides most of the error
 budget: {absolute: 0.005}
 latency: {batch_size: 1, sequence_length: 128, threads: 2}
-search: {trials: 12, timeout: 300, validation_rows: 128}
+search: {trials: 14, timeout: 900}
 tracking: {uri: "sqlite:///../../mlflow.db", experiment: modernbert}
 output: ../../out/modernbert

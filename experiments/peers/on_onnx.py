@@ -135,8 +135,16 @@ class OnnxRuntimeInt8(Peer):
         return Entry(OnOnnxRuntime(file), file.stat().st_size)
 
 
+def nncf_settings_for_this_cpu() -> Any:
+    """7-bit weights where OpenVINO's sums can saturate, and nowhere else. NNCF's default is in the first layer."""
+    import nncf
+
+    fix = nncf.OverflowFix.ENABLE if saturates() else nncf.OverflowFix.DISABLE
+    return nncf.AdvancedQuantizationParameters(overflow_fix=fix)
+
+
 class Nncf(Peer):
-    """Its defaults; then with its fix for CPUs without VNNI; then with asymmetric activations too."""
+    """Its defaults; then with the overflow fix that suits the CPU; then with asymmetric activations too."""
 
     variants = ("defaults", "overflow fix", "mixed")
 
@@ -163,14 +171,13 @@ class Nncf(Peer):
         model, work = self._products()
         others = {node.get_friendly_name() for node in model.get_ops() if node.get_type_name() in self.ignored_kinds}
         ignored = [*excluded, *others - work.keys()]
-        fix = nncf.OverflowFix.ENABLE if variant != "defaults" and saturates() else None
         quantized = nncf.quantize(
             model,
             nncf.Dataset(self.calibration(excluded), arrays),
             preset=nncf.QuantizationPreset.MIXED if variant == "mixed" else None,
             model_type=None if self.convolutional else nncf.ModelType.TRANSFORMER,
             ignored_scope=nncf.IgnoredScope(names=ignored, validate=False),
-            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
+            advanced_parameters=None if variant == "defaults" else nncf_settings_for_this_cpu(),
         )
         openvino.save_model(quantized, file := self.folder / "nncf.xml", compress_to_fp16=False)
         return Entry(OnOpenVino(quantized), file.with_suffix(".bin").stat().st_size)

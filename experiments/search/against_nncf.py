@@ -18,10 +18,10 @@ import autoq
 from autoq.config import Config
 from autoq.measure.outputs import scored_outputs
 from autoq.models.batches import target_of
-from autoq.runtimes.onnx.model import import_openvino, saturates
+from autoq.runtimes.onnx.model import import_openvino
 from autoq.search.setup import Setup
 from experiments import setups
-from experiments.peers.on_onnx import Nncf, OnOpenVino, arrays, exported
+from experiments.peers.on_onnx import Nncf, OnOpenVino, arrays, exported, nncf_settings_for_this_cpu
 from experiments.search.arguments import arguments
 
 
@@ -43,8 +43,6 @@ def run_nncf(config: Config, exports: Path, folder: Path) -> None:
         else:
             answers = [target_of(batch) for batch in batches]
         items = [(arrays(batch), wanted.numpy()) for batch, wanted in zip(batches, answers, strict=True)]
-        # Its fix for overflow costs the first layer a bit, which only a CPU without VNNI needs.
-        overflow_fix = None if saturates() else nncf.OverflowFix.DISABLE
         quantized = nncf.quantize_with_accuracy_control(
             model,
             nncf.Dataset(list(setup.splits.calibration), arrays),
@@ -53,7 +51,7 @@ def run_nncf(config: Config, exports: Path, folder: Path) -> None:
             max_drop=config.budget.absolute,
             preset=nncf.QuantizationPreset.MIXED,  # as it advises for activations other than ReLU
             model_type=None if peer.convolutional else nncf.ModelType.TRANSFORMER,
-            advanced_quantization_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
+            advanced_quantization_parameters=nncf_settings_for_this_cpu(),
         )
         openvino.save_model(quantized, folder / "nncf.xml", compress_to_fp16=False)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.runtimes.onnx.model import import_openvino, saturates
-from experiments.peers.on_onnx import OnOnnxRuntime, OnOpenVino
+from experiments.peers.on_onnx import OnOnnxRuntime, OnOpenVino, nncf_settings_for_this_cpu
 
 Entrant = Callable[[Tensor], Tensor]
 
@@ -101,11 +101,10 @@ class Peers:
         openvino.save_model(quantized, file, compress_to_fp16=False)
 
     def _quantize_with_nncf_mixed(self, file: Path) -> None:
-        """Asymmetric activations, which hard-swish and SiLU need, and 7-bit weights only where sums can saturate."""
+        """Asymmetric activations, which hard-swish and SiLU need."""
         import nncf
 
-        fix = nncf.OverflowFix.ENABLE if saturates() else nncf.OverflowFix.DISABLE
-        advanced = nncf.AdvancedQuantizationParameters(overflow_fix=fix)
+        advanced = nncf_settings_for_this_cpu()
         self._quantize_with_nncf(file, preset=nncf.QuantizationPreset.MIXED, advanced_parameters=advanced)
 
     def _quantize_with_nncf_transformer(self, file: Path) -> None:

@@ -1,5 +1,7 @@
 """Which model a run hands over: after a miss, a timeout or an extension, and for batches of any size."""
 
+from dataclasses import replace
+
 import pytest
 import small
 import torch
@@ -13,6 +15,7 @@ from autoq.models.caller import Caller
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.rules import parse_rules
 from autoq.search.space import Space
+from autoq.tuner import tune
 
 pytestmark = pytest.mark.usefixtures("untimed")
 UNREACHABLE = {"metric": "cosine", "budget": autoq.Budget(absolute=1e-14), "trials": 2, "progress": True}
@@ -66,6 +69,33 @@ def test_an_extended_run_keeps_its_certified_trial_and_names_the_later_one(monke
     assert (first.trial, first.verdict) == (second.trial, second.verdict) == (2, "certified")
     assert any(note.startswith("Trial 3 looks better") for note in second.notes)
     assert second.deliver(3).verdict == "observed"
+
+
+class LuckyThenRough(autoq.Strategy):
+    """The first plan is faster and gentler, but its fixed ranges clip larger inputs."""
+
+    def propose(self, search):
+        yield dict.fromkeys("024", autoq.Choice("static", "minmax", reduce_range=False))
+        yield dict.fromkeys("02", autoq.Choice("dynamic", reduce_range=True))
+
+
+@pytest.mark.parametrize(("strict", "trial", "verdict"), [(False, 2, "observed"), (True, 0, "missed")])
+def test_when_every_finalist_fails_a_slower_trial_gets_a_look_that_cannot_certify(
+    monkeypatch, clock, strict, trial, verdict
+):
+    monkeypatch.setattr("autoq.search.loop._recipes", lambda search: [])
+    tuner = small.tuner(
+        holdout=[30 * torch.randn(2000, 16)],
+        strategy=LuckyThenRough(),
+        metric="cosine",
+        budget=autoq.Budget(absolute=0.01),
+        space=[{"reduce_range": [False, True]}],
+        objective="latency",
+    )
+    problem = tuner._job.problem
+    result = tune(replace(tuner._job, problem=replace(problem, terms=replace(problem.terms, strict=strict))))
+    _, lucky, rough = result.trials.sort_index()["distortion"]
+    assert lucky < rough and (result.trial, result.verdict) == (trial, verdict)
 
 
 def test_after_a_timeout_the_same_run_goes_on_and_once_finished_gives_the_same_figures():

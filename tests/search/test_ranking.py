@@ -44,6 +44,12 @@ def test_finalists_go_from_the_fastest_within_budget_to_the_more_cautious():
     ]
 
 
+def test_reserves_are_slower_than_what_failed_and_keep_the_budget_and_beat_float():
+    faster, failed, rough, gentle = (8, 25, 0.005, 1), (10, 25, 0.002, 1), (12, 25, 0.008, 4), (14, 25, 0.006, 3)
+    found = ranking(faster, failed, rough, gentle, (16, 25, 0.02, 2), (29, 25, 0.001, 2))
+    assert numbers(found.reserves([found.trials[2]])) == [4, 3]
+
+
 def test_a_trial_that_does_not_beat_the_best_float_is_no_finalist_unless_float_breaks_a_limit():
     assert not ranking((29, 25, 0, 1)).finalists()
     assert numbers(ranking((29, 25, 0, 1), size_mb=50).finalists()) == [1]

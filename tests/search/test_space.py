@@ -117,13 +117,15 @@ def test_where_one_layer_has_massive_values_all_that_can_are_offered_a_rotation(
     assert {(c.smooth, c.rotate) for c in low_bit["3"]} == {(None, None), (0.5, None)}
 
 
-@pytest.mark.parametrize(("width", "remedy"), [(64, (True, None)), (72, (None, "gptq"))])
-def test_where_calibration_finds_massive_values_a_search_rotates_or_else_rounds_by_gptq(untimed, width, remedy):
+@pytest.mark.parametrize(
+    ("width", "ratio", "remedy"), [(64, 300, (True, None)), (72, 300, (None, "gptq")), (64, 3000, (True, "gptq"))]
+)
+def test_where_calibration_finds_massive_values_a_search_rotates_or_rounds_by_gptq(untimed, width, ratio, remedy):
     splits = {name: [torch.randn(64, width)] for name in ("calibration", "validation", "holdout")}
     for [x] in splits.values():
-        x[:, 0] *= 1000
+        x[:, 0] *= ratio
     model = nn.Sequential(nn.Linear(width, 8))
-    model[0].weight.data[:, 0] /= 1000
+    model[0].weight.data[:, 0] /= ratio
     result = small.tuner(model, metric="cosine", space=[{"mode": ["skip", "dynamic"]}], trials=4, **splits).tune()
     assert ("uniform rotated" in list(result.trials["origin"])) == bool(remedy[0])
     choice = result.plan["0"]

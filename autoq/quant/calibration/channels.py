@@ -11,7 +11,6 @@ from autoq.quant.ranges import fit_range
 from autoq.quant.rotation import rotation_factor
 
 _HUGE = 8  # times the median channel's share, which leaves that one five of its eight bits
-_MASSIVE = 128
 _LEAST_SIZE = 0.05  # of the median channel's: one that was quiet in calibration may not stay so
 
 
@@ -41,10 +40,12 @@ def has_huge_channels(statistics: Statistics) -> bool:
     return bool(shares.max() > _HUGE * shares.median())
 
 
-def has_massive_values(statistics: Statistics) -> bool:
-    """Whether a linear layer's input has peaks beside which its median channel would get only a step or two."""
+def peak_ratio(statistics: Statistics) -> float:
+    """The largest peak of a linear layer's input over its median channel's. It is 0 where there is no such ratio."""
     peaks = torch.maximum(-statistics.low, statistics.high)
-    return not statistics.geometry.dims and bool(peaks.max() > _MASSIVE * peaks.median() > 0)
+    if statistics.geometry.dims or not peaks.median() > 0:
+        return 0.0
+    return float(peaks.max() / peaks.median())
 
 
 def _smoothing(weight: Tensor, choice: Choice, statistics: Statistics) -> Tensor:
