@@ -128,10 +128,10 @@ def is_settled(first: Estimate, second: Estimate) -> bool:
     return doubt <= max(NEGLIGIBLE, abs(math.log(first.value / second.value)))
 
 
-def may_be_much_faster(rival: Estimate, leader: Estimate) -> bool:
-    """Whether the rival could prove faster by a costly share."""
+def is_costly_doubt(rival: Estimate, leader: Estimate) -> bool:
+    """Whether their order is not settled, and the rival could prove faster by a costly share."""
     doubt = SETTLED * math.hypot(rival.noise, leader.noise)
-    return math.log(leader.value / rival.value) + doubt > COSTLY
+    return not is_settled(rival, leader) and math.log(leader.value / rival.value) + doubt > COSTLY
 
 
 def may_match(slower: Estimate, faster: Estimate) -> bool:

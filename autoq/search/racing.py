@@ -115,6 +115,7 @@ def run_race(
 
     The seconds of `overtime` are used only while a wrong choice could be costly, as on a busy machine.
     """
+    heat_start = time.monotonic()
     race = first_heat(timer, numbers, seconds)
     if not ranking_by(race).minimises_latency:
         return race
@@ -123,11 +124,15 @@ def run_race(
         left = end - time.monotonic()
         if left <= 0 or not (entrants := _contenders(race, ranking_by(race), _is_unsettled)):
             break
+        heat_start = time.monotonic()
         race = _after_heat(timer, race, entrants, left / (len(_HEATS) - 1 - done), rounds)
     end = time.monotonic() + overtime
     for _ in range(_OVERTIME_HEATS):
-        left = end - time.monotonic()
-        if left <= 0 or not (entrants := _contenders(race, ranking_by(race), noise.may_be_much_faster)):
+        # A heat has a least number of rounds, so it starts only if there is time for another like the last.
+        now = time.monotonic()
+        fits = now - heat_start < end - now
+        if not fits or not (entrants := _contenders(race, ranking_by(race), noise.is_costly_doubt)):
             break
-        race = _after_heat(timer, race, entrants, min(left, overtime / _OVERTIME_HEATS), _HEATS[-1])
+        heat_start = now
+        race = _after_heat(timer, race, entrants, min(end - now, overtime / _OVERTIME_HEATS), _HEATS[-1])
     return _with_known_speedup(timer, race, _FIRST_HEAT * seconds)

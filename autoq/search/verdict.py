@@ -29,6 +29,7 @@ _OVERTIME_FACTOR, _LONGEST_OVERTIME = 10, 20.0
 _EARLIER_RACE = 1 / 3  # of that time gives as many rounds to an earlier plan, whose only rivals are the float models
 _FIRST_LOOK = "first look"  # the study's record of the earlier plan's trial, if that was judged before any search
 _DISQUALIFIED = "disqualified"  # and of the earlier plans' trials that may have been chosen on the holdout's rows
+_RESERVES = "reserves"  # and of the trials that got the looks which failed finalists had left over
 _CHECKED_TOKENS = 4  # of a workload that generates
 
 
@@ -68,11 +69,17 @@ def _most_overtime(bench: Bench) -> float:
     return min(_LONGEST_OVERTIME, _OVERTIME_FACTOR * _retiming(bench))
 
 
+def _expected_overtime(bench: Bench, trials: Sequence[Trial]) -> float:
+    """It is at most half of what the trials took, so that a short run still has time to search."""
+    noises = [trial.latency_noise for trial in trials if trial.status != "failed"]
+    if bench.setup.terms.objective != "latency" or not noises or statistics.median(noises) <= noise.COSTLY:
+        return 0.0
+    return min(_most_overtime(bench), sum(trial.seconds for trial in trials) / 2)
+
+
 def seconds_needed(bench: Bench, holdout: Holdout, trials: Sequence[Trial]) -> float:
     """For the verdict and the report, once the float model has been through the holdout. It errs on the long side."""
-    noises = [trial.latency_noise for trial in trials if trial.status != "failed"]
-    expects_overtime = bool(noises) and statistics.median(noises) > noise.COSTLY
-    return _seconds_without_overtime(bench, holdout, trials) + (_most_overtime(bench) if expects_overtime else 0)
+    return _seconds_without_overtime(bench, holdout, trials) + _expected_overtime(bench, trials)
 
 
 def _seconds_without_overtime(bench: Bench, holdout: Holdout, trials: Sequence[Trial]) -> float:
@@ -213,6 +220,10 @@ def _as_ranked(ranking: Ranking, trials: Sequence[Trial]) -> list[Trial]:
     return [by_number[trial.number] for trial in trials]
 
 
+def _ranked_looks(ranking: Ranking, looks: Sequence[Look]) -> list[Look]:
+    return [replace(look, trial=_as_ranked(ranking, [look.trial])[0]) for look in looks]
+
+
 def _first_within_budget(
     bench: Bench,
     holdout: Holdout,
@@ -241,6 +252,26 @@ def _first_within_budget(
         if verdict == "certified" or (chosen and not seek_certified):
             break
     return chosen
+
+
+def _reserves(bench: Bench, ranking: Ranking, looks: Sequence[Look]) -> list[Trial]:
+    """They are fixed when they are first needed, so that an extended study keeps the one that it delivered."""
+    if not looks or bench.setup.terms.strict:
+        return []
+    if bench.study.get(_RESERVES) is None:
+        planned, spare_looks = _planned(bench)[0], max(0, MOST_FINALISTS - len(looks))
+        found = ranking.without(planned).reserves([look.trial for look in looks])
+        bench.study.set(_RESERVES, [trial.number for trial in found[:spare_looks]])
+    by_number, failed = {trial.number: trial for trial in ranking.complete}, {look.trial.number for look in looks}
+    return [by_number[n] for n in bench.study.get(_RESERVES) if n in by_number and n not in failed]
+
+
+def _joined_by(bench: Bench, race: Race, trials: Sequence[Trial]) -> Race:
+    """No trial is delivered on its own short timing."""
+    if unraced := [trial for trial in trials if trial.number not in race.trials]:
+        heat = _raced(bench, unraced, False)
+        bench.keep(race := race.joined_by(heat.gauge_ms, heat.timings))
+    return race
 
 
 def _note_barred(bench: Bench, ranking: Ranking) -> None:
@@ -321,7 +352,7 @@ def judge(bench: Bench, holdout: Holdout, deadline: float, failed: Sequence[Look
         planned = leaders
         _fix_finalists(bench, planned)
 
-    looks = [replace(look, trial=_as_ranked(ranking, [look.trial])[0]) for look in failed]
+    looks = _ranked_looks(ranking, failed)
     chosen = _first_within_budget(bench, holdout, ranking, planned, deadline, looks, not holdout.obstacles)
     latecomers = [trial for trial in leaders if trial not in planned]
     if chosen:
@@ -334,8 +365,10 @@ def judge(bench: Bench, holdout: Holdout, deadline: float, failed: Sequence[Look
         )
     else:
         chosen = _first_within_budget(bench, holdout, ranking, latecomers, deadline, looks, False) or chosen
-    if chosen is None and looks and not bench.setup.terms.strict:
-        reserves = ranking.reserves([look.trial for look in looks])[: max(0, MOST_FINALISTS - len(looks))]
+    if chosen is None and (reserves := _reserves(bench, ranking, looks)):
+        ranking = bench.ranking_by(_joined_by(bench, race, reserves))
+        looks = _ranked_looks(ranking, looks)
+        reserves = [trial for trial in _as_ranked(ranking, reserves) if ranking.is_worthwhile(trial)]
         chosen = _first_within_budget(bench, holdout, ranking, reserves, deadline, looks, False)
     if chosen is None:
         return _float_outcome(bench, ranking, looks, "no plan that improves on float kept the budget")

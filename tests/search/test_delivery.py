@@ -14,8 +14,8 @@ from autoq.measure.workload import Timing
 from autoq.models.caller import Caller
 from autoq.quant.builder import Builder, size_of
 from autoq.quant.rules import parse_rules
+from autoq.search.bench import Bench
 from autoq.search.space import Space
-from autoq.tuner import tune
 
 pytestmark = pytest.mark.usefixtures("untimed")
 UNREACHABLE = {"metric": "cosine", "budget": autoq.Budget(absolute=1e-14), "trials": 2, "progress": True}
@@ -71,31 +71,37 @@ def test_an_extended_run_keeps_its_certified_trial_and_names_the_later_one(monke
     assert second.deliver(3).verdict == "observed"
 
 
-class LuckyThenRough(autoq.Strategy):
-    """The first plan is faster and gentler, but its fixed ranges clip larger inputs."""
+@pytest.fixture
+def lucky_then_rough(monkeypatch, clock):
+    """Trial 1 is the fastest and seems the gentlest, but the holdout's inputs are larger than its fixed ranges."""
+    static, dynamic = autoq.Choice("static", "minmax"), autoq.Choice("dynamic")
+    plans = [dict.fromkeys("024", static), dict.fromkeys("02", dynamic)]
+    plans += [dict.fromkeys("024", static) | {name: dynamic} for name in "24"]
 
-    def propose(self, search):
-        yield dict.fromkeys("024", autoq.Choice("static", "minmax", reduce_range=False))
-        yield dict.fromkeys("02", autoq.Choice("dynamic", reduce_range=True))
+    class Fixed(autoq.Strategy):
+        def propose(self, search):
+            return plans
+
+    def measure(bench, trial, measure=Bench.measure):
+        return replace(measure(bench, trial), distortion=[0, 2e-4, 3e-4, 5e-5, 1e-5][trial.number])
+
+    monkeypatch.setattr(Bench, "measure", measure)
+    monkeypatch.setattr("autoq.search.loop._recipes", lambda search: [])
+    holdout = [30 * torch.randn(2000, 16)]
+    return {"strategy": Fixed(), "holdout": holdout, "metric": "cosine", "objective": "latency"}
 
 
 @pytest.mark.parametrize(("strict", "trial", "verdict"), [(False, 2, "observed"), (True, 0, "missed")])
-def test_when_every_finalist_fails_a_slower_trial_gets_a_look_that_cannot_certify(
-    monkeypatch, clock, strict, trial, verdict
-):
-    monkeypatch.setattr("autoq.search.loop._recipes", lambda search: [])
-    tuner = small.tuner(
-        holdout=[30 * torch.randn(2000, 16)],
-        strategy=LuckyThenRough(),
-        metric="cosine",
-        budget=autoq.Budget(absolute=0.01),
-        space=[{"reduce_range": [False, True]}],
-        objective="latency",
-    )
-    problem = tuner._job.problem
-    result = tune(replace(tuner._job, problem=replace(problem, terms=replace(problem.terms, strict=strict))))
-    _, lucky, rough = result.trials.sort_index()["distortion"]
-    assert lucky < rough and (result.trial, result.verdict) == (trial, verdict)
+def test_when_every_finalist_fails_a_reserve_gets_a_look_that_cannot_certify(lucky_then_rough, strict, trial, verdict):
+    result = small.tuner(budget=autoq.Budget(absolute=0.01, strict=strict), trials=3, **lucky_then_rough).tune()
+    assert (result.trial, result.verdict) == (trial, verdict)
+
+
+def test_an_extended_run_keeps_its_reserve_when_the_later_trials_fail_too(lucky_then_rough):
+    for trials in 3, 5:
+        tuner = small.tuner(budget=autoq.Budget(absolute=0.01), trials=trials, storage="s.journal", **lucky_then_rough)
+        result = tuner.tune()
+        assert (len(result.trials), result.trial, result.verdict) == (trials, 2, "observed")
 
 
 def test_after_a_timeout_the_same_run_goes_on_and_once_finished_gives_the_same_figures():

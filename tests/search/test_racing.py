@@ -71,6 +71,18 @@ def test_overtime_is_not_used_on_a_doubt_that_costs_little(monkeypatch):
     assert heats(4.0) == heats(0.0)
 
 
+def test_overtime_is_not_used_when_float_is_known_to_be_faster(monkeypatch):
+    _, heats = winner(Machine(monkeypatch, 0), [2.0], [2.0], best_float_ms=1.0, overtime=4.0)
+    assert len(heats) == 1
+
+
+def test_no_heat_starts_in_an_overtime_that_is_too_short_for_it(monkeypatch):
+    def heats(overtime):
+        return winner(Machine(monkeypatch, 0, jitter=0.25), [1.0, 1.0], [1.0, 1.0], seconds=0.1, overtime=overtime)[1]
+
+    assert heats(0.001) == heats(0.0) != heats(4.0)
+
+
 def test_a_trial_joins_the_race_when_those_ahead_of_it_prove_to_have_been_lucky(monkeypatch):
     number, heats = winner(Machine(monkeypatch, 0), [1.5] * 4 + [1.3], [1.0] * 4 + [1.3], stored_noise=0.001)
     assert number == 5 and 5 not in heats[0]
