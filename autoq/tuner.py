@@ -33,24 +33,16 @@ from autoq.report.terminal import listening
 from autoq.report.tracking import Tracker, Tracking
 from autoq.search.bench import Bench
 from autoq.search.earlier import Earlier, read_earlier
+from autoq.search.final_race import seconds_needed
 from autoq.search.listener import Listeners
+from autoq.search.looks import disqualify, is_disqualified, is_open_to
 from autoq.search.loop import TIME_UP, Loop
 from autoq.search.reload import check_reload
 from autoq.search.settings import SearchSettings
 from autoq.search.setup import Setup, measuring
 from autoq.search.strategy import Strategy, strategy_for
 from autoq.search.study import Storage, Study, open_storage, quiet_optuna
-from autoq.search.verdict import (
-    Look,
-    Outcome,
-    disqualify,
-    is_disqualified,
-    is_open_to,
-    judge,
-    judge_earlier,
-    judge_one,
-    seconds_needed,
-)
+from autoq.search.verdict import Look, Outcome, judge, judge_earlier, judge_one
 
 
 @dataclass(frozen=True)
