@@ -10,18 +10,20 @@ from autoq.commands.runs import reopen, stored
 from autoq.errors import InputError
 from autoq.quant.builder import UNREACHED, plan_of, record_of
 from autoq.quant.choice import Plan
-from autoq.report.export_verdict import model_checksum
 from autoq.report.exports import Export, built_on, check_export, write_export
 from autoq.report.terminal import listening
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup, measuring
 from autoq.storage import folder
+from autoq.storage.identity import model_checksum
 from autoq.storage.saving import load
 from autoq.tasks.job import problem_for
 
 
 def _rebuilt(setup: Setup, saved: Path, runtime: str, plan: Plan, is_delivered: bool) -> nn.Module:
     evidence = folder.read(saved)[0]["evidence"] if (saved / folder.MANIFEST).exists() else None
+    if evidence:
+        evidence.pop("model", None)  # the checksum of the saved model, which this one is not
     if evidence and not is_delivered:
         evidence = evidence | {"finalists": None}  # it was not one of them, as far as is known here
     return setup.handed_over(built_on(setup, runtime, plan), evidence)

@@ -1,6 +1,5 @@
 """Whether a run's verdict holds for an export: the judged model's very digits keep it, and others are scored again."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,10 +8,6 @@ from torch import Tensor, nn
 
 from autoq.measure.goals import MOST_FINALISTS
 from autoq.measure.grading import Holdout
-from autoq.models.checksums import raw_bytes
-from autoq.quant.builder import plan_of
-from autoq.quant.choice import digest
-from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup
 
 _WEAKEST_FIRST = ("missed", "observed", "certified")
@@ -21,18 +16,6 @@ _WEAKEST_FIRST = ("missed", "observed", "certified")
 class Verdict(NamedTuple):
     word: str | None
     basis: str  # in sentences
-
-
-def model_checksum(model: nn.Module) -> str:
-    """Of a delivered model's plan, weights, codes and scales. Saving and loading keep it, on any machine."""
-    if isinstance(model, OnnxModel):
-        return hashlib.sha256(model.graph).hexdigest()
-    checksum = hashlib.sha256(digest(plan_of(model)).encode())  # how inputs are rounded may show in no tensor
-    for name, value in sorted(model.state_dict().items()):
-        if isinstance(value, Tensor):
-            checksum.update(name.encode())
-            checksum.update(raw_bytes(value))
-    return checksum.hexdigest()
 
 
 def are_identical(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:

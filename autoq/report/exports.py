@@ -26,7 +26,7 @@ from autoq.quant.builder import plan_of, record_of
 from autoq.quant.choice import Plan, to_gather_for
 from autoq.quant.provenance import could_be_made_from
 from autoq.report.engine_card import engine_card
-from autoq.report.export_verdict import Verdict, are_identical, kept, model_checksum, scored_again, without_verdict
+from autoq.report.export_verdict import Verdict, are_identical, kept, scored_again, without_verdict
 from autoq.runtimes.engine import folder as engine_folder
 from autoq.runtimes.engine.model import EngineModel, Notes, generation_notes, write_notes
 from autoq.runtimes.engine.tokens import compare_tokens
@@ -36,6 +36,7 @@ from autoq.runtimes.onnx.shape_bounds import ShapeBounds, evaluate
 from autoq.runtimes.shapes import bounds_of
 from autoq.runtimes.tracing import Flat, layout_of
 from autoq.search.setup import Setup, measuring
+from autoq.storage.identity import model_checksum
 from autoq.storage.saving import load, save
 
 FORMATS = ("autoq", "engine", "onnx", "torch.export", "torchscript")

@@ -17,7 +17,6 @@ from autoq.quant import machine
 from autoq.quant.builder import amend, plan_of, record_of
 from autoq.quant.choice import INT8_MODES, SKIP, Plan
 from autoq.report.card import card
-from autoq.report.export_verdict import model_checksum
 from autoq.report.exports import export_delivered
 from autoq.report.result import BEST_FLOAT, Result
 from autoq.report.sentences import sentences_for
@@ -28,6 +27,7 @@ from autoq.search.profile.profiler import COLUMNS
 from autoq.search.profile.reasons import alternatives, fragility
 from autoq.search.trial import Trial, figures
 from autoq.search.verdict import Outcome
+from autoq.storage.identity import model_checksum
 
 _HEADLINE = "verdict", "trial", "runtime", "speedup", "speedup_over_best_float", "drop", "drop_bound"
 _GENERATION = "first_token_ms", "tokens_per_second"
@@ -196,7 +196,8 @@ def summarize(
             facts |= {name: getattr(trial, name), f"float_{name}": getattr(eager, name)}
     sentences, model = sentences_for(facts, outcome, holdout, plan), setup.handed_over(outcome.model, outcome.evidence)
     facts["model_checksum"], record = model_checksum(model), record_of(model)
-    amend(model, files={**record.files, CARD: card(facts, sentences[:2], storable(record.source, model), record.files)})
+    files = {**record.files, CARD: card(facts, sentences[:2], storable(record.source, model), record.files)}
+    amend(model, files=files, evidence=outcome.evidence | {"model": facts["model_checksum"]})
     return Result(
         model,
         JudgedPlan.of(plan, outcome.evidence),

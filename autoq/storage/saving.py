@@ -28,6 +28,7 @@ from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.ties import borrowed
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.storage import folder, state, tensor_file
+from autoq.storage.identity import model_checksum
 from autoq.storage.manifest import Description, Manifest
 
 
@@ -61,10 +62,22 @@ def _save_torch(model: nn.Module, path: Path, description: Description, files: M
     folder.write(path, description, "model.safetensors", contents.write, files)
 
 
+def _record_to_save(model: nn.Module) -> Record:
+    """A verdict is for the weights that were judged, so other weights get no card and cannot be certified later."""
+    record = record_of(model)
+    evidence = dict(record.evidence or {})
+    judged = evidence.pop("model", None)
+    if judged is None or judged == model_checksum(model):
+        return record
+    warnings.warn("the model has changed since it was judged, so it is saved with no card or verdict", stacklevel=3)
+    files = {name: content for name, content in record.files.items() if name != companions.CARD}
+    return replace(record, evidence=evidence | {"finalists": None}, files=files)
+
+
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a folder that `load` reads. A crash on the way leaves the model that was there whole."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    record = record_of(model)
+    record = _record_to_save(model)
     source = storable(record.source, model)
     if "factory" not in (source or {}) and (now := source_of(model)):
         source = (source or {}) | now

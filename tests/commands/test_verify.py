@@ -38,7 +38,8 @@ def test_a_tuned_model_holds_nothing_of_single_rows_and_is_certified_only_on_unu
     small.tuner(trials=2).tune().save("saved")
     evidence = json.loads(Path("saved/manifest.json").read_text())["evidence"]
     assert evidence.pop("finalists") == 1
-    assert {name: len(value) for name, value in evidence.items()} == {"weights": 64, "searched": 64, "judged": 64}
+    assert evidence.keys() == {"weights", "searched", "judged", "model"}
+    assert all(len(checksum) == 64 for checksum in evidence.values())
     for kind, verdict in ("fresh", "certified"), ("rebatched", "certified"), ("swapped", "observed"):
         facts = verify("saved", data={"factory": f"{__file__}:other_data", "args": {"kind": kind}})
         assert facts["verdict"] == verdict, kind

@@ -11,8 +11,8 @@ import torch
 import autoq
 from autoq.engine.program.folder import opened
 from autoq.quant.kernels.engine import engine
-from autoq.report.export_verdict import model_checksum
 from autoq.runtimes.engine.model import EngineModel
+from autoq.storage.identity import model_checksum
 
 pytestmark = [pytest.mark.skipif(engine() is None, reason="no engine"), pytest.mark.usefixtures("untimed")]
 
@@ -33,6 +33,23 @@ def swap_the_closest_call(logits):
 def change_the_last_layer(model):
     state = model[-1].state_dict()
     model[-1].load_state_dict({name: -value if value.is_floating_point() else value for name, value in state.items()})
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_a_model_that_was_changed_after_its_verdict_is_saved_without_it(is_reloaded):
+    result = small.tuner(trials=4).tune()
+    result.save("saved")
+    model = autoq.load("saved", small.mlp()) if is_reloaded else result.model
+    autoq.save(model, "saved")
+    assert "Certified" in Path("saved/README.md").read_text()
+    assert json.loads(Path("saved/manifest.json").read_text())["evidence"]["finalists"]
+
+    change_the_last_layer(model)
+    with pytest.warns(UserWarning, match="changed since it was judged"):
+        autoq.save(model, "saved")
+    assert not Path("saved/README.md").exists()
+    assert json.loads(Path("saved/manifest.json").read_text())["evidence"]["finalists"] is None
+    assert model_checksum(autoq.load("saved", small.mlp())) == model_checksum(model)
 
 
 def test_only_the_same_digits_keep_a_verdict_unscored_and_changed_weights_are_refused(monkeypatch):
