@@ -135,6 +135,17 @@ class OnnxRuntimeInt8(Peer):
         return Entry(OnOnnxRuntime(file), file.stat().st_size)
 
 
+def converted(file: Path) -> Any:
+    """The ONNX graph as NNCF should get it. The converter fuses patterns such as SiLU, and `read_model` does not.
+
+    NNCF would round the tensors within those, which costs it time and accuracy. The file keeps the nodes' names fixed.
+    """
+    openvino, kept = import_openvino(), file.with_name(f"{file.stem}-converted.xml")
+    if not kept.exists():
+        openvino.save_model(openvino.convert_model(file), kept, compress_to_fp16=False)
+    return openvino.Core().read_model(kept)
+
+
 def nncf_settings_for_this_cpu() -> Any:
     """7-bit weights where OpenVINO's sums can saturate, and nowhere else. NNCF's default is in the first layer."""
     import nncf
@@ -151,7 +162,7 @@ class Nncf(Peer):
     ignored_kinds: tuple[str, ...] = ()
 
     def _products(self) -> tuple[Any, dict[str, float]]:
-        model, work = import_openvino().Core().read_model(exported(self)), {}
+        model, work = converted(exported(self)), {}
         for node in model.get_ops():
             if (
                 node.get_type_name() in ("MatMul", "Convolution")

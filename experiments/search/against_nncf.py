@@ -1,6 +1,6 @@
 """Start to finish, each in a new process: autoq against NNCF's accuracy control, on the same rows and budget.
 
-autoq's time includes its verdict on the holdout. NNCF never sees the holdout, and is given its ONNX file for free.
+autoq's time includes its verdict on the holdout. NNCF never sees the holdout, and is given its graph for free.
 Its model is run both in OpenVINO's own choice of precision and in float32, in which NNCF judged it.
 """
 
@@ -21,7 +21,7 @@ from autoq.models.batches import target_of
 from autoq.runtimes.onnx.model import import_openvino
 from autoq.search.setup import Setup
 from experiments import setups
-from experiments.peers.on_onnx import Nncf, OnOpenVino, arrays, exported, nncf_settings_for_this_cpu
+from experiments.peers.on_onnx import Nncf, OnOpenVino, arrays, converted, exported, nncf_settings_for_this_cpu
 from experiments.search.arguments import arguments
 
 
@@ -36,7 +36,7 @@ def run_nncf(config: Config, exports: Path, folder: Path) -> None:
 
     with setups.setup_for(config) as setup:
         peer = Nncf(setup, exports)
-        model = openvino.Core().read_model(exported(peer))
+        model = converted(exported(peer))
         batches = setup.splits.validation.sample(setup.terms.validation_rows)[0]
         if config.metric == "agreement":
             answers = [scored_outputs(setup.caller(setup.builder.float_model, batch))[0].argmax(1) for batch in batches]
@@ -101,7 +101,7 @@ def main(name: str, data: Path, cache: Path, overrides: list[str], limit: float)
     control = [__spec__.name, name, f"--data={data}", f"--cache={cache}", f"--only-nncf={theirs}", *settings]
     with setups.setup_for(config) as setup:
         (cache / name).mkdir(parents=True, exist_ok=True)
-        exported(Nncf(setup, cache / name))
+        converted(exported(Nncf(setup, cache / name)))
         our_seconds, their_seconds = wall_time(tune, ours, limit), wall_time(control, theirs, limit)
         entrants = {}
         if our_seconds:

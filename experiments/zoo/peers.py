@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autoq.runtimes.onnx.model import import_openvino, saturates
-from experiments.peers.on_onnx import OnOnnxRuntime, OnOpenVino, nncf_settings_for_this_cpu
+from experiments.peers.on_onnx import OnOnnxRuntime, OnOpenVino, converted, nncf_settings_for_this_cpu
 
 Entrant = Callable[[Tensor], Tensor]
 
@@ -97,7 +97,7 @@ class Peers:
         openvino = import_openvino()
         import nncf
 
-        quantized = nncf.quantize(openvino.Core().read_model(self._exported()), nncf.Dataset(self._feeds()), **settings)
+        quantized = nncf.quantize(converted(self._exported()), nncf.Dataset(self._feeds()), **settings)
         openvino.save_model(quantized, file, compress_to_fp16=False)
 
     def _quantize_with_nncf_mixed(self, file: Path) -> None:
