@@ -118,8 +118,9 @@ class Reach:
         self._copies = set(map(id, (copies or {}).values()))
         self._known, self._is_final = known, is_final
         self._queue: deque[Any] = deque()
-        self._unread: dict[str, list[Callable[[], Any]]] = defaultdict(list)  # each assumes a value, and returns it
-        self._not_run: dict[int, list[Callable[[], Any]]] = defaultdict(list)  # likewise, by the id of a code object
+        # Each of these assumes a value, and returns it. One that is given the name serves a whole namespace.
+        self._unread: dict[str, list[Callable[[str], Any]]] = defaultdict(list)
+        self._not_run: dict[int, list[Callable[[], Any]]] = defaultdict(list)  # by the id of a code object
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # by the id of their code
         self._unopened: dict[Opening, list[tuple[Any, Mapping[str, Any]]]] = defaultdict(list)  # with their owners
         self._with_attributes: set[int] = set()  # the ids of the functions whose attributes are guarded
@@ -139,7 +140,7 @@ class Reach:
         for name in names:
             if name not in self.reads.names:
                 self.reads.names.add(name)
-                self.add(*[assume() for assume in self._unread.pop(name, ())])
+                self.add(*[assume(name) for assume in self._unread.pop(name, ())])
 
     def open(self, holder: Any, with_classes: bool) -> None:
         """Code may read any attribute of it."""
@@ -285,10 +286,11 @@ class Reach:
                 assumed.result(partial(_has_namespace, value, space), True)
             self._enter_space(value, space)
         for base in cls.__mro__:
-            for name, slot in _slots_of(base).items():
-                self._once_used(name, partial(self._assume_slot, value, slot))
+            if slots := _slots_of(base):
+                self._once_used(slots, partial(self._assume_slot, value, slots))
 
-    def _assume_slot(self, holder: Any, slot: types.MemberDescriptorType) -> Any:
+    def _assume_slot(self, holder: Any, slots: Mapping[str, types.MemberDescriptorType], name: str) -> Any:
+        slot = slots[name]
         value = _slot_value(holder, slot)
         self._assumptions_for(holder).result(partial(_slot_value, holder, slot), value)
         return value
@@ -296,9 +298,10 @@ class Reach:
     def _enter_space(self, owner: Any, space: Mapping[str, Any]) -> None:
         assumed = self._assumptions_for(owner)
         assumed.keys(space)
-        for name in self._worth_noting(space):
-            if name not in _DECLARATIONS and not (isinstance(owner, type) and _is_special_method(name, space[name])):
-                self._once_used(name, partial(assumed.entry, space, name))
+        names = [name for name in self._worth_noting(space) if name not in _DECLARATIONS]
+        if isinstance(owner, type):
+            names = [name for name in names if not _is_special_method(name, space[name])]
+        self._once_used(names, partial(assumed.entry, space))
         # Comparing or printing a SimpleNamespace reads all its attributes, in C.
         if _opening_of(owner) in self.reads.opened or type(owner) is types.SimpleNamespace:
             self._open_space(owner, space)
@@ -319,9 +322,8 @@ class Reach:
         """Setting any of its attributes changes its revision, so only what they hold needs guards."""
         assumed, space = self._assumptions_for(layer), vars(layer)
         assumed.entry(space, REVISION)
-        for name in self._worth_noting(space):
-            if name not in ("_buffers", "_parameters", "_modules", "derived", "packed"):
-                self._once_used(name, partial(space.get, name))
+        guarded_otherwise = "_buffers", "_parameters", "_modules", "derived", "packed"
+        self._once_used([name for name in self._worth_noting(space) if name not in guarded_otherwise], space.get)
         if layer._modules:
             self._queue.append(layer._modules)
         has_parameters = layer._parameters.keys() != {ANCHOR}
@@ -334,11 +336,12 @@ class Reach:
     def _worth_noting(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.reads.names] if self._is_final else list(names)
 
-    def _once_used(self, name: str, assume: Callable[[], Any]) -> None:
-        if name in self.reads.names:
-            self._queue.append(assume())
-        else:
-            self._unread[name].append(assume)
+    def _once_used(self, names: Iterable[str], assume: Callable[[str], Any]) -> None:
+        for name in names:
+            if name in self.reads.names:
+                self._queue.append(assume(name))
+            else:
+                self._unread[name].append(assume)
 
     def _once_run(self, code: types.CodeType, assume: Callable[[], Any]) -> None:
         if id(code) in self.reads.functions:
@@ -386,8 +389,7 @@ class Reach:
     def _enter_thread_local(self, local: threading.local) -> None:
         present = dict(vars(local))
         names, assumed = self.reads.names, self._assumptions_for(local)
-        for name, value in present.items():
-            self._once_used(name, partial(lambda value: value, value))
+        self._once_used(present, present.get)
 
         def used(space: Mapping[str, Any]) -> dict[str, Any]:
             is_opened = _opening_of(local) in self.reads.opened
@@ -403,9 +405,9 @@ class Reach:
             self._enter_cells(function, self.reads.functions[id(code)][1])
         for name in self._worth_noting(vars(function)):
             if name.startswith("__"):  # such as `__wrapped__`, which a decorator sets for good
-                self._once_used(name, partial(vars(function).get, name))
+                self._once_used([name], vars(function).get)
             else:
-                self._once_used(name, partial(self.add_attributes_of, function))
+                self._once_used([name], lambda _: self.add_attributes_of(function))
 
     def _assume_function(self, function: types.FunctionType) -> tuple[Any, ...]:
         """Returns its defaults. Reloading a notebook's cell or a file may replace a function's code in place."""
