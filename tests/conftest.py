@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 from types import SimpleNamespace
@@ -13,6 +14,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=int(os.environ.get("EXAMPLES", 20)), database=None
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The imported libraries are millions of objects, and each full collection would go through them all."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

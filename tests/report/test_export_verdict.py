@@ -89,7 +89,8 @@ def test_a_runs_folder_is_exported_only_with_the_weights_that_were_judged():
 
     model = autoq.load("out/model", small.mlp())
     change_the_last_layer(model)
-    autoq.save(model, "out/model")
+    with pytest.warns(UserWarning, match="changed since it was judged"):
+        autoq.save(model, "out/model")
     assert "is not trial" in small.cli_json(*export, status=2)["error"]
 
     del facts["model_checksum"]  # as in a run of an earlier release
