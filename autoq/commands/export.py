@@ -15,15 +15,15 @@ from autoq.report.terminal import listening
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup, measuring
 from autoq.storage import folder
-from autoq.storage.identity import model_checksum
+from autoq.storage.identity import is_as_judged
 from autoq.storage.saving import load
 from autoq.tasks.job import problem_for
 
 
 def _rebuilt(setup: Setup, saved: Path, runtime: str, plan: Plan, is_delivered: bool) -> nn.Module:
     evidence = folder.read(saved)[0]["evidence"] if (saved / folder.MANIFEST).exists() else None
-    if evidence:
-        evidence.pop("model", None)  # the checksum of the saved model, which this one is not
+    if evidence:  # less the checksums of the saved model, which this one is not
+        evidence = {key: value for key, value in evidence.items() if key not in ("model", "other_tensors")}
     if evidence and not is_delivered:
         evidence = evidence | {"finalists": None}  # it was not one of them, as far as is known here
     return setup.handed_over(built_on(setup, runtime, plan), evidence)
@@ -32,7 +32,7 @@ def _rebuilt(setup: Setup, saved: Path, runtime: str, plan: Plan, is_delivered: 
 def _is_delivered_model(model: nn.Module, setup: Setup, plan: Plan, facts: Mapping[str, Any]) -> bool:
     """Another model may have been saved over the run's. Without the run's checksum, only its origin can be told."""
     if "model_checksum" in facts:
-        return bool(model_checksum(model) == facts["model_checksum"])
+        return is_as_judged(model, facts["model_checksum"])
     if isinstance(model, OnnxModel):
         return True
     if (record_of(model).evidence or {}).get("weights") not in (None, setup.origin["weights"]):

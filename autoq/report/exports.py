@@ -36,7 +36,7 @@ from autoq.runtimes.onnx.shape_bounds import ShapeBounds, evaluate
 from autoq.runtimes.shapes import bounds_of
 from autoq.runtimes.tracing import Flat, layout_of
 from autoq.search.setup import Setup, measuring
-from autoq.storage.identity import model_checksum
+from autoq.storage.identity import is_as_judged
 from autoq.storage.saving import load, save
 
 FORMATS = ("autoq", "engine", "onnx", "torch.export", "torchscript")
@@ -207,7 +207,7 @@ def _as_saved(setup: Setup, export: Export) -> _Outcome:
     save(export.model, export.output)
     loaded = load(export.output, setup.builder.untouched)
     comparison = _difference(setup, export.model, partial(setup.caller, loaded), _some_batches(setup), setup.caller)
-    is_judged = export.facts and model_checksum(loaded) == export.facts.get("model_checksum")
+    is_judged = export.facts and is_as_judged(loaded, export.facts.get("model_checksum"))
     return _Outcome(comparison.difference, verdict=export.facts["verdict"] if export.facts and is_judged else None)
 
 
@@ -244,7 +244,7 @@ def _engine_verdict(setup: Setup, export: Export, engine: EngineModel, is_identi
     scores_generation = any(goal.scoring.generates for goal in setup.goals)
     if scores_generation and engine.why_no_generation:
         return without_verdict("the run judged generated text")
-    if is_identical and not scores_generation and model_checksum(export.model) == export.facts.get("model_checksum"):
+    if is_identical and not scores_generation and is_as_judged(export.model, export.facts.get("model_checksum")):
         return kept(export.facts["verdict"])
     return scored_again(setup, engine, export.facts["verdict"], record_of(export.model).evidence or {})
 
@@ -325,7 +325,7 @@ def export_delivered(
 ) -> dict[str, Any]:
     """For `Result.export`."""
     check_export(kind, Path(path))
-    if model_checksum(model) != facts["model_checksum"]:
+    if not is_as_judged(model, facts["model_checksum"]):
         raise InputError(
             "result.model's weights have changed since it was judged, so the run's verdict is not theirs; "
             "result.deliver(result.trial) builds the judged model again"

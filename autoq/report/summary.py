@@ -27,7 +27,7 @@ from autoq.search.profile.profiler import COLUMNS
 from autoq.search.profile.reasons import alternatives, fragility
 from autoq.search.trial import Trial, figures
 from autoq.search.verdict import Outcome
-from autoq.storage.identity import model_checksum
+from autoq.storage.identity import identity_of
 
 _HEADLINE = "verdict", "trial", "runtime", "speedup", "speedup_over_best_float", "drop", "drop_bound"
 _GENERATION = "first_token_ms", "tokens_per_second"
@@ -195,9 +195,10 @@ def summarize(
         if not math.isnan(getattr(trial, name)):
             facts |= {name: getattr(trial, name), f"float_{name}": getattr(eager, name)}
     sentences, model = sentences_for(facts, outcome, holdout, plan), setup.handed_over(outcome.model, outcome.evidence)
-    facts["model_checksum"], record = model_checksum(model), record_of(model)
+    identity, record = identity_of(model, outcome.model), record_of(model)
+    facts["model_checksum"] = identity["model"]
     files = {**record.files, CARD: card(facts, sentences[:2], storable(record.source, model), record.files)}
-    amend(model, files=files, evidence=outcome.evidence | {"model": facts["model_checksum"]})
+    amend(model, files=files, evidence=outcome.evidence | identity)
     return Result(
         model,
         JudgedPlan.of(plan, outcome.evidence),

@@ -28,7 +28,7 @@ from autoq.quant.layers.int8 import Int8Linear
 from autoq.quant.ties import borrowed
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.storage import folder, state, tensor_file
-from autoq.storage.identity import model_checksum
+from autoq.storage.identity import is_as_judged
 from autoq.storage.manifest import Description, Manifest
 
 
@@ -63,13 +63,16 @@ def _save_torch(model: nn.Module, path: Path, description: Description, files: M
 
 
 def _record_to_save(model: nn.Module) -> Record:
-    """A verdict is for the weights that were judged, so other weights get no card and cannot be certified later."""
+    """A verdict is for the model that was judged. Another gets no card, and only fresh rows can certify it."""
     record = record_of(model)
-    evidence = dict(record.evidence or {})
-    judged = evidence.pop("model", None)
-    if judged is None or judged == model_checksum(model):
+    evidence = record.evidence or {}
+    if "model" not in evidence or is_as_judged(model, evidence["model"]):
         return record
-    warnings.warn("the model has changed since it was judged, so it is saved with no card or verdict", stacklevel=3)
+    warnings.warn(
+        "the model has changed since it was judged, so it is saved with no verdict and no card. A card that you have "
+        "edited stays in its folder, and no longer holds",
+        stacklevel=3,
+    )
     files = {name: content for name, content in record.files.items() if name != companions.CARD}
     return replace(record, evidence=evidence | {"finalists": None}, files=files)
 

@@ -37,7 +37,7 @@ def verify(folder, status=0, **changes):
 def test_a_tuned_model_holds_nothing_of_single_rows_and_is_certified_only_on_unused_ones():
     small.tuner(trials=2).tune().save("saved")
     evidence = json.loads(Path("saved/manifest.json").read_text())["evidence"]
-    assert evidence.pop("finalists") == 1
+    assert evidence.pop("finalists") == 1 and evidence.pop("other_tensors") == {}
     assert evidence.keys() == {"weights", "searched", "judged", "model"}
     assert all(len(checksum) == 64 for checksum in evidence.values())
     for kind, verdict in ("fresh", "certified"), ("rebatched", "certified"), ("swapped", "observed"):

@@ -52,6 +52,37 @@ def test_a_model_that_was_changed_after_its_verdict_is_saved_without_it(is_reloa
     assert model_checksum(autoq.load("saved", small.mlp())) == model_checksum(model)
 
 
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network, self.scale, self.last_row = small.mlp(), torch.ones(4), torch.zeros(16)
+        self.register_buffer("shift", torch.zeros(4), persistent=False)
+
+    def forward(self, x):
+        self.last_row = x[-1].clone()
+        return self.network(x) * self.scale + self.shift
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: model.scale.neg_(), lambda model: model.shift.add_(1), lambda model: model.network.bfloat16()],
+    ids=["attribute", "buffer", "type"],
+)
+def test_a_change_outside_the_state_dict_ends_the_verdict_too_but_a_call_does_not(change):
+    result = small.tuner(Scaled().eval(), trials=3).tune()
+    result.model(torch.randn(2, 16))
+    result.save("saved")
+    autoq.save(autoq.load("saved", Scaled()), "again")
+    assert Path("again/README.md").exists()
+
+    change(result.model)
+    with pytest.warns(UserWarning, match="changed since it was judged"):
+        result.save("saved")
+    assert not Path("saved/README.md").exists()
+    with pytest.raises(autoq.InputError, match="changed since it was judged"):
+        result.export("exported")
+
+
 def test_only_the_same_digits_keep_a_verdict_unscored_and_changed_weights_are_refused(monkeypatch):
     result = small.tuner(trials=4).tune()
     assert result.verdict == "certified" and small.quantized_layers(result.model)
