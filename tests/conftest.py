@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """The imported libraries are millions of objects, and each full collection would go through them all."""
+    """Otherwise each full collection would go through every object of the imported libraries."""
     gc.collect()
     gc.freeze()
 

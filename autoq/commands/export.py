@@ -15,17 +15,17 @@ from autoq.report.terminal import listening
 from autoq.runtimes.onnx.model import OnnxModel
 from autoq.search.setup import Setup, measuring
 from autoq.storage import folder
-from autoq.storage.identity import is_as_judged
+from autoq.storage.identity import is_as_judged, without_identity
 from autoq.storage.saving import load
 from autoq.tasks.job import problem_for
 
 
 def _rebuilt(setup: Setup, saved: Path, runtime: str, plan: Plan, is_delivered: bool) -> nn.Module:
     evidence = folder.read(saved)[0]["evidence"] if (saved / folder.MANIFEST).exists() else None
-    if evidence:  # less the checksums of the saved model, which this one is not
-        evidence = {key: value for key, value in evidence.items() if key not in ("model", "other_tensors")}
-    if evidence and not is_delivered:
-        evidence = evidence | {"finalists": None}  # it was not one of them, as far as is known here
+    if evidence:
+        evidence = without_identity(evidence)
+        if not is_delivered:
+            evidence["finalists"] = None  # it was not one of them, as far as is known here
     return setup.handed_over(built_on(setup, runtime, plan), evidence)
 
 

@@ -60,7 +60,7 @@ def spare_seconds(bench: Bench, holdout: Holdout, trials: Sequence[Trial], deadl
 
 
 def final_race(
-    bench: Bench, trials: Sequence[Trial], decides: bool, barred: Collection[int] = (), most_overtime: float = 0.0
+    bench: Bench, trials: Sequence[Trial], decides: bool, barred: Collection[int] = (), seconds_left: float = 0.0
 ) -> Race:
     """If the race `decides` between trials, it goes on until that is settled among those that are not `barred`."""
     bench.listener.phase("Timing the finalists side by side")
@@ -68,7 +68,7 @@ def final_race(
     if not bench.has_searched:
         seconds *= _EARLIER_RACE
     if decides:
-        overtime = min(_most_overtime(bench), most_overtime)
+        overtime = min(_most_overtime(bench), seconds_left)
         return run_race(bench.timer(), lambda race: bench.ranking_by(race).without(barred), numbers, seconds, overtime)
     return first_heat(bench.timer(), numbers, seconds)
 

@@ -1,6 +1,7 @@
 """Tells a delivered model from one that was changed since."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,9 +54,15 @@ def identity_of(fresh: nn.Module, called: nn.Module) -> dict[str, Any]:
     return {"model": model_checksum(fresh), "other_tensors": steady}
 
 
+def without_identity(evidence: Mapping[str, Any]) -> dict[str, Any]:
+    """For another model than the one that `identity_of` described."""
+    return {key: value for key, value in evidence.items() if key not in ("model", "other_tensors")}
+
+
 def is_as_judged(model: nn.Module, checksum: str | None) -> bool:
     """Whether it has that `model_checksum`, and its other tensors are those of its evidence."""
     if model_checksum(model) != checksum:
         return False
-    judged, present = (record_of(model).evidence or {}).get("other_tensors", {}), _other_checksums(model)
+    evidence = record_of(model).evidence or {}
+    judged, present = evidence.get("other_tensors", {}), _other_checksums(model)
     return all(present[key] == judged[key] for key in present.keys() & judged.keys())
